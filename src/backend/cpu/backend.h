@@ -1,0 +1,13 @@
+// The CPU back end: packed weights and vector kernels on a pool of threads.
+#pragma once
+
+#include <memory>
+
+#include "ops/backend.h"
+
+namespace sapwood::cpu {
+
+// Uses the best instruction set that the processor has.
+std::unique_ptr<Backend> make_backend(const BackendOptions& options);
+
+}  // namespace sapwood::cpu

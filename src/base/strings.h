@@ -1,0 +1,26 @@
+// Formatting and small string operations.
+#pragma once
+
+#include <fmt/core.h>
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace sapwood {
+
+// Compiled once, so that callers need only fmt's small header.
+std::string format_arguments(fmt::string_view pattern, fmt::format_args arguments);
+
+template <class... Arguments>
+std::string format(fmt::format_string<Arguments...> pattern, Arguments&&... arguments) {
+  return format_arguments(pattern, fmt::make_format_args(arguments...));
+}
+
+// "1.50 GiB"
+std::string format_bytes(int64_t bytes);
+
+std::string join(std::span<const std::string> parts, std::string_view separator);
+
+}  // namespace sapwood

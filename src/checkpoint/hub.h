@@ -1,0 +1,18 @@
+// Finds a model on disk, or brings it into the standard Hugging Face cache.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+namespace sapwood {
+
+struct ModelLocator {
+  std::string path_or_id;
+  std::string revision;  // empty: main
+  bool needs_weights = true;
+};
+
+// Returns the folder with the model's files. Downloads show their progress on standard error.
+std::filesystem::path resolve_model(const ModelLocator& locator);
+
+}  // namespace sapwood

@@ -1,0 +1,68 @@
+// A loaded model behind a queue. Every method is safe to call from any thread.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/error.h"
+#include "engine/generation.h"
+#include "text/template/chat_template.h"
+#include "text/tokenizer/tokenizer.h"
+
+namespace sapwood {
+
+struct EngineOptions;
+
+struct ModelInfo {
+  std::string model_path;  // as the user gave it
+  std::string tokenizer_path;
+  std::string model_type;
+  std::vector<std::string> architectures;
+  std::string device;  // "cuda", "cpu" or "ref"
+  std::string dtype;
+  int vocabulary = 0;
+  int context_tokens = 0;
+  int max_prompt_tokens = 0;  // what both the context and the cache allow
+  int64_t cache_tokens = 0;
+  int page_tokens = 0;
+  int step_tokens = 0;
+  int max_running_requests = 0;
+  Sampling default_sampling;  // from generation_config.json
+};
+
+struct EngineLoad {
+  int running_requests = 0;
+  int waiting_requests = 0;
+  int64_t used_tokens = 0;    // held by running requests
+  int64_t cached_tokens = 0;  // held only by the prefix cache
+};
+
+class Engine {
+ public:
+  // Loads the model and starts the engine's thread. Throws a StartupError.
+  static std::unique_ptr<Engine> start(const EngineOptions& options);
+
+  // Aborts what is left, and returns once every sink has had its last chunk.
+  virtual ~Engine() = default;
+
+  virtual const ModelInfo& info() const = 0;
+  virtual const Tokenizer* tokenizer() const = 0;         // null with --skip-tokenizer-init
+  virtual const ChatTemplate* chat_template() const = 0;  // null if the model has none
+
+  // Checks every id, count and range, and the length of the queue. Then queues all the generations,
+  // each with its sink, or none of them.
+  virtual Result<std::vector<RequestId>> submit(std::vector<Generation> generations,
+                                                std::vector<ChunkSink> sinks) = 0;
+
+  // Does nothing if the request has ended.
+  virtual void abort(RequestId id) = 0;
+
+  // Empties the prefix cache, unless requests are running or waiting. Waits for at most one step.
+  virtual Status flush_cache() = 0;
+
+  virtual EngineLoad load() const = 0;
+};
+
+}  // namespace sapwood

@@ -1,0 +1,48 @@
+// What every API asks of the engine, and the one stream of chunks that answers it.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "step/progress.h"
+#include "step/request.h"
+
+namespace sapwood {
+
+struct Generation {
+  // The engine sets the id, adds the model's EOS tokens, and clamps `max_new_tokens` to what fits.
+  Request request;
+  bool has_seed = false;  // if not, the engine draws one
+  bool ignore_eos = false;
+  std::vector<std::string> stop_strings;
+  bool keep_stop = false;  // leave the stop string or stop token in the text
+  bool skip_special_tokens = true;
+  bool continues_prompt = true;  // false for a chat reply, whose text starts afresh
+};
+
+struct Finish {
+  FinishReason reason = FinishReason::kStop;
+  std::optional<TokenId> stop_token;
+  std::optional<std::string> stop_string;
+};
+
+// What a generation has gained since its last chunk. A reply that is not streamed is the fold of
+// the chunks, so the two cannot disagree.
+struct Chunk {
+  std::vector<TokenId> tokens;
+  std::string text;                       // valid UTF-8; empty if there is no tokenizer
+  std::vector<TokenScore> output_scores;  // as in Progress
+  std::vector<TokenScore> prompt_scores;
+  int cached_tokens = 0;
+  int retractions = 0;
+  std::optional<Finish> finish;  // in the last chunk, which always comes
+
+  void append(Chunk later);
+};
+
+// Called on the engine's thread, so it must only hand the chunk on.
+using ChunkSink = std::function<void(Chunk)>;
+
+}  // namespace sapwood

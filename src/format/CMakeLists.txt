@@ -1,0 +1,1 @@
+sapwood_library(format sapwood_base)

@@ -1,0 +1,41 @@
+// A view of activations. Batches are ragged and token-major, so every activation is a matrix with
+// one row for each token. The view owns nothing and does no arithmetic.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/check.h"
+#include "format/dtype.h"
+
+namespace sapwood {
+
+struct Tensor {
+  void* data = nullptr;  // in the back end's memory
+  DType dtype = DType::kF32;
+  int rows = 0;
+  int columns = 0;
+  int64_t stride = 0;  // elements from one row to the next
+
+  static Tensor dense(void* data, DType dtype, int rows, int columns) {
+    return {data, dtype, rows, columns, columns};
+  }
+
+  template <class T = std::byte>
+  T* row(int64_t index) const {
+    return reinterpret_cast<T*>(static_cast<std::byte*>(data) +
+                                index * stride * element_bytes(dtype));
+  }
+
+  Tensor row_range(int first, int count) const {
+    SAPWOOD_CHECK(first >= 0 && count >= 0 && first + count <= rows);
+    return {row(first), dtype, count, columns, stride};
+  }
+
+  Tensor column_range(int first, int count) const {
+    SAPWOOD_CHECK(first >= 0 && count >= 0 && first + count <= columns);
+    return {row(0) + first * element_bytes(dtype), dtype, rows, count, stride};
+  }
+};
+
+}  // namespace sapwood

@@ -1,0 +1,2 @@
+add_library(sapwood_ops INTERFACE)
+target_link_libraries(sapwood_ops INTERFACE sapwood_step)

@@ -1,0 +1,88 @@
+// A device: its memory, one ordered queue of work, and the kernels that ops are bound to.
+//
+// A back end is used by one thread at a time. Loading comes first: `load_*` and `bind_*` throw a
+// StartupError for what the device cannot run or hold, and `finish_loading` ends that stage.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "ops/attention.h"
+#include "ops/linear.h"
+#include "ops/norm.h"
+#include "ops/step_ops.h"
+
+namespace sapwood {
+
+struct BackendOptions {
+  DType dtype = DType::kBF16;  // of weights and cache: bfloat16 or float32
+  int page_tokens = 16;        // a power of two, at most 256
+  int max_rows = 0;            // in a batch, padding included
+  int max_tokens = 0;          // in a batch, padding included
+  int context_tokens = 0;
+  int threads = 0;  // of a CPU back end; 0: as many as affinity and quota allow
+  int device_index = 0;
+};
+
+// Owned memory, aligned to 256 bytes.
+using Buffer = std::shared_ptr<std::byte>;
+
+struct DeviceMemory {
+  int64_t total_bytes = 0;
+  int64_t free_bytes = 0;
+  int64_t allocated_bytes = 0;  // by this back end: weights, buffers and scratch
+};
+
+// A point in the queue.
+class Fence {
+ public:
+  virtual ~Fence() = default;
+  virtual void place() = 0;
+  virtual void wait() = 0;  // until all that was queued before `place` has run
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // "NVIDIA H100 80GB HBM3", "CPU, 16 threads, AVX-512 BF16"
+  virtual std::string description() const = 0;
+  // On the host, work runs at once in the calling thread, and memory is committed when touched.
+  virtual bool is_host() const = 0;
+  virtual DType activation_dtype() const = 0;
+
+  virtual DeviceMemory memory() const = 0;
+  virtual Buffer allocate(int64_t bytes) = 0;          // zeroed
+  virtual Buffer allocate_staging(int64_t bytes) = 0;  // host memory for `upload` and `download`
+
+  // Queued like ops. Addresses and sizes are multiples of 4.
+  virtual void upload(const void* staging, void* device, int64_t bytes) = 0;
+  virtual void download(const void* device, void* staging, int64_t bytes) = 0;
+  virtual void copy(const void* source, void* target, int64_t bytes) = 0;
+  virtual std::unique_ptr<Fence> make_fence() = 0;
+
+  // Records the ops that `enqueue` runs, without running them, and returns what replays them. A
+  // back end with no graphs returns `enqueue` itself, so what it captures must outlive the call.
+  virtual std::function<void()> capture(std::function<void()> enqueue) = 0;
+
+  // The values live as long as the back end.
+  virtual const float* load_floats(std::span<const float> values) = 0;
+  // The sources may be read until `finish_loading` returns.
+  virtual std::shared_ptr<const Matrix> load_matrix(const MatrixSpec& spec) = 0;
+
+  virtual std::unique_ptr<EmbeddingOp> bind_embedding(const EmbeddingSpec& spec) = 0;
+  virtual std::unique_ptr<NormOp> bind_norm(int width) = 0;
+  virtual std::unique_ptr<LinearOp> bind_linear(const LinearSpec& spec) = 0;
+  virtual std::unique_ptr<RotaryOp> bind_rotary(const RotarySpec& spec) = 0;
+  virtual std::unique_ptr<AttentionOp> bind_attention(const AttentionSpec& spec) = 0;
+  virtual std::unique_ptr<StepOps> bind_step_ops(const StepOpsSpec& spec) = 0;
+
+  // Waits for the weights, and allocates the scratch memory that the bound ops share.
+  virtual void finish_loading() = 0;
+};
+
+}  // namespace sapwood

@@ -1,0 +1,71 @@
+// A step as kernels see it. Every pointer is to the back end's memory at an address that never
+// changes, so a captured graph serves any step of the same shape.
+#pragma once
+
+#include <cstdint>
+
+#include "step/plan.h"
+
+namespace sapwood {
+
+// All that a kernel launch may depend on.
+struct BatchShape {
+  int rows = 0;
+  int tokens = 0;
+  int single_rows = 0;   // rows [0, single_rows) feed one token each; the others feed several
+  int longest_row = 0;   // in tokens fed
+  int sampled_rows = 0;  // rows of logits
+
+  auto operator<=>(const BatchShape&) const = default;
+};
+
+// A plan row, placed in the batch. A padding row feeds token 0 at position 0 of a spare slot, whose
+// page tables name a spare page.
+struct BatchRow {
+  static constexpr int32_t kContinues = -1;
+
+  int32_t slot = 0;
+  int32_t first_token = 0;  // its first row in activations
+  int32_t token_count = 0;
+  int32_t start = 0;  // position of that token, or kContinues: the slot's length and last token
+};
+
+// A row of logits to draw from.
+struct SampledRow {
+  int32_t row = 0;  // the logits follow this batch row's last token
+  Sampling sampling;
+};
+
+// What outlives a step. True lengths and last tokens live here, and nowhere on the host.
+struct SlotState {
+  int32_t* lengths = nullptr;      // [slots] positions cached
+  TokenId* last_tokens = nullptr;  // [slots] sampled, and not yet fed
+  int32_t* page_tables = nullptr;  // [groups, slots, table_pages]
+  int slots = 0;                   // the spare one included
+  int table_pages = 0;
+
+  constexpr int32_t* page_table(int group, int slot) const {
+    return page_tables + (static_cast<int64_t>(group) * slots + slot) * table_pages;
+  }
+};
+
+struct Batch {
+  BatchShape shape;
+  SlotState state;
+
+  // Uploaded by the executor.
+  const BatchRow* rows = nullptr;          // [rows]
+  const SampledRow* sampled = nullptr;     // [sampled_rows]
+  const TokenId* fed_tokens = nullptr;     // [tokens] unused where a row continues
+  const int32_t* binding_count = nullptr;  // [1]
+  const PageBinding* bindings = nullptr;   // [binding_count] no entry twice
+
+  // Derived by StepOps::begin.
+  TokenId* tokens = nullptr;          // [tokens]
+  int32_t* positions = nullptr;       // [tokens]
+  int32_t* token_slots = nullptr;     // [tokens]
+  int32_t* row_lengths = nullptr;     // [rows] positions cached once this step has run
+  int32_t* sampled_tokens = nullptr;  // [sampled_rows] rows of activations that logits come from
+};
+
+}  // namespace sapwood

@@ -1,0 +1,38 @@
+// The ops that open and close a step, whatever the model.
+#pragma once
+
+#include <cstdint>
+
+#include "format/tensor.h"
+#include "ops/batch.h"
+#include "ops/op.h"
+
+namespace sapwood {
+
+struct StepOpsSpec {
+  int vocabulary = 0;
+  int max_logit_rows = 0;
+};
+
+class StepOps : public Op {
+ public:
+  // Applies the page bindings, fills the batch's derived arrays, and stores each slot's new length.
+  virtual void begin(const Batch& batch) const = 0;
+
+  // Row i of `output` becomes row `indices[i]` of `input`. Both are float32.
+  virtual void gather(Tensor input, const int32_t* indices, Tensor output) const = 0;
+
+  // logits = cap * tanh(logits / cap), in float32.
+  virtual void soft_cap(Tensor logits, float cap) const = 0;
+
+  // Draws `tokens[i]` from float32 row i as ops/sampling_noise.h describes, and stores it as its
+  // slot's last token. The logits stay as they are. The result is a valid id even if they are NaN.
+  virtual void sample(const Batch& batch, Tensor logits, TokenId* tokens) const = 0;
+
+  // Writes `1 + top_count` candidates for each row of logits: `targets[i]`, then the most likely
+  // tokens in order, the lower id first among equals. `top_count` is at most the vocabulary.
+  virtual void score(Tensor logits, const TokenId* targets, int top_count,
+                     Candidate* scores) const = 0;
+};
+
+}  // namespace sapwood

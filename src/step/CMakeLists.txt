@@ -1,0 +1,2 @@
+add_library(sapwood_step INTERFACE)
+target_link_libraries(sapwood_step INTERFACE sapwood_format)

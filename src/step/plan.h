@@ -1,0 +1,98 @@
+// One step of the model, as the scheduler asks for it and the executor answers. A plan holds no
+// pointers and knows no phases: prefill chunks and decoding differ only in their numbers.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "base/id.h"
+#include "step/request.h"
+
+namespace sapwood {
+
+using StepId = Id<struct StepTag, int64_t>;
+using SlotId = Id<struct SlotTag>;  // a running sequence's place in the executor
+using PageId = Id<struct PageTag>;  // within one cache group
+
+// Sets one entry of a slot's page table before the step runs. Entry i covers the i-th run of
+// `page_tokens` positions; in a snapshot group, entry 0 is the live state.
+struct PageBinding {
+  int32_t group = 0;
+  SlotId slot;
+  int32_t index = 0;
+  PageId page;
+};
+
+// Copies every plane of a page.
+struct PageCopy {
+  int32_t group = 0;
+  PageId source;
+  PageId target;
+};
+
+struct StepRow {
+  SlotId slot;
+  uint32_t generation = 0;  // of the slot, so that the result of an earlier tenant is dropped
+
+  // The row feeds `token_count` tokens from `StepPlan::tokens`, the first at position `start`.
+  // With a count of 0 it feeds the slot's last sampled token at the slot's true length. Only the
+  // executor knows those two while a step is in flight, so `start` is then an upper bound.
+  int32_t token_count = 0;
+  int32_t start = 0;
+
+  // How many of the last fed tokens predict a known prompt token whose logprob is wanted. When the
+  // row samples, its very last token predicts the sample instead, and is not among them.
+  int32_t scored_count = 0;
+  TokenId next_prompt_token = -1;  // what the last token predicts, when it is scored
+
+  bool samples = false;
+  bool wants_logprob = false;  // of the sampled tokens
+  int32_t top_count = 0;
+  Sampling sampling;
+};
+
+// Steps run in the order of their ids. Rows come in any order.
+struct StepPlan {
+  StepId id;
+  std::vector<PageBinding> bindings;
+  std::vector<PageCopy> copies_before;  // restore snapshots
+  std::vector<StepRow> rows;
+  std::vector<TokenId> tokens;         // of all rows, in the order of the rows
+  std::vector<PageCopy> copies_after;  // take snapshots
+};
+
+struct Candidate {
+  TokenId token = 0;
+  float logprob = 0;
+};
+
+struct TokenScore {
+  TokenId token = 0;
+  float logprob = 0;
+  std::vector<Candidate> top;  // most likely first
+};
+
+struct RowResult {
+  SlotId slot;
+  uint32_t generation = 0;
+  int32_t token_count = 0;         // sampled: 0, 1, or more when a continuing row speculates
+  std::vector<TokenScore> prompt;  // `scored_count` of them
+  std::vector<TokenScore> output;  // one for each sampled token, if wanted
+};
+
+struct StepResult {
+  StepId id;
+  std::vector<RowResult> rows;  // in the order of the plan
+  std::vector<TokenId> tokens;  // of all rows, in the order of the rows
+};
+
+// What an executor can hold; no plan exceeds it.
+struct StepLimits {
+  int slots = 0;           // running sequences, and so rows in a step
+  int step_tokens = 0;     // tokens fed in one step
+  int context_tokens = 0;  // positions of one sequence
+  int max_advance = 1;     // tokens that a continuing row may cache and sample in one step
+  std::vector<int> pages;  // for each cache group
+};
+
+}  // namespace sapwood

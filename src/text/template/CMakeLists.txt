@@ -1,0 +1,1 @@
+sapwood_library(template sapwood_base ${SAPWOOD_UTF8PROC})

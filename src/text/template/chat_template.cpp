@@ -1,0 +1,1 @@
+#include "text/template/chat_template.h"

@@ -1,0 +1,1 @@
+#include "text/tokenizer/tokenizer.h"

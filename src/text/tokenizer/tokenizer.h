@@ -1,0 +1,39 @@
+// Text to token ids and back, as Hugging Face's tokenizer.json describes.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/id.h"
+
+namespace sapwood {
+
+// Immutable, and safe to use from many threads.
+class Tokenizer {
+ public:
+  // Reads tokenizer.json and tokenizer_config.json. Throws a StartupError for what it cannot
+  // follow.
+  static std::unique_ptr<Tokenizer> load(const std::filesystem::path& folder);
+
+  virtual ~Tokenizer() = default;
+
+  virtual std::vector<TokenId> encode(std::string_view text, bool add_special_tokens) const = 0;
+
+  // Always valid UTF-8. Ids that the tokenizer lacks decode to nothing.
+  virtual std::string decode(std::span<const TokenId> tokens, bool skip_special_tokens) const = 0;
+
+  // The bytes that a token stands for in the middle of a text, which may be part of a character.
+  virtual std::string_view token_bytes(TokenId token) const = 0;
+
+  virtual bool is_special(TokenId token) const = 0;
+  virtual std::optional<TokenId> find_token(std::string_view content) const = 0;
+  virtual std::optional<TokenId> eos_token() const = 0;
+  virtual int size() const = 0;
+};
+
+}  // namespace sapwood
