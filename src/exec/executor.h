@@ -1,0 +1,58 @@
+// Runs the scheduler's plans on one back end. It owns the model, the cache pools, the activations
+// and each slot's device state, all allocated at start-up. One thread at a time may use it.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/checkpoint.h"
+#include "format/cache_layout.h"
+#include "layers/model.h"
+#include "ops/backend.h"
+#include "step/plan.h"
+
+namespace sapwood {
+
+struct ExecutorOptions {
+  // What the back end was made with. `max_rows` is the number of slots (--max-running-requests) and
+  // `max_tokens` is the size of a step (--chunked-prefill-size). Padding stays within both.
+  BackendOptions backend;
+  std::optional<double> memory_fraction;    // --mem-fraction-static
+  std::optional<int64_t> max_cache_tokens;  // --max-total-tokens
+  int max_graph_rows = 256;                 // --cuda-graph-max-bs; 0: no graphs
+  bool graphs_on_host = false;              // pads and replays on a host too, for tests
+};
+
+class Executor {
+ public:
+  static constexpr int kMaxStepsInFlight = 2;
+
+  // Builds the model, then plans, logs and allocates all memory. Throws a StartupError. The
+  // checkpoint is not needed afterwards.
+  static std::unique_ptr<Executor> load(std::unique_ptr<Backend> backend,
+                                        const Checkpoint& checkpoint, const ModelFactory& build,
+                                        const ExecutorOptions& options);
+
+  // Waits for the steps in flight.
+  virtual ~Executor() = default;
+
+  virtual const Backend& backend() const = 0;
+  virtual const CacheLayout& layout() const = 0;
+  virtual const StepLimits& limits() const = 0;
+  // Positions that the cache holds for sequences that share nothing: that of the largest pool.
+  virtual int64_t cache_tokens() const = 0;
+  // One line for each distinct choice: "linear 4096 -> 6144: ..."
+  virtual const std::vector<std::string>& kernels() const = 0;
+
+  // Queues a step, and keeps no reference to the plan. On a host back end the step has run by the
+  // time this returns. A plan may have no rows.
+  virtual void launch(const StepPlan& plan) = 0;
+
+  // Waits for the oldest step in flight.
+  virtual StepResult collect() = 0;
+};
+
+}  // namespace sapwood

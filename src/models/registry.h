@@ -1,0 +1,24 @@
+// Finds the family that a config describes.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "checkpoint/config.h"
+#include "layers/model.h"
+
+namespace sapwood {
+
+// What is known of a model before there is a back end.
+struct ModelDescription {
+  std::string model_type;
+  std::vector<std::string> architectures;
+  int vocabulary = 0;
+  int context_tokens = 0;  // what it was trained for, or what its RoPE scaling extends that to
+  ModelFactory build;      // holds its own copy of the config
+};
+
+// Throws a StartupError that lists the supported families if the config names none of them.
+ModelDescription describe_model(const Config& config);
+
+}  // namespace sapwood
