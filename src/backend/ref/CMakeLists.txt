@@ -1,0 +1,1 @@
+sapwood_library(ref sapwood_ops)

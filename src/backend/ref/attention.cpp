@@ -1,0 +1,124 @@
+// Reference attention. A page is [kv_heads, page_tokens, head_size] in the cache's type.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+#include "backend/ref/ops.h"
+#include "base/strings.h"
+
+namespace sapwood::ref {
+namespace {
+
+class Attention final : public AttentionOp {
+ public:
+  Attention(const AttentionSpec& spec, const BackendOptions& options)
+      : spec_(spec), dtype_(options.dtype), page_tokens_(options.page_tokens) {}
+
+  std::string kernels() const override { return "scalar"; }
+
+  std::vector<Plane> planes() const override {
+    const std::string codec = sapwood::format("{} rows", dtype_name(dtype_));
+    const int64_t page_bytes = head_bytes() * page_tokens_ * spec_.kv_heads;
+    return {{"keys", codec, page_bytes, 1}, {"values", codec, page_bytes, 1}};
+  }
+
+  void run(const AttentionArguments& arguments) const override {
+    for (int token = 0; token < arguments.batch.shape.tokens; ++token) {
+      position_and_cache(arguments, token);
+    }
+    for (int token = 0; token < arguments.batch.shape.tokens; ++token) {
+      for (int head = 0; head < spec_.query_heads; ++head) {
+        attend(arguments, token, head);
+      }
+    }
+  }
+
+ private:
+  int64_t head_bytes() const { return int64_t{spec_.head_size} * element_bytes(dtype_); }
+
+  std::span<float> head_of(Tensor tensor, int token, int head) const {
+    return {tensor.row<float>(token) + head * spec_.head_size,
+            static_cast<size_t>(spec_.head_size)};
+  }
+
+  // Where the sequence that `token` belongs to caches one head at `position`.
+  std::byte* cached(const AttentionArguments& arguments, PlaneView plane, int token, int position,
+                    int kv_head) const {
+    const Batch& batch = arguments.batch;
+    const int32_t* table = batch.state.page_table(arguments.group, batch.token_slots[token]);
+    std::byte* page = plane.data + table[position / page_tokens_] * plane.page_bytes;
+    return page + (kv_head * page_tokens_ + position % page_tokens_) * head_bytes();
+  }
+
+  void position_and_cache(const AttentionArguments& arguments, int token) const {
+    const int pairs = spec_.rotary_size / 2;
+    for (int head = 0; head < spec_.query_heads + spec_.kv_heads; ++head) {
+      const std::span values = head_of(arguments.qkv, token, head);
+      normalize(head < spec_.query_heads ? spec_.query_norm : spec_.key_norm, values);
+      for (int pair = 0; pair < pairs; ++pair) {
+        const float cosine = arguments.angles.row<float>(token)[pair];
+        const float sine = arguments.angles.row<float>(token)[pairs + pair];
+        const float first = values[pair];
+        const float second = values[pairs + pair];
+        values[pair] = first * cosine - second * sine;
+        values[pairs + pair] = second * cosine + first * sine;
+      }
+    }
+    const int position = arguments.batch.positions[token];
+    for (int head = 0; head < spec_.kv_heads; ++head) {
+      narrow(head_of(arguments.qkv, token, spec_.query_heads + head), dtype_,
+             cached(arguments, arguments.keys, token, position, head));
+      narrow(head_of(arguments.qkv, token, spec_.query_heads + spec_.kv_heads + head), dtype_,
+             cached(arguments, arguments.values, token, position, head));
+    }
+  }
+
+  void attend(const AttentionArguments& arguments, int token, int head) const {
+    const int kv_head = head / (spec_.query_heads / spec_.kv_heads);
+    const int last = arguments.batch.positions[token];
+    const int first = spec_.window > 0 ? std::max(0, last - spec_.window + 1) : 0;
+    const std::span query = head_of(arguments.qkv, token, head);
+    std::vector<float> entry(spec_.head_size);
+
+    std::vector<double> weights;
+    for (int position = first; position <= last; ++position) {
+      widen(dtype_, cached(arguments, arguments.keys, token, position, kv_head), entry);
+      const double logit =
+          std::transform_reduce(query.begin(), query.end(), entry.begin(), 0.0) * spec_.scale;
+      const double cap = spec_.soft_cap;
+      weights.push_back(cap > 0 ? cap * std::tanh(logit / cap) : logit);
+    }
+    if (spec_.sinks != nullptr) {
+      weights.push_back(spec_.sinks[head]);
+    }
+    const double largest = *std::ranges::max_element(weights);
+    for (double& weight : weights) {
+      weight = std::exp(weight - largest);
+    }
+    const double total = std::reduce(weights.begin(), weights.end());
+
+    std::vector<double> sums(spec_.head_size);
+    for (int position = first; position <= last; ++position) {
+      widen(dtype_, cached(arguments, arguments.values, token, position, kv_head), entry);
+      for (int index = 0; index < spec_.head_size; ++index) {
+        sums[index] += weights[position - first] * entry[index];
+      }
+    }
+    std::ranges::transform(sums, head_of(arguments.output, token, head).begin(),
+                           [total](double sum) { return static_cast<float>(sum / total); });
+  }
+
+  AttentionSpec spec_;
+  DType dtype_;
+  int page_tokens_;
+};
+
+}  // namespace
+
+std::unique_ptr<AttentionOp> make_attention(const AttentionSpec& spec,
+                                            const BackendOptions& options) {
+  return std::make_unique<Attention>(spec, options);
+}
+
+}  // namespace sapwood::ref

@@ -1,0 +1,109 @@
+#include "backend/ref/host_backend.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cmath>
+#include <cstring>
+
+#include "backend/ref/host_limits.h"
+#include "base/error.h"
+
+namespace sapwood::ref {
+namespace {
+
+class PassedFence final : public Fence {
+ public:
+  void place() override {}
+  void wait() override {}
+};
+
+class Rotary final : public RotaryOp {
+ public:
+  explicit Rotary(RotarySpec spec) : spec_(std::move(spec)) {}
+
+  std::string kernels() const override { return "scalar"; }
+
+  void run(const Batch& batch, Tensor angles) const override {
+    const size_t pairs = spec_.frequencies.size();
+    for (int token = 0; token < batch.shape.tokens; ++token) {
+      auto* row = angles.row<float>(token);
+      for (size_t pair = 0; pair < pairs; ++pair) {
+        const float angle = static_cast<float>(batch.positions[token]) * spec_.frequencies[pair];
+        row[pair] = std::cos(angle) * spec_.magnitude;
+        row[pairs + pair] = std::sin(angle) * spec_.magnitude;
+      }
+    }
+  }
+
+ private:
+  RotarySpec spec_;
+};
+
+// Zero pages that cost nothing until they are written.
+std::byte* map_pages(int64_t bytes) {
+  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (pages == MAP_FAILED) {
+    throw StartupError("cannot reserve {} of memory: {}", format_bytes(bytes),
+                       std::strerror(errno));
+  }
+  return static_cast<std::byte*>(pages);
+}
+
+}  // namespace
+
+HostBackend::HostBackend(const BackendOptions& options)
+    : options_(options), allocated_bytes_(std::make_shared<std::atomic<int64_t>>(0)) {
+  if (options.dtype != DType::kBF16 && options.dtype != DType::kF32) {
+    throw StartupError("the CPU runs bfloat16 and float32, not {}", dtype_name(options.dtype));
+  }
+}
+
+DeviceMemory HostBackend::memory() const {
+  const HostMemory host = host_memory();
+  return {host.total_bytes, host.free_bytes, *allocated_bytes_};
+}
+
+Buffer HostBackend::allocate(int64_t bytes) {
+  const int64_t mapped_bytes = std::max<int64_t>(bytes, 1);
+  std::byte* pages = map_pages(mapped_bytes);
+  *allocated_bytes_ += bytes;
+  return {pages, [bytes, mapped_bytes, total = allocated_bytes_](std::byte* data) {
+            munmap(data, mapped_bytes);
+            *total -= bytes;
+          }};
+}
+
+Buffer HostBackend::allocate_staging(int64_t bytes) {
+  const int64_t mapped_bytes = std::max<int64_t>(bytes, 1);
+  return {map_pages(mapped_bytes), [mapped_bytes](std::byte* data) { munmap(data, mapped_bytes); }};
+}
+
+void HostBackend::upload(const void* staging, void* device, int64_t bytes) {
+  copy(staging, device, bytes);
+}
+
+void HostBackend::download(const void* device, void* staging, int64_t bytes) {
+  copy(device, staging, bytes);
+}
+
+void HostBackend::copy(const void* source, void* target, int64_t bytes) {
+  std::copy_n(static_cast<const std::byte*>(source), bytes, static_cast<std::byte*>(target));
+}
+
+std::unique_ptr<Fence> HostBackend::make_fence() {
+  return std::make_unique<PassedFence>();
+}
+
+const float* HostBackend::load_floats(std::span<const float> values) {
+  *allocated_bytes_ += static_cast<int64_t>(values.size_bytes());
+  return floats_.emplace_back(values.begin(), values.end()).data();
+}
+
+std::unique_ptr<RotaryOp> HostBackend::bind_rotary(const RotarySpec& spec) {
+  return std::make_unique<Rotary>(spec);
+}
+
+}  // namespace sapwood::ref

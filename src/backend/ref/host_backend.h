@@ -1,0 +1,43 @@
+// What the back ends that run on the host share: memory, and a queue that runs its work at once.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <vector>
+
+#include "ops/backend.h"
+
+namespace sapwood::ref {
+
+class HostBackend : public Backend {
+ public:
+  explicit HostBackend(const BackendOptions& options);
+
+  bool is_host() const final { return true; }
+  DType activation_dtype() const final { return DType::kF32; }
+
+  DeviceMemory memory() const final;
+  Buffer allocate(int64_t bytes) override;
+  Buffer allocate_staging(int64_t bytes) final;
+
+  void upload(const void* staging, void* device, int64_t bytes) final;
+  void download(const void* device, void* staging, int64_t bytes) final;
+  void copy(const void* source, void* target, int64_t bytes) final;
+  std::unique_ptr<Fence> make_fence() final;
+  std::function<void()> capture(std::function<void()> enqueue) final { return enqueue; }
+
+  const float* load_floats(std::span<const float> values) final;
+
+  std::unique_ptr<RotaryOp> bind_rotary(const RotarySpec& spec) final;
+
+ protected:
+  const BackendOptions& options() const { return options_; }
+
+ private:
+  BackendOptions options_;
+  // Shared with the buffers, which may outlive the back end.
+  std::shared_ptr<std::atomic<int64_t>> allocated_bytes_;
+  std::deque<std::vector<float>> floats_;
+};
+
+}  // namespace sapwood::ref

@@ -1,0 +1,24 @@
+// The reference ops. Each is its formula written out, with sums in double precision.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "ops/backend.h"
+
+namespace sapwood::ref {
+
+// Does nothing if there is no norm.
+void normalize(const Norm& norm, std::span<float> values);
+
+// `storage` has room for the whole matrix in `dtype`.
+std::shared_ptr<const Matrix> load_matrix(const MatrixSpec& spec, DType dtype, Buffer storage);
+
+std::unique_ptr<EmbeddingOp> make_embedding(const EmbeddingSpec& spec);
+std::unique_ptr<NormOp> make_norm();
+std::unique_ptr<LinearOp> make_linear(const LinearSpec& spec);
+std::unique_ptr<AttentionOp> make_attention(const AttentionSpec& spec,
+                                            const BackendOptions& options);
+std::unique_ptr<StepOps> make_step_ops();
+
+}  // namespace sapwood::ref
