@@ -39,6 +39,11 @@ class Config {
   const Json& json() const { return values_; }
 
  private:
+  // The value at `key`, or each item of it, once `accepts` agrees that it is what is `expected`.
+  using Test = bool (*)(const Json&);
+  const Json& checked(std::string_view key, Test accepts, std::string_view expected) const;
+  Json::Array checked_items(std::string_view key, Test accepts, std::string_view expected) const;
+
   Json values_;
   std::string origin_;  // for messages: "config.json", "config.json: rope_scaling"
 };

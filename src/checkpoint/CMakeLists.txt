@@ -1,0 +1,1 @@
+sapwood_library(checkpoint sapwood_format)

@@ -1,0 +1,108 @@
+// A checkpoint of one or more safetensors files. Tensors are read with pread, not mapped: a back
+// end copies each byte once anyway, and a failing disk then gives an error instead of SIGBUS.
+#include <algorithm>
+
+#include "base/error.h"
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/safetensors_folder.h"
+#include "checkpoint/safetensors_header.h"
+
+namespace sapwood {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::vector<std::string> file_names_in(const fs::path& folder) {
+  std::vector<std::string> names;
+  std::error_code ignored;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
+    names.push_back(entry.path().filename());
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
+class SafetensorsCheckpoint final : public Checkpoint {
+ public:
+  explicit SafetensorsCheckpoint(const fs::path& folder) {
+    refuse_quantized_weights(folder);
+    const std::vector<std::string> names = file_names_in(folder);
+    if (std::ranges::binary_search(names, kShardIndexName)) {
+      open_indexed_shards(folder);
+    } else if (std::ranges::binary_search(names, kSingleShardName)) {
+      open_single_shard(folder);
+    } else {
+      refuse_missing_weights(folder.string(), names);
+    }
+  }
+
+  bool has(const std::string& name) const override { return shard_of_.contains(name); }
+
+  WeightSource weight(const std::string& name, const Shape& shape) const override {
+    if (!has(name)) {
+      throw StartupError("tensor {} is missing from {}", name, catalog_.string());
+    }
+    const std::shared_ptr<const Shard>& shard = shard_of_.at(name);
+    const StoredTensor& tensor = shard->find(name, shape);
+    const auto read = [shard, &tensor](int64_t offset, std::span<std::byte> out) {
+      SAPWOOD_CHECK(offset >= 0 && offset + std::ssize(out) <= tensor.bytes);
+      shard->file.read(tensor.offset + offset, out);
+    };
+    return {name, *tensor.dtype, shape, read};
+  }
+
+ private:
+  struct Shard {
+    explicit Shard(const fs::path& path)
+        : file(path, File::Mode::kRead), tensors(read_safetensors_header(file)) {}
+
+    const StoredTensor& find(const std::string& name, const Shape& shape) const {
+      const std::string path = file.path().string();
+      if (!tensors.contains(name)) {
+        throw StartupError("tensor {} is missing from {}, where the index places it", name, path);
+      }
+      const StoredTensor& tensor = tensors.at(name);
+      if (!tensor.dtype) {
+        throw StartupError("tensor {} in {} is stored as {}; only BF16, F16 and F32 are supported",
+                           name, path, tensor.stored_type);
+      }
+      if (tensor.shape != shape) {
+        throw StartupError("tensor {} in {} has shape {}, but the config implies {}", name, path,
+                           format_shape(tensor.shape), format_shape(shape));
+      }
+      return tensor;
+    }
+
+    File file;
+    StoredTensors tensors;
+  };
+
+  void open_indexed_shards(const fs::path& folder) {
+    catalog_ = folder / kShardIndexName;
+    for (const auto& [file_name, tensor_names] : read_shard_index(catalog_)) {
+      const auto shard = std::make_shared<const Shard>(folder / file_name);
+      for (const std::string& name : tensor_names) {
+        shard_of_.emplace(name, shard);
+      }
+    }
+  }
+
+  void open_single_shard(const fs::path& folder) {
+    catalog_ = folder / kSingleShardName;
+    const auto shard = std::make_shared<const Shard>(catalog_);
+    for (const auto& [name, tensor] : shard->tensors) {
+      shard_of_.emplace(name, shard);
+    }
+  }
+
+  fs::path catalog_;  // the file that says which tensors exist
+  std::unordered_map<std::string, std::shared_ptr<const Shard>> shard_of_;
+};
+
+}  // namespace
+
+std::unique_ptr<Checkpoint> open_safetensors(const std::filesystem::path& folder) {
+  return std::make_unique<SafetensorsCheckpoint>(folder);
+}
+
+}  // namespace sapwood
