@@ -1,1 +1,5 @@
-sapwood_library(checkpoint sapwood_format)
+# Both are linked shared: they must follow the system's security updates and certificate store.
+find_package(CURL 7.84 REQUIRED)
+find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)
+
+sapwood_library(checkpoint sapwood_format CURL::libcurl OpenSSL::Crypto)

@@ -81,14 +81,9 @@ void File::flush_to_disk() {
   }
 }
 
-bool File::lock(bool wait) {
-  if (TEMP_FAILURE_RETRY(flock(descriptor_, LOCK_EX | (wait ? 0 : LOCK_NB))) == 0) {
-    return true;
-  }
-  if (errno != EWOULDBLOCK) {
-    fail("lock");
-  }
-  return false;
+bool File::try_lock() {
+  // Any other error comes from a file system that has no locks, where nobody can hold one.
+  return flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
 }
 
 void File::fail(std::string_view action) const {

@@ -30,8 +30,8 @@ class File {
   void clear();
   void flush_to_disk();
 
-  // Takes the advisory lock, which closing releases. False if it is held and `wait` is not set.
-  bool lock(bool wait);
+  // Takes the advisory lock, which closing releases. False if someone else holds it.
+  bool try_lock();
 
  private:
   [[noreturn]] void fail(std::string_view action) const;

@@ -1,0 +1,150 @@
+#include "checkpoint/hub.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/log.h"
+#include "checkpoint/file.h"
+#include "checkpoint/hub/cache.h"
+#include "checkpoint/hub/download.h"
+#include "checkpoint/hub/retry.h"
+#include "checkpoint/safetensors_folder.h"
+
+namespace sapwood {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Whether Sapwood reads a file of this name, other than for weights.
+bool describes_model(std::string_view name) {
+  constexpr std::array kNames{"config.json",           "generation_config.json",
+                              "hf_quant_config.json",  "tokenizer.json",
+                              "tokenizer_config.json", "special_tokens_map.json",
+                              "chat_template.jinja",   "chat_template.json"};
+  return std::ranges::find(kNames, name) != kNames.end() ||
+         (name.starts_with("additional_chat_templates/") && name.ends_with(".jinja"));
+}
+
+std::vector<std::string> shard_names(const fs::path& snapshot) {
+  if (!exists(snapshot / kShardIndexName)) {
+    return {std::string(kSingleShardName)};
+  }
+  std::vector<std::string> names;
+  for (const auto& [name, tensors] : read_shard_index(snapshot / kShardIndexName)) {
+    names.push_back(name);
+  }
+  return names;
+}
+
+// A model that is named by its id on the hub.
+class HubModel {
+ public:
+  explicit HubModel(const ModelLocator& locator)
+      : id_(locator.path_or_id),
+        revision_(locator.revision.empty() ? "main" : locator.revision),
+        needs_weights_(locator.needs_weights),
+        cache_(settings_.cache_folder, id_) {
+    if (!stays_inside_folder(revision_)) {
+      throw StartupError("--revision {} is no branch, tag or commit", revision_);
+    }
+  }
+
+  fs::path resolve() const {
+    const Result<fs::path> cached = find_cached();
+    if (settings_.offline) {
+      if (!cached) {
+        throw StartupError("HF_HUB_OFFLINE is set, and {}", cached.error().message);
+      }
+      return *cached;
+    }
+    try {
+      hub::Repository repository(settings_, id_);
+      const auto list = [&] { return repository.list(revision_); };
+      // With a copy at hand, a hub that is down is not worth waiting for.
+      return download(cached ? list() : hub::with_retries(list));
+    } catch (const hub::HubError& error) {
+      if (cached) {
+        log_warning("using the cached copy of {}, because {}", id_, error.what());
+        return *cached;
+      }
+      if (error.may_pass()) {
+        throw StartupError("{}; and {}", error.what(), cached.error().message);
+      }
+      throw;
+    }
+  }
+
+ private:
+  Result<fs::path> find_cached() const {
+    const std::optional<fs::path> snapshot = cache_.find_snapshot(revision_);
+    if (!snapshot) {
+      return invalid("{} is neither a folder nor, at revision {}, in the cache {}", id_, revision_,
+                     settings_.cache_folder.string());
+    }
+    std::vector<std::string> needed{"config.json"};
+    if (needs_weights_) {
+      std::ranges::move(shard_names(*snapshot), std::back_inserter(needed));
+    }
+    for (const std::string& name : needed) {
+      if (!exists(*snapshot / name)) {
+        return invalid("the cached copy in {} lacks {}", snapshot->string(), name);
+      }
+    }
+    return *snapshot;
+  }
+
+  // The small files come first, since they say which weights are needed and whether they are of
+  // any use. The revision moves last, so that an interrupted update leaves the old copy in use.
+  fs::path download(const hub::Listing& listing) const {
+    const auto lists = [&](std::string_view name) {
+      return std::ranges::count(listing.file_names, name) > 0;
+    };
+    if (needs_weights_ && !lists(kShardIndexName) && !lists(kSingleShardName)) {
+      refuse_missing_weights(id_, listing.file_names);
+    }
+    if (!lists("config.json")) {
+      throw StartupError("{} has no config.json at revision {}", id_, revision_);
+    }
+    std::vector<std::string> small_files = listing.file_names;
+    std::erase_if(small_files, [&](const std::string& name) {
+      return !describes_model(name) && !(needs_weights_ && name == kShardIndexName);
+    });
+    hub::download_files(settings_, id_, listing.commit, small_files);
+    fs::path snapshot = cache_.snapshot(listing.commit);
+    if (needs_weights_) {
+      refuse_quantized_weights(snapshot);
+      hub::download_files(settings_, id_, listing.commit, shard_names(snapshot));
+    }
+    cache_.record_revision(revision_, listing.commit);
+    return snapshot;
+  }
+
+  hub::Settings settings_ = hub::Settings::from_environment();
+  std::string id_;
+  std::string revision_;
+  bool needs_weights_;
+  hub::ModelCache cache_;
+};
+
+}  // namespace
+
+fs::path resolve_model(const ModelLocator& locator) {
+  const fs::path path = locator.path_or_id;
+  try {
+    if (is_directory(path)) {
+      return path;
+    }
+    if (exists(path)) {
+      throw StartupError("{} is a file; give the folder that holds config.json", path.string());
+    }
+    if (!hub::is_repository_id(locator.path_or_id)) {
+      throw StartupError("there is no folder '{}', and a hub id has the form OWNER/NAME",
+                         path.string());
+    }
+    return HubModel(locator).resolve();
+  } catch (const fs::filesystem_error& error) {
+    throw StartupError("cannot use {}: {}", error.path1().string(), error.code().message());
+  }
+}
+
+}  // namespace sapwood
