@@ -17,6 +17,15 @@ class Detokenizer {
 
   std::string push(TokenId token);
   std::string finish();  // releases what was held back
+
+ private:
+  std::string release(bool is_last);
+
+  const Tokenizer* tokenizer_;
+  DecodingRules rules_;  // its strip count falls to 0 as the text gets under way
+  bool skip_special_tokens_;
+  bool has_started_ = false;
+  std::string held_;  // between calls, at most the first three bytes of a character
 };
 
 }  // namespace sapwood

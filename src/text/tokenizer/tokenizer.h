@@ -13,6 +13,13 @@
 
 namespace sapwood {
 
+// What a decoder does besides laying the bytes of tokens end to end.
+struct DecodingRules {
+  char leading_character = ' ';
+  int leading_strip_count = 0;      // how many of `leading_character` the start of a text loses
+  bool replaces_each_byte = false;  // a broken character becomes a U+FFFD per byte, not one in all
+};
+
 // Immutable, and safe to use from many threads.
 class Tokenizer {
  public:
@@ -29,6 +36,10 @@ class Tokenizer {
 
   // The bytes that a token stands for in the middle of a text, which may be part of a character.
   virtual std::string_view token_bytes(TokenId token) const = 0;
+
+  // The bytes that it stands for as the first token of a text.
+  virtual std::string opening_bytes(TokenId token) const { return std::string(token_bytes(token)); }
+  virtual DecodingRules decoding_rules() const { return {}; }
 
   virtual bool is_special(TokenId token) const = 0;
   virtual std::optional<TokenId> find_token(std::string_view content) const = 0;
