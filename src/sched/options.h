@@ -21,7 +21,8 @@ struct SchedulerOptions {
   int pipeline_depth = 2;  // steps in flight: 2 plans the next step while one runs
   bool prefix_cache = true;
 
-  // If false, a prompt waits for a step with room for all of it, unless no step could have that.
+  // If false, a prompt that does not fit behind other prompts waits for the next step. One that
+  // does not fit beside the decoding rows alone is still split.
   bool chunked_prefill = true;
 
   // Scales the growth that admission expects of running requests. Less admits more, and retracts.

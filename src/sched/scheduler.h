@@ -3,12 +3,18 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
+#include <deque>
+#include <map>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "format/cache_layout.h"
+#include "sched/forecast.h"
 #include "sched/options.h"
+#include "sched/paged_cache.h"
+#include "sched/sequence.h"
+#include "sched/waiting_queue.h"
 #include "step/plan.h"
 #include "step/progress.h"
 #include "step/request.h"
@@ -32,20 +38,21 @@ struct SchedulerLoad {
 class Scheduler {
  public:
   Scheduler(const CacheLayout& layout, const StepLimits& limits, const SchedulerOptions& options);
-  ~Scheduler();
+  Scheduler(const Scheduler&) = delete;
+  Scheduler& operator=(const Scheduler&) = delete;
 
   // The most positions that the context and the pools allow one sequence. The last sampled token is
   // never fed, so a request fits if prompt + max(max_new_tokens, 1) - 1 is at most this. It is 0 if
   // a pool is too small for any request.
-  int max_sequence_tokens() const;
+  int max_sequence_tokens() const { return max_sequence_tokens_; }
 
   // The request must fit, have a prompt, and have an id that no unfinished request has.
   void submit(Request request);
 
   // Both end a request at once, and do nothing if it has ended. `stop` reports a normal stop: it is
   // for conditions that only the caller can see, such as stop strings.
-  void abort(RequestId id);
-  void stop(RequestId id);
+  void abort(RequestId id) { end_early(id, FinishReason::kAbort); }
+  void stop(RequestId id) { end_early(id, FinishReason::kStop); }
 
   // The next step; nothing if the pipeline is full or no row can run until a step completes.
   std::optional<StepPlan> plan();
@@ -59,13 +66,78 @@ class Scheduler {
   // Empties the prefix cache. Returns false, and does nothing, if requests are running or waiting.
   bool flush_cache();
 
-  int steps_in_flight() const;
-  bool idle() const;  // no request, and no step in flight
+  int steps_in_flight() const { return static_cast<int>(in_flight_.size()); }
+  bool idle() const { return sequences_.empty() && in_flight_.empty(); }
   SchedulerLoad load() const;
 
+  // Recounts every page, node and slot, and aborts if one is lost or wrongly shared. Slow.
+  void check_invariants() const;
+
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  // A slot is free, running a sequence, or draining: its sequence has left, and it keeps its lease
+  // until the rows in flight have completed.
+  struct Slot {
+    Sequence* sequence = nullptr;
+    uint32_t generation = 0;
+    int confirmed_tokens = 0;  // positions known to be cached
+    int planned_tokens = 0;    // at most this many are, once the rows in flight have run
+    int rows_in_flight = 0;
+    int samples_in_flight = 0;  // rows that sample
+    bool decoding = false;      // a row has sampled, so the executor has a token to continue from
+    StepId last_step;
+  };
+
+  struct RowInFlight {
+    SlotId slot;
+    int token_count = 0;
+    bool samples = false;
+  };
+
+  // A plan in the making.
+  struct Draft {
+    StepPlan plan;
+    int spare_tokens = 0;
+    bool has_prefill = false;
+    bool short_of_pages = false;
+  };
+
+  // Rows, in scheduler.cpp.
+  void plan_decoding(SlotId id, Draft& draft);
+  void plan_known_tokens(SlotId id, Draft& draft);
+  void add_row(SlotId id, StepRow row, Draft& draft);
+  void complete_row(const RowInFlight& row, RowResult& result, std::span<const TokenId> samples);
+  void end_early(RequestId id, FinishReason reason);
+  void finish(Sequence& sequence, FinishReason reason);
+
+  // Slots, in admission.cpp.
+  void admit_waiting(Draft& draft);
+  Forecast forecast_running() const;
+  bool pools_can_hold(const Forecast& forecast, const PrefixPath& path, int hit_pages) const;
+  bool prefix_is_coming(const Sequence& sequence, std::span<const SlotId> prefilling) const;
+  SlotId occupy_slot(Sequence& sequence, int hit_pages, StepPlan& plan);
+  bool retract_for(SlotId needy, StepId step);
+  void vacate_slot(Sequence& sequence);
+  void free_if_drained(SlotId id);
+  int draining_slots() const;
+
+  CacheLayout layout_;
+  StepLimits limits_;
+  SchedulerOptions options_;
+  PagedCache cache_;
+  int max_sequence_tokens_;
+  GrowthEstimate growth_;
+
+  std::map<RequestId, Sequence> sequences_;
+  int64_t arrivals_ = 0;
+  WaitingQueue waiting_;
+  std::vector<Slot> slots_;
+  std::vector<Lease> leases_;    // one for each slot
+  std::vector<SlotId> running_;  // in the order of admission
+  std::vector<SlotId> free_slots_;
+
+  StepId next_step_{0};
+  std::deque<std::vector<RowInFlight>> in_flight_;
+  std::vector<Progress> progress_;
 };
 
 }  // namespace sapwood

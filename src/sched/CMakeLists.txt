@@ -1,0 +1,1 @@
+sapwood_library(sched sapwood_step)

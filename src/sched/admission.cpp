@@ -1,0 +1,159 @@
+// How the scheduler gives slots to sequences, and takes them back.
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "base/arithmetic.h"
+#include "sched/scheduler.h"
+
+namespace sapwood {
+namespace {
+
+// A shorter shared prefix is computed twice rather than waited for.
+constexpr int kPrefixWorthWaitingTokens = 32;
+
+}  // namespace
+
+void Scheduler::admit_waiting(Draft& draft) {
+  const auto has_room = [&] {
+    return draft.spare_tokens > 0 && !draft.short_of_pages && !free_slots_.empty();
+  };
+  if (waiting_.size() == 0 || !has_room()) {
+    return;
+  }
+  Forecast forecast = forecast_running();
+  std::vector<SlotId> prefilling;
+  std::copy_if(running_.begin(), running_.end(), std::back_inserter(prefilling), [&](SlotId id) {
+    return slots_[id.value].confirmed_tokens < slots_[id.value].sequence->prompt_tokens;
+  });
+  for (Sequence* sequence : waiting_.candidates(cache_)) {
+    cache_.match(*sequence);
+    if (prefix_is_coming(*sequence, prefilling)) {
+      continue;
+    }
+    const int hit_pages = cache_.find_hit(sequence->path);
+    const int hit_tokens = hit_pages * layout_.page_tokens;
+    const bool fits_whole = sequence->known_tokens() - hit_tokens <= draft.spare_tokens;
+    if (!fits_whole && !options_.chunked_prefill && draft.has_prefill) {
+      return;
+    }
+    Footprint& footprint = forecast.add({.confirmed_tokens = hit_tokens,
+                                         .known_tokens = sequence->known_tokens(),
+                                         .growth_tokens = growth_.growth_tokens(*sequence),
+                                         .hit_pages = hit_pages,
+                                         .covered_pages = hit_pages});
+    // Alone, every request fits. Otherwise none may pass it, or a large one would wait for ever.
+    const bool alone = free_slots_.size() == slots_.size() && !cache_.has_fenced_pages();
+    if (!alone && !pools_can_hold(forecast, sequence->path, hit_pages)) {
+      return;
+    }
+    const SlotId id = occupy_slot(*sequence, hit_pages, draft.plan);
+    plan_known_tokens(id, draft);
+    if (!has_room()) {
+      return;
+    }
+    footprint.covered_pages = leases_[id.value].covered_pages;
+    prefilling.push_back(id);
+  }
+}
+
+Forecast Scheduler::forecast_running() const {
+  std::vector<Footprint> footprints;
+  footprints.reserve(slots_.size());
+  for (const SlotId id : running_) {
+    const Slot& slot = slots_[id.value];
+    footprints.push_back({.confirmed_tokens = slot.confirmed_tokens,
+                          .known_tokens = slot.sequence->known_tokens(),
+                          .growth_tokens = growth_.growth_tokens(*slot.sequence),
+                          .hit_pages = leases_[id.value].hit_pages,
+                          .covered_pages = leases_[id.value].covered_pages});
+  }
+  return {std::move(footprints), layout_.page_tokens,
+          options_.pipeline_depth * limits_.max_advance};
+}
+
+bool Scheduler::pools_can_hold(const Forecast& forecast, const PrefixPath& path,
+                               int hit_pages) const {
+  for (int group = 0; group < std::ssize(layout_.groups); ++group) {
+    const Retention& retention = layout_.groups[group].retention;
+    if (forecast.extra_pages(retention) > cache_.spare_pages(group, path, hit_pages)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+// Whether a running prompt stands where this one's match ends, and is about to extend that match.
+bool Scheduler::prefix_is_coming(const Sequence& sequence,
+                                 std::span<const SlotId> prefilling) const {
+  const std::span<const TokenId> tokens = sequence.reusable_tokens();
+  const int start = sequence.path.pages() * layout_.page_tokens;
+  const int end = start + round_up(kPrefixWorthWaitingTokens, layout_.page_tokens);
+  if (sequence.path.nodes.empty() || end > std::ssize(tokens)) {
+    return false;
+  }
+  return std::any_of(prefilling.begin(), prefilling.end(), [&](SlotId id) {
+    const Sequence& other = *slots_[id.value].sequence;
+    return leases_[id.value].tip == sequence.path.nodes.back() && end <= other.prompt_tokens &&
+           std::equal(tokens.begin() + start, tokens.begin() + end, other.tokens.begin() + start);
+  });
+}
+
+SlotId Scheduler::occupy_slot(Sequence& sequence, int hit_pages, StepPlan& plan) {
+  const SlotId id = free_slots_.back();
+  free_slots_.pop_back();
+  running_.push_back(id);
+  waiting_.remove_admitted(sequence);
+  cache_.open(leases_[id.value], sequence, hit_pages, plan);
+
+  const int hit_tokens = hit_pages * layout_.page_tokens;
+  Slot& slot = slots_[id.value];
+  slot = {.sequence = &sequence,
+          .generation = slot.generation,
+          .confirmed_tokens = hit_tokens,
+          .planned_tokens = hit_tokens};
+  sequence.slot = id;
+  sequence.path = {};
+  if (sequence.retractions == 0) {
+    sequence.cached_tokens = hit_tokens;
+  }
+  return id;
+}
+
+// Sends the youngest sequence back to the queue, unless waiting may bring `needy` a page. Only an
+// older sequence displaces a younger, so the oldest always gets to its end.
+bool Scheduler::retract_for(SlotId needy, StepId step) {
+  const bool pages_are_coming =
+      slots_[needy.value].rows_in_flight > 0 || draining_slots() > 0 || cache_.has_fenced_pages();
+  const Slot& youngest = slots_[running_.back().value];
+  if (pages_are_coming || running_.back() == needy || youngest.last_step == step) {
+    return false;
+  }
+  Sequence& sequence = *youngest.sequence;
+  vacate_slot(sequence);
+  ++sequence.retractions;
+  waiting_.add(sequence);
+  growth_.on_retraction();
+  return true;
+}
+
+void Scheduler::vacate_slot(Sequence& sequence) {
+  const SlotId id = std::exchange(sequence.slot, SlotId());
+  running_.erase(std::find(running_.begin(), running_.end(), id));
+  slots_[id.value].sequence = nullptr;
+  ++slots_[id.value].generation;
+  free_if_drained(id);
+}
+
+void Scheduler::free_if_drained(SlotId id) {
+  if (slots_[id.value].rows_in_flight == 0) {
+    cache_.close(leases_[id.value]);
+    free_slots_.push_back(id);
+  }
+}
+
+int Scheduler::draining_slots() const {
+  return static_cast<int>(slots_.size() - running_.size() - free_slots_.size());
+}
+
+}  // namespace sapwood

@@ -1,0 +1,60 @@
+// Admission's guess at how many more pages a batch will need. A wrong guess costs time, as an idle
+// slot or a retraction, and never changes a result.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "format/cache_layout.h"
+#include "sched/sequence.h"
+#include "step/progress.h"
+
+namespace sapwood {
+
+// Learns how much of its allowance a request will use.
+class GrowthEstimate {
+ public:
+  explicit GrowthEstimate(float conservativeness) : conservativeness_(conservativeness) {}
+
+  int growth_tokens(const Sequence& sequence) const;
+
+  void on_step();
+  void on_retraction();
+  void on_finish(FinishReason reason, int output_tokens);
+
+ private:
+  float conservativeness_;
+  float caution_ = 1;          // rises with each retraction, and fades
+  float usual_output_ = 1024;  // a generous length for an output that its limit does not cut short
+};
+
+// One sequence's use of pages, now and as expected.
+struct Footprint {
+  int confirmed_tokens = 0;
+  int known_tokens = 0;
+  int growth_tokens = 0;
+  int hit_pages = 0;  // presumed shared, so that its end does not free them
+  int covered_pages = 0;
+};
+
+class Forecast {
+ public:
+  // Rows are planned up to `lookahead_tokens` past what is confirmed.
+  Forecast(std::vector<Footprint> running, int page_tokens, int lookahead_tokens);
+
+  // The reference lasts until the next call.
+  Footprint& add(const Footprint& footprint);
+
+  // The most pages that the sequences will hold in a group at any one time, beyond those held now.
+  int64_t extra_pages(const Retention& retention) const;
+
+ private:
+  int64_t extra_if_none_ends(const Retention& retention) const;
+  int64_t extra_if_no_window_slides(const Retention& retention) const;
+
+  std::vector<Footprint> footprints_;  // the one that will end last comes first
+  int page_tokens_;
+  int lookahead_tokens_;
+};
+
+}  // namespace sapwood

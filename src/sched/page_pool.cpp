@@ -1,0 +1,95 @@
+#include "sched/page_pool.h"
+
+#include "base/check.h"
+
+namespace sapwood {
+
+PagePool::PagePool(int pages) : entries_(pages + 1) {
+  entries_.back().older = pages;
+  entries_.back().newer = pages;
+  free_.reserve(pages);
+  for (int page = pages - 1; page >= 0; --page) {
+    free_.emplace_back(page);
+  }
+}
+
+PageId PagePool::take() {
+  SAPWOOD_CHECK(!free_.empty());
+  const PageId page = free_.back();
+  free_.pop_back();
+  entries_[page.value].holders = 1;
+  return page;
+}
+
+void PagePool::hold(PageId page) {
+  SAPWOOD_CHECK(node(page).valid());
+  if (entries_[page.value].holders++ == 0) {
+    unlink_idle(page);
+  }
+}
+
+void PagePool::release(PageId page) {
+  Entry& entry = entries_[page.value];
+  SAPWOOD_CHECK(entry.holders > 0);
+  if (--entry.holders > 0) {
+    return;
+  }
+  if (entry.node.valid()) {
+    link_idle(page);
+  } else {
+    free_.push_back(page);
+  }
+}
+
+void PagePool::attach(PageId page, NodeId node) {
+  Entry& entry = entries_[page.value];
+  SAPWOOD_CHECK(entry.holders == 1 && !entry.node.valid());
+  entry.node = node;
+}
+
+void PagePool::detach(PageId page) {
+  Entry& entry = entries_[page.value];
+  SAPWOOD_CHECK(entry.node.valid());
+  entry.node = NodeId();
+  if (entry.holders == 0) {
+    unlink_idle(page);
+    free_.push_back(page);
+  }
+}
+
+void PagePool::link_idle(PageId page) {
+  Entry& entry = entries_[page.value];
+  entry.older = entries_.back().older;
+  entry.newer = size();
+  entries_[entry.older].newer = page.value;
+  entries_.back().older = page.value;
+  ++idle_pages_;
+}
+
+void PagePool::unlink_idle(PageId page) {
+  const Entry& entry = entries_[page.value];
+  entries_[entry.older].newer = entry.newer;
+  entries_[entry.newer].older = entry.older;
+  --idle_pages_;
+}
+
+void PagePool::check_invariants(std::span<const int> holders) const {
+  std::vector<int> listings(size());
+  for (const PageId page : free_) {
+    SAPWOOD_CHECK(!node(page).valid());
+    ++listings[page.value];
+  }
+  int idle = 0;
+  for (int page = entries_.back().newer; page != size(); page = entries_[page].newer) {
+    SAPWOOD_CHECK(entries_[page].node.valid() && idle < idle_pages_);
+    ++listings[page];
+    ++idle;
+  }
+  SAPWOOD_CHECK(idle == idle_pages_);
+  for (int page = 0; page < size(); ++page) {
+    SAPWOOD_CHECK(entries_[page].holders == holders[page]);
+    SAPWOOD_CHECK(listings[page] == (holders[page] == 0 ? 1 : 0));
+  }
+}
+
+}  // namespace sapwood
