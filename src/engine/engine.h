@@ -20,7 +20,8 @@ struct ModelInfo {
   std::string tokenizer_path;
   std::string model_type;
   std::vector<std::string> architectures;
-  std::string device;  // "cuda", "cpu" or "ref"
+  std::string device;              // "cuda", "cpu" or "ref"
+  std::string device_description;  // "NVIDIA H100 80GB HBM3"
   std::string dtype;
   int vocabulary = 0;
   int context_tokens = 0;

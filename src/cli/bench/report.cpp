@@ -1,0 +1,100 @@
+#include "cli/bench/report.h"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+namespace sapwood::cli::bench {
+namespace {
+
+struct Line {
+  const char* label;
+  const char* key;
+};
+
+constexpr std::array kTotals{
+    Line{"Duration, s", "duration_s"},
+    Line{"Requests/s", "requests_per_s"},
+    Line{"Input tokens/s", "input_tokens_per_s"},
+    Line{"Output tokens/s", "output_tokens_per_s"},
+    Line{"Launch to first token, s", "launch_to_first_token_s"},
+};
+
+constexpr std::array kLatencies{
+    Line{"Time to first token", "time_to_first_token_ms"},
+    Line{"Time between tokens", "time_between_tokens_ms"},
+    Line{"End to end", "end_to_end_ms"},
+};
+
+// Null if there are no samples.
+Json summarize_in_ms(std::vector<float> seconds) {
+  if (seconds.empty()) {
+    return {};
+  }
+  std::ranges::sort(seconds);
+  const auto percentile = [&seconds](double share) {
+    const double rank = share * static_cast<double>(seconds.size() - 1);
+    const auto below = static_cast<size_t>(rank);
+    const size_t above = std::min(below + 1, seconds.size() - 1);
+    return 1000 * (seconds[below] + (rank - below) * (seconds[above] - seconds[below]));
+  };
+  const double sum = std::accumulate(seconds.begin(), seconds.end(), 0.0);
+  return Json::object({{"mean", 1000 * sum / seconds.size()},
+                       {"p50", percentile(0.5)},
+                       {"p90", percentile(0.9)},
+                       {"p99", percentile(0.99)},
+                       {"max", percentile(1)}});
+}
+
+}  // namespace
+
+Json make_report(const TargetInfo& target, const Workload& workload, const Timings& timings) {
+  const double requests_per_second = workload.requests / timings.duration;
+  const int concurrency = workload.max_concurrency.value_or(workload.requests);
+  return Json::object({
+      {"model", target.model},
+      {"target", target.place},
+      {"num_prompts", workload.requests},
+      {"input_len", workload.input_tokens},
+      {"output_len", workload.output_tokens},
+      {"max_concurrency", std::min(concurrency, workload.requests)},
+      {"request_rate", workload.requests_per_second ? *workload.requests_per_second : Json()},
+      {"temperature", workload.temperature},
+      {"seed", workload.seed},
+      {"duration_s", timings.duration},
+      {"requests_per_s", requests_per_second},
+      {"input_tokens_per_s", requests_per_second * workload.input_tokens},
+      {"output_tokens_per_s", requests_per_second * workload.output_tokens},
+      {"time_to_first_token_ms", summarize_in_ms(timings.to_first_token)},
+      {"time_between_tokens_ms", summarize_in_ms(timings.between_tokens)},
+      {"end_to_end_ms", summarize_in_ms(timings.end_to_end)},
+  });
+}
+
+std::string format_report(const Json& report) {
+  std::string text =
+      format("{} on {}\n{} requests of {} input and {} output tokens, at most {} at once\n\n",
+             report["model"].as_string(), report["target"].as_string(),
+             report["num_prompts"].as_integer(), report["input_len"].as_integer(),
+             report["output_len"].as_integer(), report["max_concurrency"].as_integer());
+  for (const auto& [label, key] : kTotals) {
+    if (report[key].is_number()) {
+      text += format("{:<25}{:>10.2f}\n", label, report[key].as_number());
+    }
+  }
+  text += format("\n{:<25}", "Latency, ms");
+  for (const auto& [statistic, value] : report[kLatencies.front().key].as_object()) {
+    text += format("{:>10}", statistic);
+  }
+  for (const auto& [label, key] : kLatencies) {
+    if (report[key].is_object()) {
+      text += format("\n{:<25}", label);
+      for (const auto& [statistic, value] : report[key].as_object()) {
+        text += format("{:>10.2f}", value.as_number());
+      }
+    }
+  }
+  return text + '\n';
+}
+
+}  // namespace sapwood::cli::bench

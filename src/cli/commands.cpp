@@ -1,0 +1,141 @@
+#include "cli/commands.h"
+
+#include <algorithm>
+#include <exception>
+
+#include "base/version.h"
+#include "cli/help.h"
+#include "cli/parser.h"
+#include "cli/terminal.h"
+
+namespace sapwood::cli {
+namespace {
+
+constexpr int kFailure = 1;
+constexpr int kBadUsage = 2;
+
+bool asks_for_help(std::string_view word) {
+  return word == "--help" || word == "-h";
+}
+
+Result<const Command*> find_command(std::string_view name) {
+  std::vector<std::string_view> names;
+  for (const Command& command : commands()) {
+    if (command.name == name) {
+      return &command;
+    }
+    names.push_back(command.name);
+  }
+  if (name.starts_with('-')) {
+    return invalid("a command must come before the flags, as in `sapwood serve MODEL`");
+  }
+  return invalid("unknown command '{}'; did you mean '{}'?", name, nearest_name(name, names));
+}
+
+Status take_model(std::span<const std::string> positionals, Settings& settings) {
+  std::string& model_path = settings.engine.source.model_path;
+  for (const std::string& word : positionals) {
+    if (!model_path.empty() || word.starts_with('-')) {
+      return invalid("unexpected argument '{}'", word);
+    }
+    model_path = word;
+  }
+  if (model_path.empty() && settings.bench.url.empty()) {
+    return invalid("name a model, as the first argument or with --model-path");
+  }
+  if (!model_path.empty() && !settings.bench.url.empty()) {
+    return invalid("name either a model or a --url, not both");
+  }
+  return Ok{};
+}
+
+// An error is one of usage.
+Status run(const Command& command, std::span<const std::string_view> words) {
+  if (std::ranges::any_of(words, asks_for_help)) {
+    print(command_help(command));
+    return Ok{};
+  }
+  Settings settings{.log_level = command.log_level};
+  const std::vector<FlagGroup> groups = command.bind_flags(settings);
+  const Result<ParsedArguments> parsed = parse_arguments(words, groups);
+  if (!parsed) {
+    return parsed.error();
+  }
+  if (Status taken = take_model(parsed->positionals, settings); !taken) {
+    return taken;
+  }
+  settings.server.flags = flag_values(groups);
+  set_log_level(settings.log_level);
+  for (const std::string& notice : parsed->notices) {
+    log_info("{}", notice);
+  }
+  command.run(settings);
+  return Ok{};
+}
+
+Status dispatch(std::span<const std::string_view> words) {
+  const std::string_view first = words.empty() ? "help" : words.front();
+  if (first == "help" || asks_for_help(first)) {
+    print(program_help());
+  } else if (first == "version" || first == "--version") {
+    print(format("sapwood {}\n", version()));
+  } else if (first == "flags") {
+    print(flag_reference());
+  } else {
+    const Result<const Command*> command = find_command(first);
+    return command ? run(**command, words.subspan(1)) : command.error();
+  }
+  return Ok{};
+}
+
+}  // namespace
+
+std::vector<FlagGroup> Command::bind_flags(Settings& settings) const {
+  std::vector<FlagGroup> bound(groups.size());
+  std::ranges::transform(groups, bound.begin(), [&settings](auto make) { return make(settings); });
+  return bound;
+}
+
+std::span<const Command> commands() {
+  static const std::vector<Command> kCommands{
+      {"serve",
+       "MODEL [FLAGS]",
+       "Serve a model over HTTP",
+       {source_flags, loading_flags, device_flags, cache_flags, scheduling_flags, http_flags},
+       run_serve},
+      {"chat",
+       "MODEL [FLAGS]",
+       "Chat with a model in the terminal",
+       {chat_flags, source_flags, loading_flags, device_flags, cache_flags, scheduling_flags},
+       run_chat,
+       LogLevel::kWarning},
+      {"render",
+       "MODEL [FLAGS] < REQUEST.json",
+       "Print the exact prompt for a chat request",
+       {source_flags},
+       run_render},
+      {"bench",
+       "MODEL|--url URL [FLAGS]",
+       "Measure throughput and latency, offline or over HTTP",
+       {bench_flags, source_flags, loading_flags, device_flags, cache_flags, scheduling_flags,
+        http_flags},
+       run_bench},
+  };
+  return kCommands;
+}
+
+int run_command_line(std::span<const std::string_view> words) {
+  try {
+    const Status status = dispatch(words);
+    if (!status) {
+      print_aside(format("sapwood: {}\n", status.error().message));
+      return kBadUsage;
+    }
+    return 0;
+  } catch (const std::exception& failure) {
+    print_aside(format("sapwood: {}\n", failure.what()));
+    return kFailure;
+  }
+}
+
+}  // namespace sapwood::cli

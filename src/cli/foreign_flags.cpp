@@ -1,0 +1,85 @@
+#include "cli/foreign_flags.h"
+
+namespace sapwood::cli {
+namespace {
+
+constexpr std::string_view kOwnKernels = "Sapwood picks its own kernels";
+constexpr std::string_view kOwnGraphs = "Sapwood picks its own graphs";
+constexpr std::string_view kOneProcess = "Sapwood is one native process";
+
+constexpr IgnoredFlags kIgnored[] = {
+    {"attention-backend prefill-attention-backend decode-attention-backend mm-attention-backend "
+     "sampling-backend grammar-backend moe-runner-backend model-impl torch-compile-max-bs "
+     "triton-attention-num-kv-splits",
+     Arity::kOne, kOwnKernels},
+    {"enable-torch-compile disable-flashinfer-autotune disable-shared-experts-fusion "
+     "enable-flashinfer-trtllm-moe disable-flashinfer-cutlass-moe-fp4-allgather",
+     Arity::kNone, kOwnKernels},
+    {"disable-prefill-cuda-graph disable-cuda-graph-padding enable-piecewise-cuda-graph "
+     "disable-piecewise-cuda-graph",
+     Arity::kNone, kOwnGraphs},
+    {"cuda-graph-max-bs-prefill", Arity::kOne, kOwnGraphs},
+    {"cuda-graph-bs", Arity::kMany, kOwnGraphs},
+    {"tokenizer-mode tokenizer-worker-num watchdog-timeout dist-timeout nccl-port gpu-id-step "
+     "load-balance-method log-level-http num-continuous-decode-steps",
+     Arity::kOne, kOneProcess},
+    {"disable-custom-all-reduce enable-p2p-check enable-nccl-nvls enable-symm-mem "
+     "weight-loader-disable-mmap",
+     Arity::kNone, kOneProcess},
+    {"trust-remote-code", Arity::kNone, "no code in a checkpoint is ever run"},
+    {"enable-mixed-chunk", Arity::kNone, "prefill and decode always share steps"},
+    {"enable-cache-report", Arity::kNone, "cached tokens are always reported"},
+    {"skip-server-warmup", Arity::kNone, "the server sends itself no request"},
+    {"sleep-on-idle", Arity::kNone, "an idle server always sleeps"},
+    {"decode-log-interval", Arity::kOne, "throughput is logged every 5 seconds"},
+};
+
+constexpr RefusedFlags kRefused[] = {
+    {"tp-size tensor-parallel-size", "tensor parallelism", "1"},
+    {"pp-size pipeline-parallel-size", "pipeline parallelism", "1"},
+    {"dp-size data-parallel-size attn-dp-size", "data parallelism", "1"},
+    {"ep-size expert-parallel-size", "expert parallelism", "1"},
+    {"dcp-size", "context parallelism", "1"},
+    {"nnodes", "serving from several hosts", "1"},
+    {"node-rank", "serving from several hosts", "0"},
+    {"dist-init-addr", "serving from several hosts"},
+    {"enable-dp-attention enable-dp-lm-head", "data parallelism"},
+    {"moe-a2a-backend", "expert parallelism", "none"},
+    {"enable-ep-moe enable-deepep-moe enable-eplb enable-two-batch-overlap deepep-* tbo-*",
+     "expert parallelism"},
+    {"disaggregation-mode", "disaggregation", "null"},
+    {"disaggregation-*", "disaggregation"},
+    {"quantization torchao-config", "quantization"},
+    {"kv-cache-dtype", "a quantized cache", "auto bf16 bfloat16"},
+    {"cpu-offload-gb", "offloading weights", "0"},
+    {"radix-eviction-policy", "another eviction order", "lru"},
+    {"enable-hierarchical-cache enable-hicache hicache-*", "a tiered cache"},
+    {"speculative-*", "speculative decoding"},
+    {"enable-lora lora-* max-lora-rank max-device-loras max-host-loras max-loras-per-batch "
+     "max-loaded-loras",
+     "LoRA"},
+    {"tool-call-parser", "parsing tool calls"},
+    {"reasoning-parser", "separating reasoning"},
+    {"is-embedding", "serving embeddings"},
+    {"enable-multimodal", "image, audio and video input"},
+    {"enable-priority-scheduling", "priority scheduling"},
+    {"enable-deterministic-inference", "batch-invariant arithmetic"},
+    {"preferred-sampling-params", "setting sampling defaults by flag"},
+    {"enable-metrics", "exporting metrics"},
+    {"kv-events-config", "publishing cache events"},
+    {"enable-response-store file-storage-path", "storing responses and files"},
+    {"download-dir", "a download folder other than HF_HOME"},
+    {"config", "reading flags from a file"},
+};
+
+}  // namespace
+
+std::span<const IgnoredFlags> ignored_flags() {
+  return kIgnored;
+}
+
+std::span<const RefusedFlags> refused_flags() {
+  return kRefused;
+}
+
+}  // namespace sapwood::cli

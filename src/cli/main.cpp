@@ -1,0 +1,10 @@
+// The `sapwood` executable.
+#include <string_view>
+#include <vector>
+
+#include "cli/commands.h"
+
+int main(int count, char** arguments) {
+  const std::vector<std::string_view> words(arguments + 1, arguments + count);
+  return sapwood::cli::run_command_line(words);
+}

@@ -1,0 +1,29 @@
+// `sapwood render`: the prompt that a chat request becomes.
+#include "base/text_file.h"
+#include "cli/commands.h"
+#include "cli/terminal.h"
+#include "engine/assembly.h"
+
+namespace sapwood::cli {
+
+void run_render(const Settings& settings) {
+  const ModelSource& source = settings.engine.source;
+  const auto chat_template = ChatTemplate::load(resolve_tokenizer(source), source.chat_template);
+  if (chat_template == nullptr) {
+    throw StartupError("{} has no chat template; name one with --chat-template", source.model_path);
+  }
+  const Result<Json> request = Json::parse(clean_text(read_all_input()));
+  if (!request) {
+    throw StartupError("standard input: {}", request.error().message);
+  }
+  if (!request->is_object()) {
+    throw StartupError("standard input must be a JSON object, not {}", request->kind());
+  }
+  const Result<std::string> prompt = chat_template->render(*request);
+  if (!prompt) {
+    throw StartupError("{}", prompt.error().message);
+  }
+  print(*prompt);
+}
+
+}  // namespace sapwood::cli

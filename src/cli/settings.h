@@ -1,0 +1,48 @@
+// Everything that flags can set, and the table of those flags.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "base/log.h"
+#include "cli/bench/workload.h"
+#include "cli/flag.h"
+#include "engine/options.h"
+#include "server/server.h"
+
+namespace sapwood::cli {
+
+struct ChatOptions {
+  std::string system_prompt;
+  Json template_variables = Json::object();
+  std::optional<int> max_tokens;
+  std::optional<double> temperature;
+  std::optional<double> top_p;
+};
+
+struct BenchOptions {
+  std::string url;  // empty: load the model in this process
+  bench::Workload workload;
+  int warmup_requests = 1;
+  bool json = false;
+};
+
+struct Settings {
+  EngineOptions engine;
+  ServerOptions server;
+  ChatOptions chat;
+  BenchOptions bench;
+  LogLevel log_level = LogLevel::kInfo;
+};
+
+// Each group refers to `settings`.
+FlagGroup source_flags(Settings& settings);
+FlagGroup loading_flags(Settings& settings);
+FlagGroup device_flags(Settings& settings);
+FlagGroup cache_flags(Settings& settings);
+FlagGroup scheduling_flags(Settings& settings);
+FlagGroup http_flags(Settings& settings);
+FlagGroup chat_flags(Settings& settings);
+FlagGroup bench_flags(Settings& settings);
+
+}  // namespace sapwood::cli

@@ -1,0 +1,140 @@
+#include "engine/assembly.h"
+
+#include <utility>
+
+#include "backend/cpu/backend.h"
+#include "backend/cuda/backend.h"
+#include "backend/ref/backend.h"
+#include "base/log.h"
+#include "checkpoint/hub.h"
+#include "engine/setup.h"
+
+namespace sapwood {
+namespace {
+
+struct BackendChoice {
+  const char* name;
+  std::unique_ptr<Backend> (*make)(const BackendOptions&);
+};
+
+BackendChoice backend_for(Device device) {
+  switch (device) {
+    case Device::kCuda:
+      return {"cuda", cuda::make_backend};
+    case Device::kCpu:
+      return {"cpu", cpu::make_backend};
+    case Device::kRef:
+      return {"ref", ref::make_backend};
+    case Device::kAuto:
+      break;
+  }
+  SAPWOOD_UNREACHABLE();
+}
+
+const std::string& tokenizer_path(const ModelSource& source) {
+  return source.tokenizer_path.empty() ? source.model_path : source.tokenizer_path;
+}
+
+std::filesystem::path find_tokenizer(const EngineOptions& options,
+                                     const std::filesystem::path& model_folder) {
+  if (options.skip_tokenizer) {
+    return {};
+  }
+  const bool is_models_own = options.source.tokenizer_path.empty();
+  std::filesystem::path folder = is_models_own ? model_folder : resolve_tokenizer(options.source);
+  if (std::filesystem::exists(folder / "tokenizer.json")) {
+    return folder;
+  }
+  if (is_models_own && options.load_format == LoadFormat::kDummy) {
+    log_info("{} has no tokenizer.json, so prompts must be token ids", folder.string());
+    return {};
+  }
+  throw StartupError(
+      "{} has no tokenizer.json; name a folder that has one with --tokenizer-path, or serve token "
+      "ids with --skip-tokenizer-init",
+      folder.string());
+}
+
+std::unique_ptr<Checkpoint> open_weights(const EngineOptions& options, const ModelFiles& files) {
+  return options.load_format == LoadFormat::kDummy ? open_dummy(options.seed.value_or(0))
+                                                   : open_safetensors(files.folder);
+}
+
+ModelInfo summarize(const EngineOptions& options, const ModelFiles& files, const Setup& setup,
+                    const Executor& executor, const Scheduler& scheduler) {
+  const StepLimits& limits = executor.limits();
+  return {.model_path = options.source.model_path,
+          .tokenizer_path = tokenizer_path(options.source),
+          .model_type = files.description.model_type,
+          .architectures = files.description.architectures,
+          .device = backend_for(setup.device).name,
+          .device_description = executor.backend().description(),
+          .dtype = std::string(dtype_name(setup.executor.backend.dtype)),
+          .vocabulary = files.description.vocabulary,
+          .context_tokens = limits.context_tokens,
+          .max_prompt_tokens = scheduler.max_sequence_tokens(),
+          .cache_tokens = executor.cache_tokens(),
+          .page_tokens = executor.layout().page_tokens,
+          .step_tokens = limits.step_tokens,
+          .max_running_requests = limits.slots,
+          .default_sampling = files.generation.sampling};
+}
+
+}  // namespace
+
+std::filesystem::path resolve_tokenizer(const ModelSource& source) {
+  // A revision names a commit of the model's repository, not of another one.
+  const std::string& path = tokenizer_path(source);
+  return resolve_model({.path_or_id = path,
+                        .revision = path == source.model_path ? source.revision : "",
+                        .needs_weights = false});
+}
+
+ModelFiles ModelFiles::open(const EngineOptions& options) {
+  const std::filesystem::path folder =
+      resolve_model({.path_or_id = options.source.model_path,
+                     .revision = options.source.revision,
+                     .needs_weights = options.load_format != LoadFormat::kDummy});
+  const Config config = Config::read(folder, options.config_overrides);
+  ModelFiles files{.folder = folder,
+                   .description = describe_model(config),
+                   .generation = GenerationConfig::read(folder, config)};
+  files.tokenizer_folder = find_tokenizer(options, folder);
+  return files;
+}
+
+TextParts TextParts::load(const EngineOptions& options, const ModelFiles& files) {
+  if (files.tokenizer_folder.empty()) {
+    return {};
+  }
+  return {
+      .tokenizer = Tokenizer::load(files.tokenizer_folder),
+      .chat_template = ChatTemplate::load(files.tokenizer_folder, options.source.chat_template)};
+}
+
+ComputeParts ComputeParts::load(const EngineOptions& options, const ModelFiles& files) {
+  const std::unique_ptr<Checkpoint> weights = open_weights(options, files);
+  const Setup setup = choose_setup(options, files.description.context_tokens, cuda::probe);
+  auto executor = Executor::load(backend_for(setup.device).make(setup.executor.backend), *weights,
+                                 files.description.build, setup.executor);
+  for (const std::string& kernel : executor->kernels()) {
+    log_debug("{}", kernel);
+  }
+
+  auto scheduler =
+      std::make_unique<Scheduler>(executor->layout(), executor->limits(), setup.scheduler);
+  ModelInfo info = summarize(options, files, setup, *executor, *scheduler);
+  if (info.max_prompt_tokens == 0) {
+    throw StartupError(
+        "a cache of {} tokens is too small for any request; raise --max-total-tokens or "
+        "--mem-fraction-static",
+        info.cache_tokens);
+  }
+  if (info.max_prompt_tokens < info.context_tokens) {
+    log_info("the cache limits a sequence to {} tokens, of a context of {}", info.max_prompt_tokens,
+             info.context_tokens);
+  }
+  return {std::move(executor), std::move(scheduler), std::move(info)};
+}
+
+}  // namespace sapwood

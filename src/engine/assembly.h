@@ -1,0 +1,46 @@
+// Builds the parts of an engine from a model's files. Everything here throws a StartupError.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+
+#include "engine/engine.h"
+#include "engine/generation_config.h"
+#include "engine/options.h"
+#include "exec/executor.h"
+#include "models/registry.h"
+#include "sched/scheduler.h"
+
+namespace sapwood {
+
+// The folder with the tokenizer and the chat template. Fetches no weights.
+std::filesystem::path resolve_tokenizer(const ModelSource& source);
+
+struct ModelFiles {
+  // Finds or downloads the files, and reads the configs.
+  static ModelFiles open(const EngineOptions& options);
+
+  std::filesystem::path folder;
+  std::filesystem::path tokenizer_folder;  // empty: the engine has no tokenizer
+  ModelDescription description;
+  GenerationConfig generation;
+};
+
+// The next two share nothing, so they may load at the same time.
+
+struct TextParts {
+  static TextParts load(const EngineOptions& options, const ModelFiles& files);
+
+  std::unique_ptr<Tokenizer> tokenizer;
+  std::unique_ptr<ChatTemplate> chat_template;
+};
+
+struct ComputeParts {
+  static ComputeParts load(const EngineOptions& options, const ModelFiles& files);
+
+  std::unique_ptr<Executor> executor;
+  std::unique_ptr<Scheduler> scheduler;
+  ModelInfo info;
+};
+
+}  // namespace sapwood

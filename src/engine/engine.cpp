@@ -1,0 +1,146 @@
+#include "engine/engine.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <future>
+#include <random>
+#include <thread>
+#include <utility>
+
+#include "base/arithmetic.h"
+#include "base/log.h"
+#include "engine/assembly.h"
+#include "engine/loop.h"
+#include "engine/mailbox.h"
+#include "engine/validation.h"
+
+namespace sapwood {
+namespace {
+
+// Loads, runs and frees the model on one thread, because a GPU is selected for each thread.
+class EngineThread {
+ public:
+  EngineThread(const EngineOptions& options, const ModelFiles& files, Mailbox& mailbox)
+      : mailbox_(mailbox), thread_([this, options, files] { run(options, files); }) {}
+
+  ~EngineThread() {
+    mailbox_.close();
+    thread_.join();
+  }
+
+  // Throws what loading threw.
+  ModelInfo wait_until_loaded() { return info_.get(); }
+
+ private:
+  void run(const EngineOptions& options, const ModelFiles& files) {
+    ComputeParts parts;
+    try {
+      parts = ComputeParts::load(options, files);
+    } catch (...) {
+      loaded_.set_exception(std::current_exception());
+      return;
+    }
+    loaded_.set_value(parts.info);
+    Loop(mailbox_, *parts.scheduler, *parts.executor).run();
+  }
+
+  Mailbox& mailbox_;
+  std::promise<ModelInfo> loaded_;
+  std::future<ModelInfo> info_ = loaded_.get_future();
+  std::thread thread_;
+};
+
+std::vector<TokenId> collect_eos_tokens(const ModelFiles& files, const Tokenizer* tokenizer) {
+  std::vector<TokenId> tokens = files.generation.eos_tokens;
+  if (tokenizer != nullptr && tokenizer->eos_token()) {
+    tokens.push_back(*tokenizer->eos_token());
+  }
+  std::ranges::sort(tokens);
+  tokens.erase(std::unique(tokens.begin(), tokens.end()), tokens.end());
+  return tokens;
+}
+
+class RunningEngine final : public Engine {
+ public:
+  RunningEngine(const EngineOptions& options, const ModelFiles& files)
+      : seed_(options.seed ? *options.seed : std::random_device()()),
+        mailbox_(options.max_queued_requests),
+        thread_(options, files, mailbox_) {
+    text_ = TextParts::load(options, files);  // while the thread loads the weights
+    eos_tokens_ = collect_eos_tokens(files, tokenizer());
+    info_ = thread_.wait_until_loaded();
+  }
+
+  const ModelInfo& info() const override { return info_; }
+  const Tokenizer* tokenizer() const override { return text_.tokenizer.get(); }
+  const ChatTemplate* chat_template() const override { return text_.chat_template.get(); }
+
+  Result<std::vector<RequestId>> submit(std::vector<Generation> generations,
+                                        std::vector<ChunkSink> sinks) override {
+    SAPWOOD_CHECK(generations.size() == sinks.size());
+    std::vector<RequestId> ids;
+    std::vector<Submission> submissions;
+    for (size_t index = 0; index < generations.size(); ++index) {
+      Generation& generation = generations[index];
+      if (const Status valid = check_generation(generation, info_, tokenizer() != nullptr);
+          !valid) {
+        return valid.error();
+      }
+      submissions.push_back(prepare(std::move(generation), std::move(sinks[index])));
+      ids.push_back(submissions.back().request.id);
+    }
+    if (const Status queued = mailbox_.submit(std::move(submissions)); !queued) {
+      return queued.error();
+    }
+    return ids;
+  }
+
+  void abort(RequestId id) override { mailbox_.abort(id); }
+
+  Status flush_cache() override {
+    if (!mailbox_.flush_cache()) {
+      return invalid("the cache cannot be flushed while requests are running or waiting");
+    }
+    return Ok{};
+  }
+
+  EngineLoad load() const override { return mailbox_.load(); }
+
+ private:
+  // Runs on the caller's thread, which keeps this work away from the steps.
+  Submission prepare(Generation generation, ChunkSink sink) {
+    generation.request.id = RequestId(next_id_++);
+    // Only requests that draw use up a seed, so that health checks do not disturb a seeded run.
+    if (!generation.has_seed && generation.request.sampling.temperature > 0) {
+      generation.request.sampling.seed = random_bits(seed_, next_draw_++);
+    }
+    normalize_generation(generation, info_, eos_tokens_);
+    auto outlet = std::make_unique<Outlet>(generation, tokenizer(), std::move(sink));
+    return {std::move(generation.request), std::move(outlet)};
+  }
+
+  const uint64_t seed_;
+  std::atomic<int64_t> next_id_ = 0;
+  std::atomic<uint64_t> next_draw_ = 0;
+  ModelInfo info_;
+  std::vector<TokenId> eos_tokens_;
+  TextParts text_;
+  Mailbox mailbox_;
+  EngineThread thread_;  // last, so that it ends before what it uses
+};
+
+}  // namespace
+
+std::unique_ptr<Engine> Engine::start(const EngineOptions& options) {
+  const ModelFiles files = ModelFiles::open(options);
+  const auto began = std::chrono::steady_clock::now();
+  auto engine = std::make_unique<RunningEngine>(options, files);
+  const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
+  const ModelInfo& info = engine->info();
+  log_info("loaded {} ({}, {}) on {} in {:.2f} s", info.model_path, info.model_type, info.dtype,
+           info.device_description, took.count());
+  return engine;
+}
+
+}  // namespace sapwood

@@ -1,0 +1,109 @@
+#include "engine/loop.h"
+
+#include <utility>
+
+namespace sapwood {
+
+Loop::Loop(Mailbox& mailbox, Scheduler& scheduler, Executor& executor)
+    : mailbox_(mailbox),
+      scheduler_(scheduler),
+      executor_(executor),
+      throughput_(executor.cache_tokens()) {}
+
+void Loop::run() {
+  const bool on_host = executor_.backend().is_host();
+  while (!(closed_ && idle())) {
+    if (idle()) {
+      mailbox_.wait_for_mail();
+      throughput_.restart();
+    }
+    read_mail();
+    // A device computes the next step while this thread turns the last one into text. On a host,
+    // launching is computing, so finished tokens go first.
+    if (on_host) {
+      deliver_progress();
+    }
+    launch_steps();
+    deliver_progress();
+    complete_step();
+  }
+}
+
+bool Loop::idle() const {
+  return outlets_.empty() && scheduler_.idle();
+}
+
+void Loop::read_mail() {
+  Mail mail = mailbox_.take();
+  for (Submission& submission : mail.submissions) {
+    outlets_.emplace(submission.request.id.value, std::move(submission.outlet));
+    scheduler_.submit(std::move(submission.request));
+  }
+  for (const RequestId id : mail.aborts) {
+    scheduler_.abort(id);
+  }
+  for (std::promise<bool>& flush : mail.flushes) {
+    const bool flushed = scheduler_.flush_cache();
+    publish_load();
+    flush.set_value(flushed);
+  }
+  if (mail.closed && !std::exchange(closed_, true)) {
+    for (const auto& [id, outlet] : outlets_) {
+      scheduler_.abort(RequestId(id));
+    }
+  }
+}
+
+void Loop::launch_steps() {
+  while (const std::optional<StepPlan> plan = scheduler_.plan()) {
+    publish_load();
+    executor_.launch(*plan);
+    throughput_.count(*plan);
+  }
+}
+
+void Loop::complete_step() {
+  if (scheduler_.steps_in_flight() == 0) {
+    SAPWOOD_CHECK(scheduler_.idle());
+    return;
+  }
+  StepResult result = executor_.collect();
+  throughput_.count(result);
+  scheduler_.complete(std::move(result));
+  publish_load();
+  throughput_.write_if_due(scheduler_);
+}
+
+// The load is published first, so that a client that has seen its request end never finds it there.
+void Loop::deliver_progress() {
+  publish_load();
+  for (Progress& progress : scheduler_.take_progress()) {
+    const RequestId id = progress.id;
+    const auto found = outlets_.find(id.value);
+    if (found == outlets_.end()) {
+      continue;  // it has met a stop string
+    }
+    Outlet& outlet = *found->second;
+    const bool scheduler_finished = progress.finish.has_value();
+    Chunk chunk = outlet.transcriber.transcribe(std::move(progress));
+    const bool finished = chunk.finish.has_value();
+    if (finished && !scheduler_finished) {
+      scheduler_.stop(id);
+      publish_load();
+    }
+    outlet.sink(std::move(chunk));
+    if (finished) {
+      outlets_.erase(found);
+    }
+  }
+}
+
+void Loop::publish_load() {
+  const SchedulerLoad load = scheduler_.load();
+  mailbox_.publish({.running_requests = load.running_requests,
+                    .waiting_requests = load.waiting_requests,
+                    .used_tokens = load.used_tokens,
+                    .cached_tokens = load.cached_tokens});
+}
+
+}  // namespace sapwood

@@ -1,0 +1,40 @@
+// The engine's thread: from the mailbox through the scheduler to the executor, and back to sinks.
+// It decides nothing; it only orders the work so that the device is never kept waiting.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <unordered_map>
+
+#include "engine/mailbox.h"
+#include "engine/throughput_log.h"
+#include "exec/executor.h"
+#include "sched/scheduler.h"
+
+namespace sapwood {
+
+class Loop {
+ public:
+  Loop(Mailbox& mailbox, Scheduler& scheduler, Executor& executor);
+
+  // Returns once the mailbox is closed and every sink has had its last chunk.
+  void run();
+
+ private:
+  bool idle() const;
+  void read_mail();
+  void launch_steps();
+  void complete_step();
+  void deliver_progress();
+  void publish_load();
+
+  Mailbox& mailbox_;
+  Scheduler& scheduler_;
+  Executor& executor_;
+  ThroughputLog throughput_;
+  // By request id, until the last chunk has been delivered.
+  std::unordered_map<int64_t, std::unique_ptr<Outlet>> outlets_;
+  bool closed_ = false;
+};
+
+}  // namespace sapwood

@@ -1,0 +1,73 @@
+#include "engine/mailbox.h"
+
+#include <iterator>
+#include <utility>
+
+namespace sapwood {
+
+Status Mailbox::submit(std::vector<Submission> submissions) {
+  const std::scoped_lock lock(mutex_);
+  if (mail_.closed) {
+    return Error{.message = "the engine is shutting down", .kind = ErrorKind::kUnavailable};
+  }
+  if (std::ssize(submissions) > max_queued_requests_ - load_.waiting_requests) {
+    return Error{.message = format("the queue is full: it holds at most {} requests, and has {}",
+                                   max_queued_requests_, load_.waiting_requests),
+                 .kind = ErrorKind::kUnavailable};
+  }
+  for (Submission& submission : submissions) {
+    mail_.submissions.push_back(std::move(submission));
+    ++load_.waiting_requests;
+  }
+  posted_.notify_one();
+  return Ok{};
+}
+
+void Mailbox::abort(RequestId id) {
+  const std::scoped_lock lock(mutex_);
+  mail_.aborts.push_back(id);
+  posted_.notify_one();
+}
+
+bool Mailbox::flush_cache() {
+  std::unique_lock lock(mutex_);
+  if (mail_.closed || load_.running_requests > 0 || load_.waiting_requests > 0) {
+    return false;
+  }
+  std::future<bool> flushed = mail_.flushes.emplace_back().get_future();
+  posted_.notify_one();
+  lock.unlock();
+  return flushed.get();
+}
+
+void Mailbox::close() {
+  const std::scoped_lock lock(mutex_);
+  mail_.closed = true;
+  posted_.notify_one();
+}
+
+EngineLoad Mailbox::load() const {
+  const std::scoped_lock lock(mutex_);
+  return load_;
+}
+
+void Mailbox::wait_for_mail() {
+  std::unique_lock lock(mutex_);
+  posted_.wait(lock, [this] {
+    return mail_.closed || !mail_.submissions.empty() || !mail_.aborts.empty() ||
+           !mail_.flushes.empty();
+  });
+}
+
+Mail Mailbox::take() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(mail_, Mail{.closed = mail_.closed});
+}
+
+void Mailbox::publish(const EngineLoad& load) {
+  const std::scoped_lock lock(mutex_);
+  load_ = load;
+  load_.waiting_requests += static_cast<int>(mail_.submissions.size());
+}
+
+}  // namespace sapwood

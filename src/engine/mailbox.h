@@ -1,0 +1,62 @@
+// All that the engine's thread shares with other threads: what they ask of it, and its load.
+#pragma once
+
+#include <condition_variable>
+#include <future>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "base/error.h"
+#include "engine/engine.h"
+#include "engine/transcriber.h"
+
+namespace sapwood {
+
+// Where a request's progress goes.
+struct Outlet {
+  Outlet(const Generation& generation, const Tokenizer* tokenizer, ChunkSink chunk_sink)
+      : transcriber(generation, tokenizer), sink(std::move(chunk_sink)) {}
+
+  Transcriber transcriber;
+  ChunkSink sink;
+};
+
+struct Submission {
+  Request request;
+  std::unique_ptr<Outlet> outlet;
+};
+
+// To be handled in the order of its members, so that an abort finds its request.
+struct Mail {
+  std::vector<Submission> submissions;
+  std::vector<RequestId> aborts;
+  std::vector<std::promise<bool>> flushes;  // each is told whether the cache was emptied
+  bool closed = false;
+};
+
+class Mailbox {
+ public:
+  explicit Mailbox(int max_queued_requests) : max_queued_requests_(max_queued_requests) {}
+
+  // For other threads.
+  Status submit(std::vector<Submission> submissions);  // all or none
+  void abort(RequestId id);
+  bool flush_cache();
+  void close();
+  EngineLoad load() const;
+
+  // For the engine's thread.
+  void wait_for_mail();
+  Mail take();
+  void publish(const EngineLoad& load);  // of all that has been taken
+
+ private:
+  const int max_queued_requests_;
+  mutable std::mutex mutex_;
+  std::condition_variable posted_;
+  Mail mail_;
+  EngineLoad load_;  // submissions count as waiting from the moment they are posted
+};
+
+}  // namespace sapwood

@@ -1,0 +1,56 @@
+// What a user may choose about an engine. An unset value gets a default that suits the device.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "base/json.h"
+#include "sched/options.h"
+
+namespace sapwood {
+
+enum class Device : uint8_t { kAuto, kCuda, kCpu, kRef };
+enum class Precision : uint8_t { kAuto, kBFloat16, kFloat16, kFloat32 };
+enum class LoadFormat : uint8_t { kSafetensors, kDummy };
+
+// Where the files are.
+struct ModelSource {
+  std::string model_path;      // a folder or a hub id
+  std::string tokenizer_path;  // empty: the model's
+  std::string revision;        // empty: main
+  std::string chat_template;   // a file; empty: the tokenizer's own
+};
+
+struct EngineOptions {
+  ModelSource source;
+  LoadFormat load_format = LoadFormat::kSafetensors;
+  Json config_overrides = Json::object();
+  bool skip_tokenizer = false;
+  std::optional<int> context_tokens;
+  std::optional<int64_t> seed;  // of dummy weights, and of requests that bring none
+
+  Device device = Device::kAuto;
+  Precision precision = Precision::kAuto;
+  int device_index = 0;
+  int threads = 0;  // 0: as many as the process may use
+  int max_graph_rows = 512;
+  bool disable_graphs = false;
+  bool graphs_on_host = false;
+
+  int page_tokens = 16;
+  std::optional<double> memory_fraction;
+  std::optional<int64_t> max_cache_tokens;
+  bool disable_prefix_cache = false;
+
+  std::optional<int> chunk_tokens;  // not positive: prompts are split only if they must be
+  std::optional<int> max_prefill_tokens;
+  std::optional<int> max_running_requests;
+  int max_queued_requests = 65536;
+  SchedulePolicy policy = SchedulePolicy::kFirstCome;
+  double conservativeness = 1;
+  bool disable_overlap = false;
+  bool overlap_on_host = false;
+};
+
+}  // namespace sapwood

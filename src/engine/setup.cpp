@@ -1,0 +1,118 @@
+#include "engine/setup.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/log.h"
+
+namespace sapwood {
+namespace {
+
+struct BatchDefaults {
+  int chunk_tokens;
+  int unchunked_tokens;
+  int running_requests;
+};
+
+// A CPU is bound by arithmetic from a few dozen rows on, so larger steps only delay the streams.
+constexpr BatchDefaults kHostDefaults{512, 4096, 64};
+constexpr BatchDefaults kGpuDefaults{8192, 16384, 1024};
+
+Device choose_device(const EngineOptions& options, const GpuProbe& probe) {
+  if (options.device == Device::kCpu || options.device == Device::kRef) {
+    return options.device;
+  }
+  const bool demanded = options.device == Device::kCuda;
+  if (options.precision == Precision::kFloat32) {
+    if (demanded) {
+      throw StartupError("--dtype float32 runs on --device cpu and ref only, not on cuda");
+    }
+    log_info("using the CPU, which alone runs --dtype float32");
+    return Device::kCpu;
+  }
+  const Status usable = probe(options.device_index);
+  if (usable) {
+    return Device::kCuda;
+  }
+  if (demanded) {
+    throw StartupError("--device cuda cannot be used: {}", usable.error().message);
+  }
+  log_info("using the CPU: {}", usable.error().message);
+  return Device::kCpu;
+}
+
+DType choose_dtype(Precision precision) {
+  if (precision == Precision::kFloat16) {
+    log_warning("--dtype float16 runs as bfloat16, which has a wider range and 3 fewer bits");
+  }
+  return precision == Precision::kFloat32 ? DType::kF32 : DType::kBF16;
+}
+
+int choose_context(const EngineOptions& options, int model_tokens) {
+  const int tokens = options.context_tokens.value_or(model_tokens);
+  if (tokens > model_tokens) {
+    throw StartupError(
+        "--context-length {} is more than the model's {} tokens; to go beyond them, set "
+        "rope_scaling or max_position_embeddings with --json-model-override-args",
+        tokens, model_tokens);
+  }
+  return tokens;
+}
+
+bool chunks_prompts(const EngineOptions& options) {
+  return options.chunk_tokens.value_or(1) > 0;
+}
+
+int choose_step_tokens(const EngineOptions& options, const BatchDefaults& defaults) {
+  if (!chunks_prompts(options)) {
+    return options.max_prefill_tokens.value_or(defaults.unchunked_tokens);
+  }
+  const int chunk_tokens = options.chunk_tokens.value_or(defaults.chunk_tokens);
+  return std::min(chunk_tokens, options.max_prefill_tokens.value_or(chunk_tokens));
+}
+
+// Every running request takes at least one token of each step.
+int choose_slots(const EngineOptions& options, const BatchDefaults& defaults, int step_tokens) {
+  if (options.max_running_requests > step_tokens) {
+    log_warning("--max-running-requests is lowered to {}, the tokens in one step", step_tokens);
+  }
+  return std::min(options.max_running_requests.value_or(defaults.running_requests), step_tokens);
+}
+
+}  // namespace
+
+Setup choose_setup(const EngineOptions& options, int model_context_tokens, const GpuProbe& probe) {
+  if (!std::has_single_bit(static_cast<unsigned>(options.page_tokens))) {
+    throw StartupError("--page-size must be a power of two, not {}", options.page_tokens);
+  }
+  const int context_tokens = choose_context(options, model_context_tokens);
+  const Device device = choose_device(options, probe);
+  const bool on_gpu = device == Device::kCuda;
+  const BatchDefaults& defaults = on_gpu ? kGpuDefaults : kHostDefaults;
+  const int step_tokens = choose_step_tokens(options, defaults);
+  const int slots = choose_slots(options, defaults, step_tokens);
+  const bool overlaps = !options.disable_overlap && (on_gpu || options.overlap_on_host);
+  return {
+      .device = device,
+      .executor = {.backend = {.dtype = choose_dtype(options.precision),
+                               .page_tokens = options.page_tokens,
+                               .max_rows = slots,
+                               .max_tokens = step_tokens,
+                               .context_tokens = context_tokens,
+                               .threads = options.threads,
+                               .device_index = options.device_index},
+                   .memory_fraction = options.memory_fraction,
+                   .max_cache_tokens = options.max_cache_tokens,
+                   .max_graph_rows =
+                       options.disable_graphs ? 0 : std::min(options.max_graph_rows, slots),
+                   .graphs_on_host = options.graphs_on_host},
+      .scheduler = {.policy = options.policy,
+                    .seed = static_cast<uint64_t>(options.seed.value_or(0)),
+                    .pipeline_depth = overlaps ? Executor::kMaxStepsInFlight : 1,
+                    .prefix_cache = !options.disable_prefix_cache,
+                    .chunked_prefill = chunks_prompts(options),
+                    .conservativeness = static_cast<float>(options.conservativeness)},
+  };
+}
+
+}  // namespace sapwood

@@ -1,0 +1,25 @@
+// Turns a user's options into the settings of the back end, the executor and the scheduler.
+#pragma once
+
+#include <functional>
+
+#include "base/error.h"
+#include "engine/options.h"
+#include "exec/executor.h"
+#include "sched/options.h"
+
+namespace sapwood {
+
+struct Setup {
+  Device device = Device::kCpu;  // never kAuto
+  ExecutorOptions executor;
+  SchedulerOptions scheduler;
+};
+
+// Whether the GPU with this index can be used, or why not.
+using GpuProbe = std::function<Status(int device_index)>;
+
+// Throws a StartupError for options that cannot be met.
+Setup choose_setup(const EngineOptions& options, int model_context_tokens, const GpuProbe& probe);
+
+}  // namespace sapwood

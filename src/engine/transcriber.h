@@ -1,0 +1,37 @@
+// Turns one request's progress, in tokens, into chunks with text.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/generation.h"
+#include "step/progress.h"
+#include "text/tokenizer/detokenizer.h"
+#include "text/tokenizer/stop_strings.h"
+#include "text/tokenizer/tokenizer.h"
+
+namespace sapwood {
+
+// It looks at one token at a time, so the fold of its chunks does not depend on how the tokens
+// were grouped: they end with the token that completed a stop.
+class Transcriber {
+ public:
+  // With no tokenizer, the chunks have no text.
+  Transcriber(const Generation& generation, const Tokenizer* tokenizer);
+
+  // The chunk may finish although the progress does not. Nothing may follow a finished chunk.
+  Chunk transcribe(Progress progress);
+
+ private:
+  // Both append to `text`.
+  std::optional<Finish> push(TokenId token, std::string& text);
+  void release_held_text(Finish& finish, std::string& text);
+
+  std::vector<TokenId> stop_tokens_;
+  bool keep_stop_;
+  std::optional<Detokenizer> detokenizer_;
+  StopStrings stop_strings_;
+};
+
+}  // namespace sapwood
