@@ -26,6 +26,6 @@ class Model {
   virtual void head(Step& step, Tensor hidden, Tensor logits) const = 0;
 };
 
-using ModelFactory = std::function<std::unique_ptr<Model>(Builder&)>;
+using ModelFactory = std::function<std::unique_ptr<Model>(const Builder&)>;
 
 }  // namespace sapwood

@@ -15,7 +15,7 @@ struct ModelDescription {
   std::vector<std::string> architectures;
   int vocabulary = 0;
   int context_tokens = 0;  // what it was trained for, or what its RoPE scaling extends that to
-  ModelFactory build;      // holds its own copy of the config
+  ModelFactory build;      // does not refer to the config
 };
 
 // Throws a StartupError that lists the supported families if the config names none of them.

@@ -1,0 +1,1 @@
+sapwood_library(exec sapwood_layers)

@@ -1,0 +1,277 @@
+// Assembles an executor, and moves steps through it. The back end's queue is ordered, so the device
+// needs one copy of each message. The host needs one for each step in flight.
+#include "exec/executor.h"
+
+#include <algorithm>
+#include <span>
+#include <utility>
+
+#include "base/log.h"
+#include "exec/memory_plan.h"
+#include "exec/packing.h"
+#include "exec/pool.h"
+#include "exec/runner.h"
+#include "layers/builder.h"
+
+namespace sapwood {
+namespace {
+
+// Prompts are scored this many rows at a time, even where few requests may run at once.
+constexpr int kLeastLogitRows = 128;
+
+// Only many long prefix hits in the same step bind more pages, and they are sent ahead of it.
+constexpr int kMaxUploadedBindings = 1 << 17;
+
+RunnerLimits runner_limits(const BackendOptions& options) {
+  return {
+      .slots = options.max_rows + 1,
+      .table_pages = ceil_div(options.context_tokens, options.page_tokens),
+      .step_rows = std::min(options.max_rows, options.max_tokens),
+      .step_tokens = options.max_tokens,
+      .logit_rows = std::min(std::max(options.max_rows, kLeastLogitRows), options.max_tokens),
+  };
+}
+
+StepSizes largest_step(const RunnerLimits& limits) {
+  return {
+      .shape = {.rows = limits.step_rows,
+                .tokens = limits.step_tokens,
+                .sampled_rows = limits.step_rows},
+      .bindings = kMaxUploadedBindings,
+      .scored_tokens = limits.step_tokens,
+      .scored_samples = limits.step_rows,
+      .top_count = LogprobsWanted::kMaxTop,
+  };
+}
+
+std::vector<std::string> list_kernels(const std::vector<Assembly::LabeledOp>& ops) {
+  std::vector<std::string> lines;
+  for (const auto& [label, op] : ops) {
+    std::string line = format("{}: {}", label, op->kernels());
+    if (std::ranges::count(lines, line) == 0) {
+      lines.push_back(std::move(line));
+    }
+  }
+  return lines;
+}
+
+std::string describe(const Retention& retention) {
+  switch (retention.kind) {
+    case Retention::Kind::kAll:
+      return "whole sequences";
+    case Retention::Kind::kWindow:
+      return format("windows of {}", retention.tokens);
+    case Retention::Kind::kSnapshot:
+      return "recurrent states";
+  }
+  SAPWOOD_UNREACHABLE();
+}
+
+// The host's side of a step in flight.
+struct Flight {
+  PackedStep packed;
+  Allocation upload;
+  Allocation download;
+  std::unique_ptr<Fence> fence;
+};
+
+class LocalExecutor final : public Executor {
+ public:
+  LocalExecutor(std::unique_ptr<Backend> backend, const Checkpoint& checkpoint,
+                const ModelFactory& build, const ExecutorOptions& options);
+  ~LocalExecutor() override;
+
+  const Backend& backend() const override { return *backend_; }
+  const CacheLayout& layout() const override { return assembly_.layout; }
+  const StepLimits& limits() const override { return limits_.step; }
+  int64_t cache_tokens() const override;
+  const std::vector<std::string>& kernels() const override { return kernels_; }
+
+  void launch(const StepPlan& plan) override;
+  StepResult collect() override;
+
+ private:
+  void allocate_messages(const StepSizes& largest, MemoryPlan& memory);
+  void allocate_cache(const ExecutorOptions& options);
+
+  Upload send(Flight& flight, const StepPlan& plan, std::span<const PageBinding> bindings);
+  void bind_ahead(Flight& flight, std::span<const PageBinding> bindings);
+  void run(Flight& flight, const Upload& upload);
+  void check(const PageBinding& binding) const;
+  void copy_pages(const std::vector<PageCopy>& copies) const;
+
+  std::unique_ptr<Backend> backend_;  // first, so that it outlives all that it made
+  Assembly assembly_;
+  std::unique_ptr<Model> model_;
+  std::unique_ptr<StepOps> step_ops_;
+  std::unique_ptr<StepResources> resources_;
+  std::vector<std::string> kernels_;
+  PackingLimits limits_;
+
+  std::vector<Pool> pools_;  // by group
+  Allocation upload_;
+  Allocation download_;
+  std::unique_ptr<Runner> runner_;
+  std::vector<Flight> flights_;  // step n uses number n modulo their count
+  int64_t launched_ = 0;
+  int64_t collected_ = 0;
+};
+
+LocalExecutor::LocalExecutor(std::unique_ptr<Backend> backend, const Checkpoint& checkpoint,
+                             const ModelFactory& build, const ExecutorOptions& options)
+    : backend_(std::move(backend)), assembly_{.layout = {options.backend.page_tokens}} {
+  const RunnerLimits most = runner_limits(options.backend);
+  const int context_tokens = options.backend.context_tokens;
+  model_ = build(Builder(*backend_, checkpoint, {most.step_tokens, most.logit_rows, context_tokens},
+                         assembly_));
+  step_ops_ = backend_->bind_step_ops({model_->vocabulary(), most.logit_rows});
+  assembly_.ops.push_back({"step", step_ops_.get()});
+  backend_->finish_loading();
+  kernels_ = list_kernels(assembly_.ops);
+
+  const bool uses_graphs = !backend_->is_host() || options.graphs_on_host;
+  limits_ = {
+      .step = {options.backend.max_rows, most.step_tokens, context_tokens},
+      .vocabulary = model_->vocabulary(),
+      .graph_rows = uses_graphs ? std::min(options.max_graph_rows, most.step_rows) : 0,
+  };
+  resources_ = std::make_unique<StepResources>(
+      StepResources{assembly_, *step_ops_, backend_->activation_dtype()});
+
+  MemoryPlan memory(*backend_, options);
+  runner_ = std::make_unique<Runner>(*backend_, *model_, *resources_, most, memory);
+  allocate_messages(largest_step(most), memory);
+  log_info("memory: {}", memory.summary());
+  allocate_cache(options);
+}
+
+LocalExecutor::~LocalExecutor() {
+  for (; collected_ < launched_; ++collected_) {
+    flights_[collected_ % kMaxStepsInFlight].fence->wait();
+  }
+}
+
+void LocalExecutor::allocate_messages(const StepSizes& largest, MemoryPlan& memory) {
+  upload_ = memory.allocate("upload", Upload(Arena(), largest).bytes);
+  download_ = memory.allocate("download", Download(Arena(), largest).bytes);
+  for (int flight = 0; flight < kMaxStepsInFlight; ++flight) {
+    flights_.push_back({
+        .packed = PackedStep(limits_),
+        .upload = {backend_->allocate_staging(upload_.bytes), upload_.bytes},
+        .download = {backend_->allocate_staging(download_.bytes), download_.bytes},
+        .fence = backend_->make_fence(),
+    });
+  }
+}
+
+void LocalExecutor::allocate_cache(const ExecutorOptions& options) {
+  limits_.step.pages = plan_cache(layout(), options, backend_->memory(), backend_->is_host());
+  std::vector<PageBinding> spare_pages;
+  for (const CacheGroup& group : layout().groups) {
+    const int index = pools_.size();
+    const Pool& pool = pools_.emplace_back(*backend_, group, limits_.step.pages[index]);
+    spare_pages.push_back({index, limits_.spare_slot(), 0, pool.spare_page()});
+    log_info("cache: {} pages of {} tokens for {}, {}", pool.pages(), layout().page_tokens,
+             describe(group.retention), format_bytes(Pool::bytes(group, pool.pages())));
+  }
+  for (const Assembly::Claim& claim : assembly_.claims) {
+    resources_->planes.push_back(pools_[claim.group].view(claim.plane, claim.layer));
+  }
+  bind_ahead(flights_.front(), spare_pages);
+}
+
+int64_t LocalExecutor::cache_tokens() const {
+  int64_t pages = 0;
+  for (size_t group = 0; group < pools_.size(); ++group) {
+    if (layout().groups[group].retention.kind != Retention::Kind::kSnapshot) {
+      pages = std::max<int64_t>(pages, pools_[group].pages());
+    }
+  }
+  return pages * layout().page_tokens;
+}
+
+void LocalExecutor::launch(const StepPlan& plan) {
+  SAPWOOD_CHECK(launched_ - collected_ < kMaxStepsInFlight);
+  Flight& flight = flights_[launched_++ % kMaxStepsInFlight];
+
+  std::span<const PageBinding> bindings = plan.bindings;
+  for (const PageBinding& binding : bindings) {
+    check(binding);
+  }
+  while (bindings.size() > kMaxUploadedBindings) {
+    bind_ahead(flight, bindings.first(kMaxUploadedBindings));
+    bindings = bindings.subspan(kMaxUploadedBindings);
+  }
+
+  copy_pages(plan.copies_before);
+  const Upload upload = send(flight, plan, bindings);
+  if (plan.rows.empty()) {
+    runner_->bind_pages(flight.packed.sizes(), upload);
+  } else {
+    run(flight, upload);
+  }
+  copy_pages(plan.copies_after);
+  flight.fence->place();
+}
+
+StepResult LocalExecutor::collect() {
+  SAPWOOD_CHECK(collected_ < launched_);
+  Flight& flight = flights_[collected_++ % kMaxStepsInFlight];
+  flight.fence->wait();
+  return flight.packed.unpack(flight.download.arena());
+}
+
+// Returns the upload as it will lie on the device.
+Upload LocalExecutor::send(Flight& flight, const StepPlan& plan,
+                           std::span<const PageBinding> bindings) {
+  flight.packed.pack(plan, bindings, flight.upload.arena());
+  const Upload upload(upload_.arena(), flight.packed.sizes());
+  backend_->upload(flight.upload.buffer.get(), upload_.buffer.get(), upload.bytes);
+  return upload;
+}
+
+// Waits, so that the flight's staging memory is free again.
+void LocalExecutor::bind_ahead(Flight& flight, std::span<const PageBinding> bindings) {
+  const Upload upload = send(flight, StepPlan(), bindings);
+  runner_->bind_pages(flight.packed.sizes(), upload);
+  flight.fence->place();
+  flight.fence->wait();
+}
+
+void LocalExecutor::run(Flight& flight, const Upload& upload) {
+  const StepSizes& sizes = flight.packed.sizes();
+  const Download download(download_.arena(), sizes);
+  if (flight.packed.fits_graph()) {
+    runner_->replay(sizes, upload, download);
+  } else {
+    runner_->run(sizes, upload, download);
+  }
+  if (download.bytes > 0) {
+    backend_->download(download_.buffer.get(), flight.download.buffer.get(), download.bytes);
+  }
+}
+
+void LocalExecutor::check(const PageBinding& binding) const {
+  SAPWOOD_CHECK(binding.group >= 0 && binding.group < pools_.size());
+  SAPWOOD_CHECK(binding.slot.valid() && binding.slot.value < limits().slots);
+  SAPWOOD_CHECK(binding.index >= 0 &&
+                int64_t{binding.index} * layout().page_tokens < limits().context_tokens);
+  SAPWOOD_CHECK(binding.page.valid() && binding.page.value < pools_[binding.group].pages());
+}
+
+void LocalExecutor::copy_pages(const std::vector<PageCopy>& copies) const {
+  for (const PageCopy& copy : copies) {
+    SAPWOOD_CHECK(copy.group >= 0 && copy.group < pools_.size());
+    pools_[copy.group].copy_page(copy.source, copy.target);
+  }
+}
+
+}  // namespace
+
+std::unique_ptr<Executor> Executor::load(std::unique_ptr<Backend> backend,
+                                         const Checkpoint& checkpoint, const ModelFactory& build,
+                                         const ExecutorOptions& options) {
+  return std::make_unique<LocalExecutor>(std::move(backend), checkpoint, build, options);
+}
+
+}  // namespace sapwood

@@ -1,0 +1,150 @@
+#include "exec/memory_plan.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "exec/pool.h"
+
+namespace sapwood {
+namespace {
+
+// A GPU's driver takes memory of its own for graphs and for kernels as they are first used.
+constexpr int64_t kUsualDriverBytes = int64_t{1} << 30;
+constexpr int64_t kLeastDriverBytes = int64_t{256} << 20;
+
+constexpr int64_t kUsualHostCacheBytes = int64_t{2} << 30;
+
+// The scheduler keeps a record of each page. Only a toy model has pages small enough to get here.
+constexpr int kMaxPages = 1 << 24;
+
+int64_t spare_bytes(const ExecutorOptions& options, const DeviceMemory& memory, bool is_host) {
+  if (!options.memory_fraction) {
+    return memory.free_bytes - (is_host ? 0 : kUsualDriverBytes);
+  }
+  const auto share_bytes = static_cast<int64_t>(*options.memory_fraction * memory.total_bytes);
+  return std::min(share_bytes - memory.allocated_bytes,
+                  memory.free_bytes - (is_host ? 0 : kLeastDriverBytes));
+}
+
+[[noreturn]] void refuse(std::string_view purpose, int64_t bytes, int64_t spare,
+                         const DeviceMemory& memory) {
+  throw StartupError(
+      "not enough memory for {}: {} are needed and {} are left, with {} of {} taken by the model "
+      "and its buffers. Lower --chunked-prefill-size, --max-running-requests or --context-length, "
+      "raise --mem-fraction-static, or use a smaller model",
+      purpose, format_bytes(bytes), format_bytes(std::max<int64_t>(spare, 0)),
+      format_bytes(memory.allocated_bytes), format_bytes(memory.total_bytes));
+}
+
+// Sizes every group's pool from one number: the pages of a group that keeps all positions.
+class PoolSizes {
+ public:
+  PoolSizes(const CacheLayout& layout, const BackendOptions& limits)
+      : layout_(layout), limits_(limits) {}
+
+  std::vector<int> pages(int full_pages) const {
+    std::vector<int> pages(layout_.groups.size());
+    std::ranges::transform(layout_.groups, pages.begin(), [&](const CacheGroup& group) {
+      return group_pages(group.retention, full_pages);
+    });
+    return pages;
+  }
+
+  int64_t bytes(int full_pages) const {
+    int64_t total = 0;
+    for (const CacheGroup& group : layout_.groups) {
+      total += Pool::bytes(group, group_pages(group.retention, full_pages));
+    }
+    return total;
+  }
+
+  // 0 if not even one page fits.
+  int most_within(int64_t budget_bytes, int most_pages) const {
+    int fits = 0;
+    for (int too_many = most_pages + 1; too_many - fits > 1;) {
+      const int middle = fits + (too_many - fits) / 2;
+      (bytes(middle) <= budget_bytes ? fits : too_many) = middle;
+    }
+    return fits;
+  }
+
+ private:
+  int group_pages(const Retention& retention, int full_pages) const {
+    const int64_t slots = limits_.max_rows;
+    const int64_t page_tokens = layout_.page_tokens;
+    switch (retention.kind) {
+      case Retention::Kind::kAll:
+        return full_pages;
+      case Retention::Kind::kWindow: {
+        if (layout_.groups.size() == 1) {
+          return full_pages;
+        }
+        // Each slot's window, the steps in flight, and the ends of some cached prefixes.
+        const int64_t running =
+            slots * (ceil_div(retention.tokens, page_tokens) + 2) +
+            Executor::kMaxStepsInFlight * ceil_div(limits_.max_tokens, page_tokens);
+        return std::min<int64_t>(full_pages, running + full_pages / 4);
+      }
+      case Retention::Kind::kSnapshot:
+        return std::min<int64_t>(kMaxPages,
+                                 slots + ceil_div(full_pages * page_tokens, retention.tokens));
+    }
+    SAPWOOD_UNREACHABLE();
+  }
+
+  const CacheLayout& layout_;
+  const BackendOptions& limits_;
+};
+
+}  // namespace
+
+MemoryPlan::MemoryPlan(Backend& backend, const ExecutorOptions& options)
+    : backend_(backend),
+      options_(options),
+      entries_{"weights and scratch " + format_bytes(backend.memory().allocated_bytes)} {}
+
+Allocation MemoryPlan::allocate(std::string_view purpose, int64_t bytes) {
+  const DeviceMemory memory = backend_.memory();
+  const int64_t spare = spare_bytes(options_, memory, backend_.is_host());
+  if (bytes > spare) {
+    refuse(purpose, bytes, spare, memory);
+  }
+  entries_.push_back(format("{} {}", purpose, format_bytes(bytes)));
+  return {backend_.allocate(bytes), bytes};
+}
+
+std::string MemoryPlan::summary() const {
+  return join(entries_, ", ");
+}
+
+std::vector<int> plan_cache(const CacheLayout& layout, const ExecutorOptions& options,
+                            const DeviceMemory& memory, bool is_host) {
+  const PoolSizes sizes(layout, options.backend);
+  int wanted_pages = kMaxPages;
+  if (options.max_cache_tokens) {
+    if (*options.max_cache_tokens < layout.page_tokens) {
+      throw StartupError("--max-total-tokens is {}, which is less than one page of {} tokens",
+                         *options.max_cache_tokens, layout.page_tokens);
+    }
+    wanted_pages = std::min<int64_t>(*options.max_cache_tokens / layout.page_tokens, kMaxPages);
+  } else if (is_host && !options.memory_fraction) {
+    // The host is shared with other programs, so it gives only what one full context needs.
+    const int context_pages = ceil_div(options.backend.context_tokens, layout.page_tokens);
+    const int64_t modest_bytes = std::max(kUsualHostCacheBytes, sizes.bytes(context_pages));
+    wanted_pages = sizes.most_within(std::min(modest_bytes, memory.total_bytes / 4), kMaxPages);
+  }
+
+  const int64_t spare = spare_bytes(options, memory, is_host);
+  const int pages = sizes.most_within(spare, wanted_pages);
+  if (pages == 0) {
+    refuse("the cache", sizes.bytes(1), spare, memory);
+  }
+  if (options.max_cache_tokens && pages < wanted_pages) {
+    log_warning("--max-total-tokens is {}, but memory holds only {}", *options.max_cache_tokens,
+                int64_t{pages} * layout.page_tokens);
+  }
+  return sizes.pages(pages);
+}
+
+}  // namespace sapwood

@@ -1,0 +1,44 @@
+// Where the device's memory goes. Buffers of a fixed size come first, and the cache takes what they
+// leave. Nothing is allocated afterwards, so no request can run the device out of memory.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "exec/executor.h"
+#include "layers/arena.h"
+
+namespace sapwood {
+
+struct Allocation {
+  Buffer buffer;
+  int64_t bytes = 0;
+
+  Arena arena() const { return {buffer.get(), bytes}; }
+};
+
+class MemoryPlan {
+ public:
+  // The back end has finished loading.
+  MemoryPlan(Backend& backend, const ExecutorOptions& options);
+
+  // Throws a StartupError that says what to change if the bytes are not there.
+  Allocation allocate(std::string_view purpose, int64_t bytes);
+
+  // For the log: "weights and scratch 1.12 GiB, activations 96.00 MiB, ..."
+  std::string summary() const;
+
+ private:
+  Backend& backend_;
+  const ExecutorOptions& options_;
+  std::vector<std::string> entries_;
+};
+
+// The number of pages in each group's pool, given that all else is allocated. Throws a StartupError
+// if there is no room for one.
+std::vector<int> plan_cache(const CacheLayout& layout, const ExecutorOptions& options,
+                            const DeviceMemory& memory, bool is_host);
+
+}  // namespace sapwood

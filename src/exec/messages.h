@@ -1,0 +1,61 @@
+// The one upload that starts a step and the one download that ends it. Each is laid out by the same
+// code in staging memory and on the device, with no room to spare, so a small step moves few bytes.
+#pragma once
+
+#include <cstdint>
+
+#include "layers/arena.h"
+#include "ops/batch.h"
+
+namespace sapwood {
+
+struct StepSizes {
+  BatchShape shape;
+  int bindings = 0;
+  int scored_tokens = 0;  // of prompts
+  // The run of sampled rows that spans all whose logprobs are wanted.
+  int first_scored_sample = 0;
+  int scored_samples = 0;
+  int top_count = 0;  // the most that any row wants
+
+  int64_t candidates(int scores) const { return int64_t{scores} * (1 + top_count); }
+};
+
+// A graph holds these addresses. Bindings come last and a graph's step scores no prompt, so for
+// such a step they depend on the shape alone.
+struct Upload {
+  Upload(Arena arena, const StepSizes& sizes)
+      : binding_count(arena.allocate<int32_t>(1)),
+        rows(arena.allocate<BatchRow>(sizes.shape.rows)),
+        sampled(arena.allocate<SampledRow>(sizes.shape.sampled_rows)),
+        fed_tokens(arena.allocate<TokenId>(sizes.shape.tokens)),
+        scored_rows(arena.allocate<int32_t>(sizes.scored_tokens)),
+        scored_targets(arena.allocate<TokenId>(sizes.scored_tokens)),
+        bindings(arena.allocate<PageBinding>(sizes.bindings)),
+        bytes(arena.used_bytes()) {}
+
+  int32_t* binding_count;
+  BatchRow* rows;
+  SampledRow* sampled;
+  TokenId* fed_tokens;
+  int32_t* scored_rows;     // of activations
+  TokenId* scored_targets;  // the prompt token that each of those predicts
+  PageBinding* bindings;
+  int64_t bytes;
+};
+
+// Each score is its token's candidate, then the top ones.
+struct Download {
+  Download(Arena arena, const StepSizes& sizes)
+      : tokens(arena.allocate<TokenId>(sizes.shape.sampled_rows)),
+        sample_scores(arena.allocate<Candidate>(sizes.candidates(sizes.scored_samples))),
+        prompt_scores(arena.allocate<Candidate>(sizes.candidates(sizes.scored_tokens))),
+        bytes(arena.used_bytes()) {}
+
+  TokenId* tokens;
+  Candidate* sample_scores;
+  Candidate* prompt_scores;
+  int64_t bytes;
+};
+
+}  // namespace sapwood

@@ -1,0 +1,183 @@
+#include "exec/packing.h"
+
+#include <algorithm>
+
+#include "base/arithmetic.h"
+#include "base/check.h"
+
+namespace sapwood {
+namespace {
+
+int fed_count(const StepRow& row) {
+  return std::max(row.token_count, 1);
+}
+
+// The last token of a row that samples predicts the sample, so the scored ones end before it.
+void write_scored_tokens(const StepRow& row, const TokenId* fed, int first_token, int32_t* rows,
+                         TokenId* targets) {
+  const int first_scored = row.token_count - row.scored_count - (row.samples ? 1 : 0);
+  for (int score = 0; score < row.scored_count; ++score) {
+    const int token = first_scored + score;
+    rows[score] = first_token + token;
+    targets[score] = token + 1 < row.token_count ? fed[token + 1] : row.next_prompt_token;
+  }
+}
+
+TokenScore read_score(const Candidate* candidates, int top_count) {
+  return {candidates->token, candidates->logprob, {candidates + 1, candidates + 1 + top_count}};
+}
+
+}  // namespace
+
+int graph_bucket(int rows, int most_rows) {
+  const int spacing = rows <= 4 ? 1 : rows <= 8 ? 2 : rows <= 256 ? 8 : 32;
+  return std::min(round_up(rows, spacing), most_rows);
+}
+
+void PackedStep::pack(const StepPlan& plan, std::span<const PageBinding> bindings, Arena staging) {
+  id_ = plan.id;
+  sizes_ = {.bindings = static_cast<int>(bindings.size())};
+  order_rows(plan);
+  count(plan);
+  pad();
+
+  const Upload upload(staging, sizes_);
+  write_rows(plan, upload);
+  *upload.binding_count = sizes_.bindings;
+  std::ranges::copy(bindings, upload.bindings);
+}
+
+// Kernels trust their indexes, so a bad plan has to stop here.
+void PackedStep::check(const StepRow& row) const {
+  SAPWOOD_CHECK(row.slot.valid() && row.slot.value < limits_.step.slots);
+  SAPWOOD_CHECK(row.token_count >= 0 && row.start >= 0);
+  SAPWOOD_CHECK(row.start + fed_count(row) <= limits_.step.context_tokens);
+  SAPWOOD_CHECK(row.scored_count == 0 ||
+                row.scored_count + (row.samples ? 1 : 0) <= row.token_count);
+  SAPWOOD_CHECK(row.top_count >= 0 && row.top_count <= LogprobsWanted::kMaxTop);
+}
+
+void PackedStep::order_rows(const StepPlan& plan) {
+  receipts_.clear();
+  order_.clear();
+  int plan_tokens = 0;
+  for (const StepRow& row : plan.rows) {
+    check(row);
+    if (fed_count(row) == 1) {
+      order_.push_back(receipts_.size());
+    }
+    receipts_.push_back({
+        .slot = row.slot,
+        .generation = row.generation,
+        .first_plan_token = plan_tokens,
+        .scored_count = row.scored_count,
+        .top_count = std::min(row.top_count, limits_.vocabulary),
+        .wants_logprob = row.samples && row.wants_logprob,
+    });
+    plan_tokens += row.token_count;
+  }
+  SAPWOOD_CHECK(plan_tokens == plan.tokens.size());
+
+  sizes_.shape.single_rows = order_.size();
+  for (int index = 0; order_.size() < plan.rows.size(); ++index) {
+    if (fed_count(plan.rows[index]) > 1) {
+      order_.push_back(index);
+    }
+  }
+}
+
+// Also numbers each row's sample and scores.
+void PackedStep::count(const StepPlan& plan) {
+  BatchShape& shape = sizes_.shape;
+  for (const int index : order_) {
+    const StepRow& row = plan.rows[index];
+    Receipt& receipt = receipts_[index];
+    shape.rows += 1;
+    shape.tokens += fed_count(row);
+    shape.longest_row = std::max(shape.longest_row, fed_count(row));
+    if (row.samples) {
+      receipt.sample = shape.sampled_rows++;
+    }
+    if (receipt.wants_logprob) {
+      if (sizes_.scored_samples == 0) {
+        sizes_.first_scored_sample = receipt.sample;
+      }
+      sizes_.scored_samples = shape.sampled_rows - sizes_.first_scored_sample;
+    }
+    receipt.first_score = sizes_.scored_tokens;
+    sizes_.scored_tokens += row.scored_count;
+    sizes_.top_count = std::max(sizes_.top_count, receipt.top_count);
+  }
+  SAPWOOD_CHECK(shape.rows <= limits_.step.slots && shape.tokens <= limits_.step.step_tokens);
+}
+
+void PackedStep::pad() {
+  BatchShape& shape = sizes_.shape;
+  fits_graph_ =
+      shape.rows > 0 && shape.rows <= limits_.graph_rows && shape.sampled_rows == shape.tokens;
+  if (fits_graph_ || shape.rows == 0) {
+    const int rows = fits_graph_ ? graph_bucket(shape.rows, limits_.graph_rows) : 1;
+    shape = {
+        .rows = rows,
+        .tokens = rows,
+        .single_rows = rows,
+        .longest_row = 1,
+        .sampled_rows = fits_graph_ ? rows : 0,
+    };
+  }
+}
+
+void PackedStep::write_rows(const StepPlan& plan, const Upload& upload) const {
+  int batch_row = 0;
+  int token = 0;
+  for (const int index : order_) {
+    const StepRow& row = plan.rows[index];
+    const Receipt& receipt = receipts_[index];
+    const TokenId* fed = plan.tokens.data() + receipt.first_plan_token;
+    const int start = row.token_count == 0 ? BatchRow::kContinues : row.start;
+    upload.rows[batch_row] = {row.slot.value, token, fed_count(row), start};
+    std::copy_n(fed, row.token_count, upload.fed_tokens + token);
+    if (row.samples) {
+      upload.sampled[receipt.sample] = {batch_row, row.sampling};
+    }
+    write_scored_tokens(row, fed, token, upload.scored_rows + receipt.first_score,
+                        upload.scored_targets + receipt.first_score);
+    batch_row += 1;
+    token += fed_count(row);
+  }
+
+  // Only batches of single rows are padded, so a row's index is its token's and its sample's too.
+  for (; batch_row < sizes_.shape.rows; ++batch_row) {
+    upload.rows[batch_row] = {limits_.spare_slot().value, batch_row, /*token_count=*/1,
+                              /*start=*/0};
+    upload.fed_tokens[batch_row] = 0;
+    if (fits_graph_) {
+      upload.sampled[batch_row] = {batch_row, {.temperature = 0}};
+    }
+  }
+}
+
+StepResult PackedStep::unpack(Arena staging) const {
+  const Download download(staging, sizes_);
+  StepResult result{.id = id_};
+  result.rows.reserve(receipts_.size());
+  result.tokens.reserve(sizes_.shape.sampled_rows);
+  for (const Receipt& receipt : receipts_) {
+    RowResult& row = result.rows.emplace_back(RowResult{receipt.slot, receipt.generation});
+    for (int score = 0; score < receipt.scored_count; ++score) {
+      const int64_t offset = sizes_.candidates(receipt.first_score + score);
+      row.prompt.push_back(read_score(download.prompt_scores + offset, receipt.top_count));
+    }
+    if (receipt.sample >= 0) {
+      row.token_count = 1;
+      result.tokens.push_back(download.tokens[receipt.sample]);
+    }
+    if (receipt.wants_logprob) {
+      const int64_t offset = sizes_.candidates(receipt.sample - sizes_.first_scored_sample);
+      row.output.push_back(read_score(download.sample_scores + offset, receipt.top_count));
+    }
+  }
+  return result;
+}
+
+}  // namespace sapwood

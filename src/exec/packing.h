@@ -1,0 +1,69 @@
+// Turns a plan into a batch, and what the device answers back into the order of the plan.
+//
+// Rows that feed one token come first, so that a kernel can treat the two kinds apart. Sampled rows
+// and scored tokens follow the order of the batch.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "exec/messages.h"
+#include "step/plan.h"
+
+namespace sapwood {
+
+// The rows of the graph that serves `rows` rows: 1, 2, 3, 4, 6, 8, 16, 24, ... up to `most_rows`.
+int graph_bucket(int rows, int most_rows);
+
+struct PackingLimits {
+  StepLimits step;
+  int vocabulary = 0;
+  int graph_rows = 0;  // 0: no graphs
+
+  SlotId spare_slot() const { return SlotId(step.slots); }
+};
+
+// Kept from step to step, so that its lists keep their memory.
+class PackedStep {
+ public:
+  explicit PackedStep(const PackingLimits& limits) : limits_(limits) {}
+
+  // Writes the upload into `staging`. The bindings stand in for the plan's own. A plan with no rows
+  // becomes one padding row that samples nothing. Aborts if the plan exceeds the limits.
+  void pack(const StepPlan& plan, std::span<const PageBinding> bindings, Arena staging);
+
+  const StepSizes& sizes() const { return sizes_; }
+  // Whether every row feeds one token and samples, and the rows are padded to a bucket.
+  bool fits_graph() const { return fits_graph_; }
+
+  StepResult unpack(Arena staging) const;
+
+ private:
+  // What outlives the plan of one of its rows.
+  struct Receipt {
+    SlotId slot;
+    uint32_t generation = 0;
+    int32_t first_plan_token = 0;
+    int32_t sample = -1;  // its row of logits, if it has one
+    int32_t first_score = 0;
+    int32_t scored_count = 0;
+    int32_t top_count = 0;
+    bool wants_logprob = false;
+  };
+
+  void check(const StepRow& row) const;
+  void order_rows(const StepPlan& plan);
+  void count(const StepPlan& plan);
+  void pad();
+  void write_rows(const StepPlan& plan, const Upload& upload) const;
+
+  const PackingLimits& limits_;
+  StepId id_;
+  StepSizes sizes_;
+  bool fits_graph_ = false;
+  std::vector<Receipt> receipts_;  // in the order of the plan
+  std::vector<int> order_;         // the plan's row for each row of the batch
+};
+
+}  // namespace sapwood

@@ -1,0 +1,35 @@
+// The pages of one cache group. A pool knows how large they are, and nothing of what is inside.
+//
+// It is layer-major: each layer of each plane has all its pages in one run, which is what a kernel
+// indexes. Every run ends with a spare page that padding rows write to.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "format/cache_layout.h"
+#include "ops/backend.h"
+
+namespace sapwood {
+
+class Pool {
+ public:
+  static int64_t bytes(const CacheGroup& group, int pages);
+
+  Pool(Backend& backend, const CacheGroup& group, int pages);
+
+  int pages() const { return pages_; }
+  PageId spare_page() const { return PageId(pages_); }
+  PlaneView view(int plane, int layer) const { return views_[plane][layer]; }
+
+  // Enqueues a copy of every layer of every plane.
+  void copy_page(PageId source, PageId target) const;
+
+ private:
+  Backend& backend_;
+  int pages_;
+  Buffer memory_;
+  std::vector<std::vector<PlaneView>> views_;  // [planes, layers]
+};
+
+}  // namespace sapwood

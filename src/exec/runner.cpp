@@ -1,0 +1,140 @@
+#include "exec/runner.h"
+
+#include <algorithm>
+
+namespace sapwood {
+
+Runner::Runner(Backend& backend, const Model& model, const StepResources& resources,
+               const RunnerLimits& limits, MemoryPlan& memory)
+    : backend_(backend), model_(model), resources_(resources), limits_(limits) {
+  Arena measure;
+  lay_out_state(measure);
+  state_ = memory.allocate("page tables", measure.used_bytes());
+  Arena arena = state_.arena();
+  resident_ = lay_out_state(arena);
+
+  allocate_activations(memory);
+}
+
+Batch Runner::lay_out_state(Arena& arena) const {
+  const int64_t tables = resources_.assembly.layout.groups.size() * limits_.slots;
+  return {
+      .state = {.lengths = arena.allocate<int32_t>(limits_.slots),
+                .last_tokens = arena.allocate<TokenId>(limits_.slots),
+                .page_tables = arena.allocate<int32_t>(tables * limits_.table_pages),
+                .slots = limits_.slots,
+                .table_pages = limits_.table_pages},
+      .tokens = arena.allocate<TokenId>(limits_.step_tokens),
+      .positions = arena.allocate<int32_t>(limits_.step_tokens),
+      .token_slots = arena.allocate<int32_t>(limits_.step_tokens),
+      .row_lengths = arena.allocate<int32_t>(limits_.step_rows),
+      .sampled_tokens = arena.allocate<int32_t>(limits_.step_rows),
+  };
+}
+
+// A dry run of the largest step tells what the model needs.
+void Runner::allocate_activations(MemoryPlan& memory) {
+  Batch largest = resident_;
+  largest.shape = {
+      .rows = limits_.step_rows,
+      .tokens = limits_.step_tokens,
+      .longest_row = limits_.step_tokens,
+      .sampled_rows = limits_.step_rows,
+  };
+  Arena activations;
+  Step dry_run(resources_, largest, activations);
+  const int width = model_.forward(dry_run).columns;
+
+  const auto lay_out_head = [&](Arena arena) {
+    gathered_ = arena.allocate(DType::kF32, limits_.logit_rows, width);
+    logits_ = arena.allocate(DType::kF32, limits_.logit_rows, model_.vocabulary());
+    return arena.used_bytes();
+  };
+  const int64_t head_bytes = lay_out_head(Arena());
+  head(dry_run, gathered_);
+
+  activations_ = memory.allocate("activations", activations.peak_bytes());
+  head_memory_ = memory.allocate("logits", head_bytes);
+  lay_out_head(head_memory_.arena());
+}
+
+Batch Runner::batch_for(const BatchShape& shape, const Upload& upload) const {
+  Batch batch = resident_;
+  batch.shape = shape;
+  batch.rows = upload.rows;
+  batch.sampled = upload.sampled;
+  batch.fed_tokens = upload.fed_tokens;
+  batch.binding_count = upload.binding_count;
+  batch.bindings = upload.bindings;
+  return batch;
+}
+
+void Runner::run(const StepSizes& sizes, const Upload& upload, const Download& download) {
+  const Batch batch = batch_for(sizes.shape, upload);
+  Arena arena = activations_.arena();
+  Step step(resources_, batch, arena);
+  const Tensor hidden = forward_and_sample(step, download.tokens);
+  score_samples(sizes, download);
+
+  // The logits of a whole prompt would not fit, so they take turns in the same buffer.
+  for (int first = 0; first < sizes.scored_tokens; first += limits_.logit_rows) {
+    const int count = std::min(limits_.logit_rows, sizes.scored_tokens - first);
+    const Tensor logits = head(step, gather(hidden, upload.scored_rows + first, count));
+    resources_.ops.score(logits, upload.scored_targets + first, sizes.top_count,
+                         download.prompt_scores + sizes.candidates(first));
+  }
+}
+
+void Runner::replay(const StepSizes& sizes, const Upload& upload, const Download& download) {
+  std::function<void()>& graph = graphs_[sizes.shape];
+  if (!graph) {
+    graph = backend_.capture([this, batch = batch_for(sizes.shape, upload), download] {
+      Arena arena = activations_.arena();
+      Step step(resources_, batch, arena);
+      forward_and_sample(step, download.tokens);
+    });
+  }
+  graph();
+  score_samples(sizes, download);
+}
+
+void Runner::bind_pages(const StepSizes& sizes, const Upload& upload) const {
+  resources_.ops.begin(batch_for(sizes.shape, upload));
+}
+
+Tensor Runner::forward_and_sample(Step& step, TokenId* tokens) const {
+  const Batch& batch = step.batch();
+  const Tensor hidden = model_.forward(step);
+  if (batch.shape.sampled_rows > 0) {
+    const Tensor sampled = batch.shape.sampled_rows == batch.shape.tokens
+                               ? hidden
+                               : gather(hidden, batch.sampled_tokens, batch.shape.sampled_rows);
+    resources_.ops.sample(batch, head(step, sampled), tokens);
+  }
+  return hidden;
+}
+
+Tensor Runner::gather(Tensor hidden, const int32_t* rows, int count) const {
+  const Tensor gathered = gathered_.row_range(0, count);
+  resources_.ops.gather(hidden, rows, gathered);
+  return gathered;
+}
+
+Tensor Runner::head(Step& step, Tensor hidden) const {
+  Tensor logits = logits_;
+  logits.rows = hidden.rows;
+  const int64_t kept_bytes = step.arena().used_bytes();
+  model_.head(step, hidden, logits);
+  step.arena().rewind(kept_bytes);
+  return logits;
+}
+
+void Runner::score_samples(const StepSizes& sizes, const Download& download) const {
+  if (sizes.scored_samples > 0) {
+    resources_.ops.score(logits_.row_range(sizes.first_scored_sample, sizes.scored_samples),
+                         download.tokens + sizes.first_scored_sample, sizes.top_count,
+                         download.sample_scores);
+  }
+}
+
+}  // namespace sapwood

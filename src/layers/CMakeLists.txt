@@ -1,0 +1,1 @@
+sapwood_library(layers sapwood_ops sapwood_checkpoint)

@@ -1,0 +1,41 @@
+// What a model's layers share or leave to the executor, gathered while the model is built.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/id.h"
+#include "format/cache_layout.h"
+#include "ops/attention.h"
+
+namespace sapwood {
+
+using ClaimId = Id<struct ClaimTag>;
+using RotaryId = Id<struct RotaryTag>;
+
+struct Assembly {
+  // One layer's share of a plane of the layout.
+  struct Claim {
+    int group = 0;
+    int plane = 0;
+    int layer = 0;
+  };
+
+  struct Rotary {
+    RotarySpec spec;
+    std::unique_ptr<RotaryOp> op;
+  };
+
+  struct LabeledOp {
+    std::string label;
+    const Op* op = nullptr;  // owned by its layer
+  };
+
+  CacheLayout layout;
+  std::vector<Claim> claims;     // by ClaimId
+  std::vector<Rotary> rotaries;  // by RotaryId
+  std::vector<LabeledOp> ops;
+};
+
+}  // namespace sapwood

@@ -1,0 +1,50 @@
+// The grouped-query self-attention sublayer.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "layers/linear.h"
+#include "layers/norm.h"
+#include "layers/rope.h"
+
+namespace sapwood {
+
+struct AttentionSettings {
+  int width = 0;
+  int query_heads = 0;
+  int kv_heads = 0;
+  int head_size = 0;
+  float scale = 0;     // of query-key products
+  float soft_cap = 0;  // 0: none
+  int window = 0;      // 0: none
+  std::optional<Rope> rope;
+  std::optional<NormSettings> head_norm;  // of queries and keys
+  bool qkv_bias = false;
+  bool output_bias = false;
+  std::vector<std::string> qkv_modules = {"q_proj", "k_proj", "v_proj"};
+
+  int query_width() const { return query_heads * head_size; }
+  int kv_width() const { return kv_heads * head_size; }
+};
+
+class Attention {
+ public:
+  Attention(const Builder& builder, const AttentionSettings& settings);
+
+  PendingProduct operator()(Step& step, const Normed& input) const;
+
+ private:
+  Linear qkv_proj_;
+  Linear o_proj_;
+  std::unique_ptr<AttentionOp> op_;
+  int query_width_;
+  RotaryId rotary_;  // not valid if nothing rotates
+  int group_;
+  ClaimId keys_;
+  ClaimId values_;
+};
+
+}  // namespace sapwood

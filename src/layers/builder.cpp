@@ -1,0 +1,127 @@
+#include "layers/builder.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "base/check.h"
+#include "base/strings.h"
+
+namespace sapwood {
+namespace {
+
+WeightSource slice_first_dimension(const WeightSource& whole, int64_t first, int64_t count) {
+  const int64_t skipped_bytes =
+      first * (whole.elements() / whole.shape.front()) * element_bytes(whole.dtype);
+  Shape shape = whole.shape;
+  shape.front() = count;
+  const auto read = [read = whole.read, skipped_bytes](int64_t offset, std::span<std::byte> out) {
+    read(skipped_bytes + offset, out);
+  };
+  return {whole.name, whole.dtype, std::move(shape), read};
+}
+
+}  // namespace
+
+Builder::Builder(Backend& backend, const Checkpoint& checkpoint, const BuildLimits& limits,
+                 Assembly& assembly)
+    : backend_(backend), checkpoint_(checkpoint), limits_(limits), assembly_(assembly) {}
+
+Builder Builder::at(std::string_view child) const {
+  Builder nested = *this;
+  nested.prefix_.append(child).push_back('.');
+  return nested;
+}
+
+bool Builder::has(std::string_view name) const {
+  return checkpoint_.has(prefix_ + std::string(name));
+}
+
+WeightSource Builder::weight(std::string_view name, const Shape& shape, Sharding sharding) const {
+  const int64_t divided = sharding.axis == Sharding::Axis::kInputs ? shape.back() : shape.front();
+  SAPWOOD_CHECK(divided % sharding.unit == 0);
+  return checkpoint_.weight(prefix_ + std::string(name), shape);
+}
+
+std::vector<WeightSource> Builder::stacked_weights(std::string_view name,
+                                                   std::span<const int> sizes,
+                                                   const Shape& part_shape,
+                                                   Sharding sharding) const {
+  Shape shape = part_shape;
+  shape.insert(shape.begin(), std::accumulate(sizes.begin(), sizes.end(), int64_t{0}));
+  const WeightSource whole = weight(name, shape, sharding);
+
+  std::vector<WeightSource> parts;
+  int64_t first = 0;
+  for (const int size : sizes) {
+    parts.push_back(slice_first_dimension(whole, first, size));
+    first += size;
+  }
+  return parts;
+}
+
+const float* Builder::load(std::span<const float> values) const {
+  return backend_.load_floats(values);
+}
+
+std::shared_ptr<const Matrix> Builder::load(const MatrixSpec& spec) const {
+  return backend_.load_matrix(spec);
+}
+
+template <class BoundOp>
+std::unique_ptr<BoundOp> Builder::labeled(std::unique_ptr<BoundOp> op, std::string label) const {
+  assembly_.ops.push_back({std::move(label), op.get()});
+  return op;
+}
+
+std::unique_ptr<LinearOp> Builder::bind_linear(const LinearSpec& spec, std::string label) const {
+  return labeled(backend_.bind_linear(spec), std::move(label));
+}
+
+std::unique_ptr<EmbeddingOp> Builder::bind_embedding(const EmbeddingSpec& spec) const {
+  return labeled(backend_.bind_embedding(spec), "embedding");
+}
+
+std::unique_ptr<NormOp> Builder::bind_norm(int width) const {
+  return labeled(backend_.bind_norm(width), format("norm {}", width));
+}
+
+std::unique_ptr<AttentionOp> Builder::bind_attention(const AttentionSpec& spec) const {
+  const std::string window = spec.window > 0 ? format(", window {}", spec.window) : "";
+  return labeled(backend_.bind_attention(spec),
+                 format("attention {}/{} heads of {}{}", spec.query_heads, spec.kv_heads,
+                        spec.head_size, window));
+}
+
+RotaryId Builder::bind_rotary(const RotarySpec& spec) const {
+  std::vector<Assembly::Rotary>& rotaries = assembly_.rotaries;
+  auto found = std::ranges::find(rotaries, spec, &Assembly::Rotary::spec);
+  if (found == rotaries.end()) {
+    found = rotaries.insert(found, {spec, labeled(backend_.bind_rotary(spec), "rotary")});
+  }
+  return RotaryId(found - rotaries.begin());
+}
+
+int Builder::cache_group(const Retention& retention) const {
+  std::vector<CacheGroup>& groups = assembly_.layout.groups;
+  auto found = std::ranges::find(groups, retention, &CacheGroup::retention);
+  if (found == groups.end()) {
+    found = groups.insert(found, {.retention = retention});
+  }
+  return found - groups.begin();
+}
+
+ClaimId Builder::claim(int group, const Plane& plane) const {
+  std::vector<Plane>& planes = assembly_.layout.groups[group].planes;
+  auto found = std::ranges::find_if(planes, [&](const Plane& known) {
+    return known.name == plane.name && known.format == plane.format &&
+           known.page_bytes == plane.page_bytes;
+  });
+  if (found == planes.end()) {
+    found = planes.insert(found, {plane.name, plane.format, plane.page_bytes});
+  }
+  assembly_.claims.push_back({group, static_cast<int>(found - planes.begin()), found->layers++});
+  return ClaimId(assembly_.claims.size() - 1);
+}
+
+}  // namespace sapwood

@@ -1,0 +1,82 @@
+// All that a layer's constructor may do: name weights, claim cache and receive bound ops. A builder
+// is a cheap handle on one place in the checkpoint's tree of names.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/checkpoint.h"
+#include "layers/assembly.h"
+#include "ops/backend.h"
+
+namespace sapwood {
+
+// How ranks divide a weight. A single rank holds all of it.
+struct Sharding {
+  enum class Axis : uint8_t {
+    kNone,
+    kOutputs,  // the first dimension: each rank computes some of the outputs
+    kInputs,   // the last dimension: each rank computes a partial sum of all outputs
+  };
+
+  static Sharding replicated() { return {}; }
+  static Sharding by_outputs(int unit = 1) { return {Axis::kOutputs, unit}; }
+  static Sharding by_inputs(int unit = 1) { return {Axis::kInputs, unit}; }
+
+  Axis axis = Axis::kNone;
+  int unit = 1;  // elements along the axis that stay together, such as a head
+};
+
+struct BuildLimits {
+  int step_tokens = 0;
+  int logit_rows = 0;
+  int context_tokens = 0;
+};
+
+class Builder {
+ public:
+  Builder(Backend& backend, const Checkpoint& checkpoint, const BuildLimits& limits,
+          Assembly& assembly);
+
+  // A builder whose names start with "<child>."
+  Builder at(std::string_view child) const;
+  const BuildLimits& limits() const { return limits_; }
+
+  bool has(std::string_view name) const;
+  WeightSource weight(std::string_view name, const Shape& shape, Sharding sharding) const;
+  // One tensor that stacks several weights, cut into parts with these first dimensions.
+  // `part_shape` holds the other dimensions.
+  std::vector<WeightSource> stacked_weights(std::string_view name, std::span<const int> sizes,
+                                            const Shape& part_shape, Sharding sharding) const;
+
+  const float* load(std::span<const float> values) const;
+  std::shared_ptr<const Matrix> load(const MatrixSpec& spec) const;
+
+  // The label tells people which op this is, in the list of chosen kernels.
+  std::unique_ptr<LinearOp> bind_linear(const LinearSpec& spec, std::string label) const;
+  std::unique_ptr<EmbeddingOp> bind_embedding(const EmbeddingSpec& spec) const;
+  std::unique_ptr<NormOp> bind_norm(int width) const;
+  std::unique_ptr<AttentionOp> bind_attention(const AttentionSpec& spec) const;
+  // Equal specs get the same id, so their angles are computed once in a step.
+  RotaryId bind_rotary(const RotarySpec& spec) const;
+
+  // Layers with equal retention share a group, and so their page ids.
+  int cache_group(const Retention& retention) const;
+  ClaimId claim(int group, const Plane& plane) const;
+
+ private:
+  template <class BoundOp>
+  std::unique_ptr<BoundOp> labeled(std::unique_ptr<BoundOp> op, std::string label) const;
+
+  Backend& backend_;
+  const Checkpoint& checkpoint_;
+  BuildLimits limits_;
+  Assembly& assembly_;
+  std::string prefix_;
+};
+
+}  // namespace sapwood

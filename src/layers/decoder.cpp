@@ -1,0 +1,87 @@
+#include "layers/decoder.h"
+
+#include <algorithm>
+#include <cstring>
+#include <string_view>
+
+#include "base/strings.h"
+
+namespace sapwood {
+namespace {
+
+constexpr std::string_view kEmbedding = "model.embed_tokens.weight";
+constexpr std::string_view kHead = "lm_head.weight";
+
+bool have_equal_bytes(const WeightSource& first, const WeightSource& second) {
+  if (first.dtype != second.dtype) {
+    return false;
+  }
+  constexpr int64_t kBlockBytes = 1 << 20;
+  const int64_t bytes = first.elements() * element_bytes(first.dtype);
+  std::vector<std::byte> first_block;
+  std::vector<std::byte> second_block;
+  for (int64_t offset = 0; offset < bytes; offset += kBlockBytes) {
+    first_block.resize(std::min(kBlockBytes, bytes - offset));
+    second_block.resize(first_block.size());
+    first.read(offset, first_block);
+    second.read(offset, second_block);
+    if (std::memcmp(first_block.data(), second_block.data(), first_block.size()) != 0) {
+      return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+Decoder::Decoder(const Builder& builder, const DecoderSettings& settings,
+                 const BlockFactory& make_block)
+    : settings_(settings) {
+  load_embedding_and_head(builder);
+  for (int layer = 0; layer < settings.layers; ++layer) {
+    layers_.push_back(make_block(builder.at(format("model.layers.{}", layer)), layer));
+  }
+  norm_ = load_norm(builder.at("model.norm"), settings.norm);
+}
+
+// A tied matrix may be stored under either name, or under both. If the two copies differ, each is
+// used as it is, as in transformers.
+void Decoder::load_embedding_and_head(const Builder& builder) {
+  const auto weight = [&](std::string_view name) {
+    return builder.weight(name, {settings_.vocabulary, settings_.width}, Sharding::by_outputs());
+  };
+  const bool tied = settings_.tied_head;
+  const bool only_head = tied && builder.has(kHead) && !builder.has(kEmbedding);
+  const WeightSource table = weight(only_head ? kHead : kEmbedding);
+  const bool shared =
+      tied && (only_head || !builder.has(kHead) || have_equal_bytes(table, weight(kHead)));
+
+  const std::shared_ptr<const Matrix> embedding = builder.load(MatrixSpec{{table}});
+  embed_tokens_ = builder.bind_embedding({embedding, settings_.embedding_scale});
+  lm_head_ = builder.bind_linear(
+      {
+          .matrix = shared ? embedding : builder.load(MatrixSpec{{weight(kHead)}}),
+          .max_rows = builder.limits().logit_rows,
+      },
+      format("lm_head {} -> {}", settings_.width, settings_.vocabulary));
+}
+
+Tensor Decoder::forward(Step& step) const {
+  const Tensor embedded = step.floats(settings_.width);
+  step.run(*embed_tokens_, step.batch().tokens, embedded);
+
+  Residual stream(step, embedded);
+  for (const std::unique_ptr<Block>& block : layers_) {
+    block->forward(step, stream);
+  }
+  return stream.rows();
+}
+
+void Decoder::head(Step& step, Tensor hidden, Tensor logits) const {
+  step.run(*lm_head_, LinearArguments{.input = hidden, .norm = norm_, .output = logits});
+  if (settings_.logit_cap > 0) {
+    step.soft_cap(logits, settings_.logit_cap);
+  }
+}
+
+}  // namespace sapwood

@@ -1,0 +1,28 @@
+// Rotary position frequencies, from any of the ways in which configs state them.
+#pragma once
+
+#include <string_view>
+
+#include "checkpoint/config.h"
+#include "ops/attention.h"
+
+namespace sapwood {
+
+// The kinds of layer that `layer_types` lists and that `rope_parameters` may tell apart.
+inline constexpr std::string_view kFullAttention = "full_attention";
+inline constexpr std::string_view kSlidingAttention = "sliding_attention";
+
+struct Rope {
+  RotarySpec spec;
+  int context_tokens = 0;  // what the model was trained for, or what the scaling extends that to
+  // Past the context, some scalings change the frequencies of all positions, those that are already
+  // cached included. No cache can follow that, so their context cannot be exceeded.
+  bool ends_with_context = false;
+
+  int rotary_size() const { return 2 * static_cast<int>(spec.frequencies.size()); }
+};
+
+// Throws a StartupError for a scaling that is unknown or makes no sense.
+Rope read_rope(const Config& config, std::string_view layer_type, int head_size);
+
+}  // namespace sapwood

@@ -1,0 +1,58 @@
+// One pass through a model, as its layers see it: the batch, memory for activations, the cache, and
+// the only way to run an op.
+//
+// A step whose arena only measures is a dry run. It skips every op, so the code that uses the
+// memory is also the code that sizes it.
+#pragma once
+
+#include <vector>
+
+#include "layers/arena.h"
+#include "layers/assembly.h"
+#include "ops/batch.h"
+#include "ops/step_ops.h"
+
+namespace sapwood {
+
+// What is the same in every step.
+struct StepResources {
+  const Assembly& assembly;
+  const StepOps& ops;
+  DType activation_dtype = DType::kF32;
+  std::vector<PlaneView> planes;  // by ClaimId; a dry run needs none
+};
+
+class Step {
+ public:
+  // Enqueues what comes before any layer: the batch's derived arrays and the rotary angles.
+  Step(const StepResources& resources, const Batch& batch, Arena& arena);
+
+  const Batch& batch() const { return batch_; }
+  Arena& arena() { return arena_; }
+
+  // [tokens, columns], in the type that the back end prefers between ops.
+  Tensor activations(int columns);
+  Tensor floats(int columns);
+
+  Tensor angles(RotaryId rotary) const { return angles_[rotary.value]; }
+  PlaneView plane(ClaimId claim) const;
+
+  template <class BoundOp, class... Arguments>
+  void run(const BoundOp& op, const Arguments&... arguments) const {
+    if (!is_dry_run()) {
+      op.run(arguments...);
+    }
+  }
+
+  void soft_cap(Tensor logits, float cap) const;
+
+ private:
+  bool is_dry_run() const { return arena_.only_measures(); }
+
+  const StepResources& resources_;
+  const Batch& batch_;
+  Arena& arena_;
+  std::vector<Tensor> angles_;  // by RotaryId
+};
+
+}  // namespace sapwood

@@ -1,0 +1,1 @@
+sapwood_library(models sapwood_layers)

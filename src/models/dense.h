@@ -1,0 +1,49 @@
+// The settings that dense decoders spell alike. A family reads these, then states how it differs.
+#pragma once
+
+#include <functional>
+#include <initializer_list>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/config.h"
+#include "layers/attention.h"
+#include "layers/decoder.h"
+#include "layers/mlp.h"
+#include "models/families.h"
+
+namespace sapwood {
+
+struct DenseSettings {
+  DecoderSettings decoder;
+  std::vector<AttentionSettings> attention;  // for each layer
+  MlpSettings mlp;
+  int context_tokens = 0;
+};
+
+struct DenseConventions {
+  // Whether a layer has the sliding window, in configs that do not list `layer_types`.
+  std::function<bool(int layer)> slides = [](int) { return false; };
+  std::string_view activation_key = "hidden_act";
+  bool allows_partial_rotary = false;
+};
+
+// Fills in the keys that the file leaves out. A key that is null stays so: it turns a feature off.
+Config with_defaults(const Config& file, std::initializer_list<Json::Member> defaults);
+
+DenseSettings read_dense_settings(const Config& config, const DenseConventions& conventions = {});
+
+// A decoder whose layers are `FamilyBlock(builder, settings, layer)`.
+template <class FamilyBlock>
+Blueprint dense_blueprint(const DenseSettings& settings) {
+  const auto build = [settings](const Builder& root) {
+    const auto make_block = [&](const Builder& builder, int layer) {
+      return std::make_unique<FamilyBlock>(builder, settings, layer);
+    };
+    return std::make_unique<Decoder>(root, settings.decoder, make_block);
+  };
+  return {settings.decoder.vocabulary, settings.context_tokens, build};
+}
+
+}  // namespace sapwood

@@ -1,0 +1,73 @@
+#include "models/registry.h"
+
+#include <algorithm>
+#include <string_view>
+#include <utility>
+
+#include "base/error.h"
+#include "models/families.h"
+
+namespace sapwood {
+namespace {
+
+struct Family {
+  std::string_view model_type;
+  std::string_view architecture;
+  Blueprint (*read)(const Config&);
+};
+
+constexpr Family kFamilies[] = {
+    {"gemma2", "Gemma2ForCausalLM", families::gemma2},
+    {"gemma3_text", "Gemma3ForCausalLM", families::gemma3},
+    {"llama", "LlamaForCausalLM", families::llama},
+    {"ministral", "MinistralForCausalLM", families::mistral},
+    {"mistral", "MistralForCausalLM", families::mistral},
+    {"phi3", "Phi3ForCausalLM", families::phi3},
+    {"qwen2", "Qwen2ForCausalLM", families::qwen2},
+    {"qwen3", "Qwen3ForCausalLM", families::qwen3},
+    {"smollm3", "SmolLM3ForCausalLM", families::smollm3},
+};
+
+// The model type picks the family, as in transformers. The architecture has to be known too, since
+// a classifier has the model type of the language model that it was made from.
+const Family& find_family(const std::string& model_type,
+                          const std::vector<std::string>& architectures) {
+  const Family* by_type = std::ranges::find(kFamilies, model_type, &Family::model_type);
+  const Family* by_architecture = std::ranges::find_if(kFamilies, [&](const Family& family) {
+    return std::ranges::count(architectures, family.architecture) > 0;
+  });
+  const Family* none = std::end(kFamilies);
+  const Family* found = model_type.empty() ? by_architecture : by_type;
+  if (found != none && (architectures.empty() || by_architecture != none)) {
+    return *found;
+  }
+
+  std::vector<std::string> supported;
+  for (const Family& family : kFamilies) {
+    supported.push_back(format("{} ({})", family.architecture, family.model_type));
+  }
+  throw StartupError(
+      "config.json: architectures [{}] with model_type \"{}\" is not supported; these are: {}",
+      join(architectures, ", "), model_type, join(supported, ", "));
+}
+
+}  // namespace
+
+ModelDescription describe_model(const Config& config) {
+  std::vector<std::string> architectures = config.texts("architectures");
+  const Family& family = find_family(config.text("model_type", ""), architectures);
+  if (config.has("quantization_config")) {
+    throw StartupError("config.json: quantization_config with quant_method \"{}\" is not supported",
+                       config.section("quantization_config").text("quant_method", ""));
+  }
+  Blueprint blueprint = family.read(config);
+  return {
+      .model_type = std::string(family.model_type),
+      .architectures = std::move(architectures),
+      .vocabulary = blueprint.vocabulary,
+      .context_tokens = blueprint.context_tokens,
+      .build = std::move(blueprint.build),
+  };
+}
+
+}  // namespace sapwood
