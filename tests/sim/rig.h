@@ -1,0 +1,95 @@
+// The real scheduler, joined to the fake executor. After every event it checks the scheduler's
+// books, and that what each request has been told so far is the start of its solo run.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "sched/scheduler.h"
+#include "sim/fake_executor.h"
+
+namespace sapwood::sim {
+
+struct Scene {
+  CacheLayout layout;
+  StepLimits limits;
+  SchedulerOptions options;
+};
+
+constexpr Retention kKeepAll;
+constexpr Retention window_of(int tokens) {
+  return {Retention::Kind::kWindow, tokens};
+}
+constexpr Retention snapshot_every(int tokens) {
+  return {Retention::Kind::kSnapshot, tokens};
+}
+
+// Pages of 16 tokens, and more of everything than a small test needs.
+Scene roomy(const std::vector<Retention>& retentions = {kKeepAll});
+
+// The first `shared` tokens are the same in every prompt; the next is `variant`.
+std::vector<TokenId> prompt_of(int length, int variant = 0, int shared = 0);
+
+class Rig {
+ public:
+  explicit Rig(const Scene& scene);
+
+  // Events. Requests are numbered from 0 in the order of submission.
+  int submit(Request request);
+  void end(int request, FinishReason reason);
+  bool flush();
+  std::optional<StepPlan> launch();
+  void complete();
+
+  // Runs an engine's loop until the scheduler is idle, and returns the plans.
+  std::vector<StepPlan> run();
+  // Runs one more request to its end.
+  const Progress& serve(Request request);
+
+  const Scheduler& scheduler() const { return scheduler_; }
+  int requests() const { return static_cast<int>(accounts_.size()); }
+  // The fold of a request's reports.
+  const Progress& told(int request) const { return accounts_[request].told; }
+  // The fake model ignores top-k, so the rig keeps the request's number there.
+  static int request_of(const StepRow& row) { return row.sampling.top_k; }
+
+  // Whether a new scheduler answers the events so far in the very same way.
+  bool replays_exactly() const;
+
+ private:
+  struct Account {
+    Request request;
+    Progress solo;
+    Progress told;
+    std::optional<FinishReason> ended_by_caller;
+    int flushes = 0;  // before its submission
+  };
+
+  // What a scheduler gives back for one event.
+  struct Answer {
+    std::optional<StepPlan> plan;
+    bool flushed = false;
+    std::vector<Progress> progress;
+  };
+
+  using Event = std::function<void(Scheduler&, Answer&)>;
+
+  static Answer play(const Event& event, Scheduler& scheduler, uint64_t& digest);
+  Answer apply(Event event);
+  void check_rows(const StepPlan& plan) const;
+  void fold(const Progress& progress);
+  void check_end(const Account& account) const;
+  int shareable_tokens(const Account& account) const;
+
+  Scene scene_;
+  Scheduler scheduler_;
+  FakeExecutor executor_;
+  std::vector<Account> accounts_;
+  int flushes_ = 0;
+  std::vector<Event> log_;
+  uint64_t digest_ = 0;  // of all answers
+};
+
+}  // namespace sapwood::sim

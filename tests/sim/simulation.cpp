@@ -1,0 +1,156 @@
+#include "sim/simulation.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "sim/random.h"
+#include "sim/require.h"
+#include "sim/rig.h"
+
+namespace sapwood::sim {
+namespace {
+
+constexpr int kRequests = 32;
+
+void add_group(Scene& scene, Random& random) {
+  const int context_pages = ceil_div(scene.limits.context_tokens, scene.layout.page_tokens);
+  const int tokens = random.between(2, random.among({8, 40, 150}));
+  const Retention retention =
+      random.among({kKeepAll, kKeepAll, window_of(tokens), snapshot_every(tokens)});
+  const int most_pages = retention.kind == Retention::Kind::kSnapshot
+                             ? random.among({3, 12, 60})
+                             : context_pages * random.among({1, 1, 2, 6});
+  scene.layout.groups.push_back({retention});
+  scene.limits.pages.push_back(random.between(1, most_pages));
+}
+
+Scene draw_scene(Random& random) {
+  Scene scene{.layout = {.page_tokens = random.among({1, 16, 64})},
+              .limits = {.slots = random.between(1, 10),
+                         .step_tokens = random.between(1, random.among({12, 80, 400})),
+                         .context_tokens = random.between(40, 330),
+                         .max_advance = random.among({1, 1, 2, 5})},
+              .options = {.policy = static_cast<SchedulePolicy>(random.between(0, 4)),
+                          .seed = static_cast<uint64_t>(random.between(0, 1 << 30)),
+                          .pipeline_depth = random.between(1, 2),
+                          .prefix_cache = !random.one_in(8),
+                          .chunked_prefill = !random.one_in(4),
+                          .conservativeness = random.among({0.0F, 0.0F, 0.1F, 1.0F, 3.0F})}};
+  for (int groups = random.between(1, 3); groups > 0; --groups) {
+    add_group(scene, random);
+  }
+  return scene;
+}
+
+class Simulation {
+ public:
+  Simulation(uint64_t seed, Coverage& coverage)
+      : random_(seed), rig_(draw_scene(random_)), coverage_(coverage) {}
+
+  void run() {
+    const int steps_per_arrival = random_.among({2, 20, 100});
+    const int steps_per_interrupt = random_.among({20, 200});
+    while (rig_.requests() < kRequests || !rig_.scheduler().idle()) {
+      if (rig_.scheduler().idle() || random_.one_in(steps_per_arrival)) {
+        submit_burst();
+      }
+      if (random_.one_in(steps_per_interrupt)) {
+        interrupt();
+      }
+      advance();
+    }
+    rig_.run();
+    require(rig_.replays_exactly(), "the log replays exactly");
+    for (int request = 0; request < kRequests; ++request) {
+      coverage_.hits += rig_.told(request).cached_tokens > 0 ? 1 : 0;
+      coverage_.retractions += rig_.told(request).retractions;
+      coverage_.aborts += rig_.told(request).finish == FinishReason::kAbort ? 1 : 0;
+    }
+    coverage_.requests += kRequests;
+  }
+
+ private:
+  // Mostly a part of an earlier conversation, and then something new.
+  std::vector<TokenId> draw_prompt(int capacity) {
+    std::vector<TokenId> prompt;
+    if (!requests_.empty() && !random_.one_in(4)) {
+      const int earlier = random_.between(0, rig_.requests() - 1);
+      const std::vector<TokenId>& output = rig_.told(earlier).tokens;
+      prompt = requests_[earlier].prompt;
+      prompt.insert(prompt.end(), output.begin(), output.end());
+      const int whole = static_cast<int>(prompt.size());
+      prompt.resize(random_.among({whole, random_.between(0, whole)}));
+    }
+    int fresh = random_.between(prompt.empty() ? 1 : 0, random_.among({1, 20, 20, capacity}));
+    for (; fresh > 0; --fresh) {
+      prompt.push_back(random_.between(0, kVocabulary - 1));
+    }
+    prompt.resize(std::min<size_t>(prompt.size(), capacity));
+    return prompt;
+  }
+
+  Request draw_request() {
+    if (!requests_.empty() && random_.one_in(6)) {
+      return requests_.back();
+    }
+    const int capacity = rig_.scheduler().max_sequence_tokens();
+    Request request{.prompt = draw_prompt(capacity)};
+    const int length = static_cast<int>(request.prompt.size());
+    const int room = capacity + 1 - length;
+    request.max_new_tokens = std::min(room, random_.among({0, 1, 7, 30, 60, 120, room}));
+    coverage_.requests_at_capacity += request.max_new_tokens == room ? 1 : 0;
+    for (int stops = random_.among({0, 0, 0, 1, 3}); stops > 0; --stops) {
+      request.stop_tokens.push_back(random_.between(0, kVocabulary - 1));
+    }
+    request.sampling.seed = random_.between(0, 2);
+    request.logprobs = {.output = random_.one_in(3),
+                        .top_count = random_.between(0, 2),
+                        .prompt_start = random_.one_in(4) ? random_.between(0, length) : -1};
+    request.cache_salt = random_.among({"", "", "", "other"});
+    return request;
+  }
+
+  void submit_burst() {
+    for (int left = random_.among({1, 1, 8}); left > 0 && rig_.requests() < kRequests; --left) {
+      rig_.submit(requests_.emplace_back(draw_request()));
+    }
+  }
+
+  // Ends one request, which may have ended already, or all of them; then may try a flush.
+  void interrupt() {
+    const int chosen = random_.between(0, rig_.requests() - 1);
+    const bool all = random_.one_in(25);
+    for (int request = 0; request < rig_.requests(); ++request) {
+      if (all || request == chosen) {
+        rig_.end(request, random_.among({FinishReason::kAbort, FinishReason::kStop}));
+      }
+    }
+    if (random_.one_in(2)) {
+      coverage_.flushes += rig_.flush() ? 1 : 0;
+    }
+  }
+
+  // Usually fills the pipeline before it completes a step, as an engine does.
+  void advance() {
+    const std::optional<StepPlan> plan = rig_.launch();
+    if (plan) {
+      coverage_.restored_snapshots += static_cast<int>(plan->copies_before.size());
+    }
+    if (rig_.scheduler().steps_in_flight() > 0 && (!plan || random_.one_in(8))) {
+      rig_.complete();
+    }
+  }
+
+  Random random_;
+  Rig rig_;
+  Coverage& coverage_;
+  std::vector<Request> requests_;
+};
+
+}  // namespace
+
+void simulate(uint64_t seed, Coverage& coverage) {
+  Simulation(seed, coverage).run();
+}
+
+}  // namespace sapwood::sim
