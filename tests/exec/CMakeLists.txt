@@ -1,0 +1,1 @@
+sapwood_test(exec sapwood_exec sapwood_models sapwood_ref)
