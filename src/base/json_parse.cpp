@@ -103,6 +103,10 @@ class TreeBuilder {
 }  // namespace
 
 Result<Json> Json::parse(std::string_view text) {
+  // The library would take it for the end of the text, and accept whatever follows.
+  if (const size_t offset = text.find('\0'); offset != std::string_view::npos) {
+    return invalid("invalid JSON: a NUL byte at offset {}", offset);
+  }
   TreeBuilder builder;
   nlohmann::json::sax_parse(text, &builder);
   return std::move(builder).finish();
