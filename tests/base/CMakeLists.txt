@@ -1,0 +1,1 @@
+sapwood_test(base sapwood_base)

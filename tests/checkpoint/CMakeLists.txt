@@ -1,0 +1,1 @@
+sapwood_test(checkpoint sapwood_checkpoint)

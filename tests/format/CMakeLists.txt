@@ -1,0 +1,1 @@
+sapwood_test(format sapwood_format)
