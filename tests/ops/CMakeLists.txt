@@ -1,0 +1,1 @@
+sapwood_test(ops sapwood_ref sapwood_cuda)
