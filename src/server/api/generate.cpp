@@ -1,0 +1,229 @@
+// /generate, SGLang's own API.
+#include <chrono>
+
+#include "server/api/finish.h"
+#include "server/api/prompts.h"
+#include "server/api/settings.h"
+
+namespace sapwood {
+namespace {
+
+constexpr int kDefaultMaxNewTokens = 128;
+
+// The items of a list of scored tokens, and of the parallel list of their alternatives.
+struct ScoreLists {
+  std::string tokens;
+  std::string top;
+};
+
+// A choice's output as JSON. Every event of a stream repeats all of it, so it is serialized once,
+// as it grows, and an event is a few copies.
+struct Output {
+  std::string text = R"("")";
+  std::string ids;
+  ScoreLists prompt_scores;
+  ScoreLists output_scores;
+
+  void append_text(std::string_view more) {
+    const size_t closing_quote = text.size() - 1;
+    append_json_string(text, more);
+    text.erase(closing_quote, 2);
+  }
+};
+
+class GenerateWriter final : public ReplyWriter {
+ public:
+  GenerateWriter(Call& call, bool is_list)
+      : is_list_(is_list),
+        is_incremental_(call.service.options.incremental_streaming_output),
+        has_prompt_ids_(call.fields.flag("return_prompt_token_ids").value_or(false)) {
+    if (call.fields.flag("return_text_in_logprobs").value_or(false) &&
+        require_tokenizer(call, "return_text_in_logprobs")) {
+      tokenizer_ = call.tokenizer();
+    }
+  }
+
+  void write_chunk(std::string& out, const Choice& choice, const Chunk& chunk) override {
+    outputs_.resize(std::max<size_t>(outputs_.size(), choice.index + 1));
+    Output& output = outputs_[choice.index];
+    extend(output, choice, chunk);
+    write_event(out, [&](JsonWriter& json) {
+      write_members(json.begin_object(), output, choice, chunk);
+      if (is_list_) {
+        json.field("index", choice.index);
+      }
+      json.end_object();
+    });
+    if (is_incremental_ || chunk.finish) {
+      output = {};
+    }
+  }
+
+  void write_end(std::string& out, std::span<const Choice> /*choices*/) override {
+    out += kDoneEvent;
+  }
+
+  void write_whole(std::string& out, std::span<const Choice> choices,
+                   std::span<const Chunk> chunks) override {
+    JsonWriter json(out);
+    out += is_list_ ? "[" : "";
+    for (const Choice& choice : choices) {
+      Output output;
+      extend(output, choice, chunks[choice.index]);
+      write_members(json.begin_object(), output, choice, chunks[choice.index]);
+      json.end_object();
+    }
+    out += is_list_ ? "]" : "";
+  }
+
+ private:
+  void extend(Output& output, const Choice& choice, const Chunk& chunk) const {
+    output.append_text(chunk.text);
+    for (const TokenId token : chunk.tokens) {
+      JsonWriter(output.ids).value(token);
+    }
+    const Request& request = choice.request();
+    const int length = static_cast<int>(request.prompt.size());
+    const int start =
+        request.logprobs.prompt_start < 0 ? length - 1 : request.logprobs.prompt_start;
+    if (choice.is_first_chunk() && request.logprobs.output && start < length) {
+      // The list opens with the token at the start, which has no score.
+      write_entry(JsonWriter(output.prompt_scores.tokens), request.prompt[start], std::nullopt);
+      JsonWriter(output.prompt_scores.top).value(nullptr);
+    }
+    add_scores(output.prompt_scores, chunk.prompt_scores);
+    add_scores(output.output_scores, chunk.output_scores);
+  }
+
+  void add_scores(ScoreLists& lists, std::span<const TokenScore> scores) const {
+    for (const TokenScore& score : scores) {
+      write_entry(JsonWriter(lists.tokens), score.token, score.logprob);
+      JsonWriter top(lists.top);
+      top.begin_list();
+      for (const Candidate& candidate : score.top) {
+        write_entry(top, candidate.token, candidate.logprob);
+      }
+      top.end_list();
+    }
+  }
+
+  // [logprob, id, text]
+  void write_entry(JsonWriter json, TokenId token, std::optional<float> logprob) const {
+    json.begin_list();
+    logprob ? json.value(finite_logprob(*logprob)) : json.value(nullptr);
+    json.value(token);
+    tokenizer_ != nullptr ? json.value(tokenizer_->token_bytes(token)) : json.value(nullptr);
+    json.end_list();
+  }
+
+  void write_members(JsonWriter& json, const Output& output, const Choice& choice,
+                     const Chunk& chunk) const {
+    const Request& request = choice.request();
+    json.key("text").raw(output.text).key("output_ids").raw_list(output.ids);
+    if (has_prompt_ids_ && (choice.is_first_chunk() || chunk.finish)) {
+      json.field("prompt_token_ids", request.prompt);
+    }
+    json.key("meta_info").begin_object().field("id", choice.name);
+    json.field("prompt_tokens", request.prompt.size());
+    json.field("completion_tokens", choice.completion_tokens);
+    json.field("cached_tokens", choice.cached_tokens).field("num_retractions", choice.retractions);
+    if (request.logprobs.output) {
+      json.key("input_token_logprobs").raw_list(output.prompt_scores.tokens);
+      json.key("output_token_logprobs").raw_list(output.output_scores.tokens);
+    }
+    if (request.logprobs.top_count > 0) {
+      json.key("input_top_logprobs").raw_list(output.prompt_scores.top);
+      json.key("output_top_logprobs").raw_list(output.output_scores.top);
+    }
+    if (chunk.finish) {
+      write_finish(json.key("finish_reason"), *chunk.finish, choice);
+      json.field("e2e_latency", std::chrono::duration<float>(Clock::now() - started_).count());
+    } else {
+      json.field("finish_reason", nullptr);
+    }
+    json.end_object();
+  }
+
+  static void write_finish(JsonWriter& json, const Finish& finish, const Choice& choice) {
+    json.begin_object().field("type", finish_reason_name(finish.reason));
+    switch (finish.reason) {
+      case FinishReason::kStop:
+        write_matched_stop(json.key("matched"), finish);
+        break;
+      case FinishReason::kLength:
+        json.field("length", choice.completion_tokens);
+        break;
+      case FinishReason::kAbort:
+        json.field("message", "the request was aborted");
+        break;
+    }
+    json.end_object();
+  }
+
+  using Clock = std::chrono::steady_clock;
+
+  bool is_list_;
+  bool is_incremental_;
+  bool has_prompt_ids_;
+  const Tokenizer* tokenizer_ = nullptr;  // only if entries carry their text
+  std::vector<Output> outputs_;           // for each choice
+  Clock::time_point started_ = Clock::now();
+};
+
+void read_logprobs(Fields& item, Request& request) {
+  if (item.flag("return_logprob").value_or(false)) {
+    LogprobsWanted& wanted = request.logprobs;
+    wanted.output = true;
+    wanted.top_count = item.integer("top_logprobs_num", 0, LogprobsWanted::kMaxTop).value_or(0);
+    wanted.prompt_start =
+        item.integer("logprob_start_len", -1, std::ssize(request.prompt)).value_or(-1);
+  }
+}
+
+void read_item(Call& call, Fields item, Prompt& prompt, Job& job) {
+  Request& request = prompt.generation.request;
+  read_logprobs(item, request);
+  request.cache_salt = read_cache_salt(item);
+
+  Fields params = item.child("sampling_params");
+  read_settings(call, params, "sampling_seed", prompt.generation);
+  prompt.samples = params.integer("n", 1, kMaxChoices).value_or(1);
+  job.stream_interval = params.integer("stream_interval", 1, kUnlimitedTokens).value_or(0);
+  // The one place where null differs from absent.
+  const bool is_given = item.get("sampling_params").find("max_new_tokens") != nullptr;
+  request.max_new_tokens = read_token_limit(params, "max_new_tokens")
+                               .value_or(is_given ? kUnlimitedTokens : kDefaultMaxNewTokens);
+  params.refuse_unknown();
+}
+
+}  // namespace
+
+Result<HttpResponse> routes::generate(Call& call) {
+  Fields& fields = call.fields;
+  refuse_extensions(fields);
+  fields.refuse({"token_ids_logprob"});
+  if (fields.has("text") == fields.has("input_ids")) {
+    fields.fail(invalid("exactly one of text and input_ids is required"));
+  }
+  const std::string_view input = fields.has("text") ? "text" : "input_ids";
+  const bool has_batch = is_batch(fields.get(input));
+  const bool names_items = has_batch && fields.get("rid").is_array();
+
+  Job job{.id = names_items ? "" : fields.text("rid", kMaxNameBytes).value_or(""),
+          .prompts = read_prompts(call, input),
+          .streamed = fields.flag("stream").value_or(false)};
+  if (job.id.empty()) {
+    job.id = random_id("");
+  }
+  for (size_t index = 0; index < job.prompts.size() && !fields.failed(); ++index) {
+    Fields item = fields.item(index, has_batch ? job.prompts.size() : 0);
+    if (names_items) {
+      job.prompts[index].name = item.text("rid", kMaxNameBytes).value_or("");
+    }
+    read_item(call, std::move(item), job.prompts[index], job);
+  }
+  const bool is_list = has_batch || (!job.prompts.empty() && job.prompts.front().samples > 1);
+  return call.start(std::move(job), std::make_unique<GenerateWriter>(call, is_list));
+}
+
+}  // namespace sapwood

@@ -1,0 +1,108 @@
+#include "server/api/prompts.h"
+
+namespace sapwood {
+namespace {
+
+// The engine refuses a prompt that is left too long.
+Prompt make_prompt(Call& call, std::string_view name, std::vector<TokenId> tokens,
+                   std::optional<std::string> text) {
+  if (tokens.empty()) {
+    call.fields.fail(name, "must not be empty");
+  }
+  const int max_tokens = call.model().max_prompt_tokens;
+  if (call.service.options.allow_auto_truncate && std::ssize(tokens) > max_tokens) {
+    tokens.resize(max_tokens);
+    text.reset();
+  }
+  return {.generation = {.request = {.prompt = std::move(tokens)}}, .text = std::move(text)};
+}
+
+Prompt read_prompt(Call& call, std::string_view name, const Json& value) {
+  if (value.is_array()) {
+    return make_prompt(call, name, call.fields.tokens(name, value, call.model().vocabulary), {});
+  }
+  if (!value.is_string()) {
+    call.fields.fail(name, sapwood::format("must be a text or token ids, not {}", value.kind()));
+    return {};
+  }
+  if (!require_tokenizer(call, name)) {
+    return {};
+  }
+  const std::string& text = value.as_string();
+  return make_prompt(call, name, call.tokenizer()->encode(text, /*add_special_tokens=*/true), text);
+}
+
+void add_default_template_arguments(Json& body, const Json& defaults) {
+  const Json& given = body["chat_template_kwargs"];
+  if (!defaults.is_object() || defaults.as_object().empty() ||
+      !(given.is_null() || given.is_object())) {
+    return;
+  }
+  Json merged = given.is_null() ? Json::object() : given;
+  for (const auto& [name, value] : defaults.as_object()) {
+    if (merged.find(name) == nullptr) {
+      merged.set(name, value);
+    }
+  }
+  body.set("chat_template_kwargs", std::move(merged));
+}
+
+}  // namespace
+
+bool is_batch(const Json& value) {
+  return value.is_array() && !value.as_array().empty() && !value.as_array().front().is_number();
+}
+
+bool require_tokenizer(Call& call, std::string_view name) {
+  if (call.tokenizer() == nullptr) {
+    call.fields.fail(name, "needs a tokenizer, and the server runs with --skip-tokenizer-init");
+  }
+  return call.tokenizer() != nullptr;
+}
+
+std::vector<Prompt> read_prompts(Call& call, std::string_view name) {
+  const Json& value = call.fields.get(name);
+  const auto items = is_batch(value) ? std::span(value.as_array()) : std::span(&value, 1);
+  if (value.is_null()) {
+    call.fields.fail(name, "is required");
+  } else if (items.size() > kMaxChoices) {
+    call.fields.fail(name, format("may list at most {} prompts", kMaxChoices));
+  }
+  std::vector<Prompt> prompts;
+  for (size_t index = 0; index < items.size() && !call.fields.failed(); ++index) {
+    prompts.push_back(read_prompt(call, name, items[index]));
+  }
+  return prompts;
+}
+
+std::vector<TokenId> encode_chat(Call& call) {
+  if (call.fields.failed() || !require_tokenizer(call, "messages")) {
+    return {};
+  }
+  const ChatTemplate* chat_template = call.service.engine.chat_template();
+  if (chat_template == nullptr) {
+    call.fields.fail("messages",
+                     "need a chat template, and this model has none: restart the "
+                     "server with --chat-template, or use /v1/completions");
+    return {};
+  }
+  add_default_template_arguments(call.body, call.service.options.default_chat_template_kwargs);
+  const Result<std::string> text = chat_template->render(call.body);
+  if (!text) {
+    call.fields.fail(text.error());
+    return {};
+  }
+  // The template writes the BOS token itself.
+  return call.tokenizer()->encode(*text, /*add_special_tokens=*/false);
+}
+
+Prompt read_chat_prompt(Call& call) {
+  if (call.fields.has("input_ids")) {
+    const Json& ids = call.fields.get("input_ids");
+    return make_prompt(call, "input_ids",
+                       call.fields.tokens("input_ids", ids, call.model().vocabulary), {});
+  }
+  return make_prompt(call, "messages", encode_chat(call), {});
+}
+
+}  // namespace sapwood

@@ -1,0 +1,124 @@
+// The routes that describe the server: its health, model, flags and load.
+#include <ctime>
+
+#include "base/version.h"
+#include "server/api/routes.h"
+#include "server/responses.h"
+
+namespace sapwood {
+namespace {
+
+constexpr auto kMaxSilence = std::chrono::seconds(20);
+
+class EmptyWriter final : public ReplyWriter {
+  void write_chunk(std::string& /*out*/, const Choice& /*choice*/,
+                   const Chunk& /*chunk*/) override {}
+  void write_end(std::string& /*out*/, std::span<const Choice> /*choices*/) override {}
+  void write_whole(std::string& /*out*/, std::span<const Choice> /*choices*/,
+                   std::span<const Chunk> /*chunks*/) override {}
+};
+
+Json model_card(const Call& call) {
+  return Json::object({{"id", call.service.model_name},
+                       {"object", "model"},
+                       {"created", call.service.started_unix_seconds},
+                       {"owned_by", "sapwood"},
+                       {"root", call.service.model_name},
+                       {"parent", nullptr},
+                       {"max_model_len", call.model().context_tokens}});
+}
+
+Json current_load(const Call& call) {
+  const EngineLoad load = call.service.engine.load();
+  const int64_t capacity = call.model().cache_tokens;
+  return Json::object({{"dp_rank", 0},
+                       {"num_running_reqs", load.running_requests},
+                       {"num_waiting_reqs", load.waiting_requests},
+                       {"num_used_tokens", load.used_tokens},
+                       {"num_cached_tokens", load.cached_tokens},
+                       {"max_total_num_tokens", capacity},
+                       {"token_usage", static_cast<double>(load.used_tokens) / capacity},
+                       {"max_running_requests", call.model().max_running_requests}});
+}
+
+}  // namespace
+
+// The router answers 503 itself while the server starts or stops.
+Result<HttpResponse> routes::health(Call& /*call*/) {
+  return HttpResponse{};
+}
+
+// Behind a long queue the probe would time out, so there recent output is proof enough.
+Result<HttpResponse> routes::health_generate(Call& call) {
+  const auto silence = Dispatcher::Clock::now() - call.service.dispatcher.last_output();
+  if (call.service.engine.load().running_requests > 0 && silence < kMaxSilence) {
+    return HttpResponse{};
+  }
+  Job job{.id = random_id("health-")};
+  job.prompts.push_back({.generation = {.request = {.prompt = {0}, .max_new_tokens = 1}}});
+  return call.start(std::move(job), std::make_unique<EmptyWriter>());
+}
+
+Result<HttpResponse> routes::list_models(Call& call) {
+  return json_response(
+      Json::object({{"object", "list"}, {"data", Json::array({model_card(call)})}}));
+}
+
+Result<HttpResponse> routes::retrieve_model(Call& call) {
+  const std::string name = call.request.path.substr(std::string_view("/v1/models/").size());
+  if (name != call.service.model_name) {
+    return Error{.message = sapwood::format("there is no model '{}'; this server has '{}'", name,
+                                            call.service.model_name),
+                 .param = "model",
+                 .kind = ErrorKind::kNotFound};
+  }
+  return json_response(model_card(call));
+}
+
+Result<HttpResponse> routes::model_info(Call& call) {
+  const ModelInfo& model = call.model();
+  return json_response(Json::object({{"model_path", model.model_path},
+                                     {"served_model_name", call.service.model_name},
+                                     {"tokenizer_path", model.tokenizer_path},
+                                     {"is_generation", true},
+                                     {"has_image_understanding", false},
+                                     {"has_audio_understanding", false},
+                                     {"model_type", model.model_type},
+                                     {"architectures", Json::array_of(model.architectures)},
+                                     {"vocab_size", model.vocabulary}}));
+}
+
+Result<HttpResponse> routes::server_info(Call& call) {
+  const ModelInfo& model = call.model();
+  const ServerOptions& options = call.service.options;
+  const auto redacted = [](const std::string& key) { return key.empty() ? Json() : "<redacted>"; };
+  const Json::Object resolved = {{"api_key", redacted(options.api_key)},
+                                 {"admin_api_key", redacted(options.admin_api_key)},
+                                 {"port", options.port},
+                                 {"model_path", model.model_path},
+                                 {"tokenizer_path", model.tokenizer_path},
+                                 {"served_model_name", call.service.model_name},
+                                 {"device", model.device},
+                                 {"dtype", model.dtype},
+                                 {"context_length", model.context_tokens},
+                                 {"page_size", model.page_tokens},
+                                 {"max_running_requests", model.max_running_requests},
+                                 {"max_total_num_tokens", model.cache_tokens},
+                                 {"max_req_input_len", model.max_prompt_tokens},
+                                 {"status", "ready"},
+                                 {"version", version()},
+                                 {"internal_states", Json::array({current_load(call)})}};
+  Json info = options.flags;
+  for (const auto& [name, value] : resolved) {
+    info.set(name, value);
+  }
+  return json_response(info);
+}
+
+Result<HttpResponse> routes::loads(Call& call) {
+  return json_response(Json::object({{"timestamp", std::time(nullptr)},
+                                     {"version", version()},
+                                     {"loads", Json::array({current_load(call)})}}));
+}
+
+}  // namespace sapwood

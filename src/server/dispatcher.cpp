@@ -1,0 +1,209 @@
+#include "server/dispatcher.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/arithmetic.h"
+#include "base/log.h"
+#include "server/inbox.h"
+
+namespace sapwood {
+namespace {
+
+// Entries that take about a third of a millisecond to write.
+constexpr size_t kHeavyBacklog = 2048;
+
+// Checked before any prompt is copied for its samples.
+Status check_size(const Job& job) {
+  int64_t choices = 0;
+  int64_t tokens = 0;
+  for (const Prompt& prompt : job.prompts) {
+    choices += prompt.samples;
+    tokens += prompt.samples * std::ssize(prompt.generation.request.prompt);
+  }
+  if (choices > kMaxChoices) {
+    return invalid("a request may ask for at most {} choices (prompts times n), not {}",
+                   kMaxChoices, choices);
+  }
+  if (tokens > kMaxJobPromptTokens) {
+    return invalid("the prompts of all choices may hold at most {} tokens together, not {}",
+                   kMaxJobPromptTokens, tokens);
+  }
+  return Ok{};
+}
+
+std::string child_name(const std::string& parent, size_t index, size_t siblings) {
+  return siblings == 1 ? parent : sapwood::format("{}_{}", parent, index);
+}
+
+// Also names the prompts that have no name yet.
+std::vector<Choice> list_choices(Job& job) {
+  std::vector<Choice> choices;
+  for (Prompt& prompt : job.prompts) {
+    if (prompt.name.empty()) {
+      prompt.name = child_name(job.id, &prompt - job.prompts.data(), job.prompts.size());
+    }
+    for (int sample = 0; sample < prompt.samples; ++sample) {
+      choices.push_back({.index = static_cast<int>(choices.size()),
+                         .sample = sample,
+                         .prompt = &prompt,
+                         .name = child_name(prompt.name, sample, prompt.samples)});
+    }
+  }
+  return choices;
+}
+
+// The first sample keeps the request's seed, so that raising `n` only adds choices.
+Generation generation_of(const Choice& choice) {
+  Generation generation = choice.prompt->generation;
+  uint64_t& seed = generation.request.sampling.seed;
+  seed = choice.sample == 0 ? seed : random_bits(seed, choice.sample);
+  return generation;
+}
+
+void count_chunk(Choice& choice, const Chunk& chunk) {
+  ++choice.chunks;
+  choice.completion_tokens += static_cast<int>(chunk.tokens.size());
+  choice.cached_tokens = std::max(choice.cached_tokens, chunk.cached_tokens);
+  choice.retractions = std::max(choice.retractions, chunk.retractions);
+}
+
+}  // namespace
+
+class Dispatcher::OpenJob final : public BodySource {
+ public:
+  OpenJob(Dispatcher& dispatcher, Job job, std::unique_ptr<ReplyWriter> writer, const Wake& wake)
+      : dispatcher_(dispatcher),
+        job_(std::move(job)),
+        choices_(list_choices(job_)),
+        writer_(std::move(writer)),
+        inbox_(std::make_shared<Inbox>(choices_.size(), interval_tokens(), wake)) {}
+
+  ~OpenJob() override {
+    {
+      const std::lock_guard lock(dispatcher_.mutex_);
+      dispatcher_.open_jobs_.erase(this);
+    }
+    const bool is_abandoned = inbox_->close();
+    if (is_abandoned) {
+      abort(std::nullopt);
+    }
+    if (dispatcher_.options_.log_requests && !requests_.empty()) {
+      log_end(is_abandoned);
+    }
+  }
+
+  Status submit() {
+    std::vector<Generation> generations;
+    std::vector<ChunkSink> sinks;
+    for (const Choice& choice : choices_) {
+      generations.push_back(generation_of(choice));
+      sinks.emplace_back([inbox = inbox_, index = choice.index](Chunk chunk) {
+        inbox->put(index, std::move(chunk));
+      });
+    }
+    // Held across the submission, so that a job that shows in the engine's load can be aborted.
+    const std::lock_guard lock(dispatcher_.mutex_);
+    auto requests = dispatcher_.engine_.submit(std::move(generations), std::move(sinks));
+    if (!requests) {
+      return requests.error();
+    }
+    requests_ = std::move(*requests);
+    dispatcher_.open_jobs_.insert(this);
+    return Ok{};
+  }
+
+  void abort(std::optional<std::string_view> name) const {
+    for (size_t index = 0; index < requests_.size(); ++index) {
+      const Choice& choice = choices_[index];
+      if (!name || name == job_.id || name == choice.prompt->name || name == choice.name) {
+        dispatcher_.engine_.abort(requests_[index]);
+      }
+    }
+  }
+
+  bool has_heavy_work() const override { return inbox_->backlog() > kHeavyBacklog; }
+
+  bool produce(std::string& out) override {
+    inbox_->take(delivery_);
+    if (delivery_.chunks.empty()) {
+      return false;
+    }
+    dispatcher_.last_output_.store(Clock::now(), std::memory_order_relaxed);
+    for (size_t place = 0; place < delivery_.chunks.size(); ++place) {
+      Choice& choice = choices_[delivery_.indexes[place]];
+      count_chunk(choice, delivery_.chunks[place]);
+      if (job_.streamed) {
+        writer_->write_chunk(out, choice, delivery_.chunks[place]);
+      }
+    }
+    if (!job_.streamed) {
+      writer_->write_whole(out, choices_, delivery_.chunks);
+    } else if (delivery_.is_last) {
+      writer_->write_end(out, choices_);
+    }
+    return delivery_.is_last;
+  }
+
+ private:
+  int interval_tokens() const {
+    const int usual = std::max(dispatcher_.options_.stream_interval, 1);
+    return !job_.streamed ? 0 : job_.stream_interval > 0 ? job_.stream_interval : usual;
+  }
+
+  void log_end(bool is_abandoned) const {
+    const std::chrono::duration<double> elapsed = Clock::now() - started_;
+    for (const Choice& choice : choices_) {
+      log_info("request {} {} after {:.3f} s: {} prompt tokens ({} cached), {} sent", choice.name,
+               is_abandoned ? "abandoned" : "finished", elapsed.count(),
+               choice.request().prompt.size(), choice.cached_tokens, choice.completion_tokens);
+    }
+  }
+
+  Dispatcher& dispatcher_;
+  Job job_;
+  std::vector<Choice> choices_;
+  std::unique_ptr<ReplyWriter> writer_;
+  std::shared_ptr<Inbox> inbox_;     // shared with the sinks, which outlive an abandoned job
+  std::vector<RequestId> requests_;  // one for each choice, once submitted
+  Inbox::Delivery delivery_;
+  Clock::time_point started_ = Clock::now();
+};
+
+Result<HttpResponse> Dispatcher::start(Job job, std::unique_ptr<ReplyWriter> writer,
+                                       const Wake& wake) {
+  if (const Status fits = check_size(job); !fits) {
+    return fits.error();
+  }
+  HttpResponse response{.streamed = job.streamed};
+  if (job.streamed) {
+    response.headers = {{"Content-Type", "text/event-stream; charset=utf-8"},
+                        {"Cache-Control", "no-cache"},
+                        {"X-Accel-Buffering", "no"}};
+  } else {
+    response.headers = {{"Content-Type", "application/json"}};
+  }
+  auto open = std::make_unique<OpenJob>(*this, std::move(job), std::move(writer), wake);
+  if (const Status submitted = open->submit(); !submitted) {
+    return submitted.error();
+  }
+  response.source = std::move(open);
+  return response;
+}
+
+void Dispatcher::abort(std::optional<std::string_view> name) {
+  const std::lock_guard lock(mutex_);
+  for (const OpenJob* job : open_jobs_) {
+    job->abort(name);
+  }
+}
+
+std::string random_id(std::string_view prefix) {
+  std::array<uint64_t, 2> bits{};
+  SAPWOOD_CHECK(getentropy(bits.data(), sizeof bits) == 0);
+  return sapwood::format("{}{:016x}{:016x}", prefix, bits[0], bits[1]);
+}
+
+}  // namespace sapwood

@@ -1,0 +1,71 @@
+// Requests and responses as the routes see them, free of any networking library.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace sapwood {
+
+using HttpHeaders = std::vector<std::pair<std::string, std::string>>;
+
+struct HttpRequest {
+  std::string method;
+  std::string path;  // percent-decoded
+  std::string query;
+  HttpHeaders headers;  // names in lower case
+  std::string body;
+  bool from_loopback = false;
+
+  // Both are empty if absent.
+  std::string_view header(std::string_view name) const;
+  std::string parameter(std::string_view name) const;
+};
+
+// A body that is still being made. After a wake, its connection pulls from it as soon as the client
+// has taken everything so far, so nothing piles up for a client that is slow. A connection destroys
+// its source when the client leaves.
+class BodySource {
+ public:
+  virtual ~BodySource() = default;
+
+  // Whether `produce` would hold up the other connections, and so should run on a worker.
+  virtual bool has_heavy_work() const = 0;
+
+  // Appends what is ready, which may be nothing. Returns true once the body is complete.
+  virtual bool produce(std::string& out) = 0;
+};
+
+// Tells a connection that its source has more. Any thread may call it while the source lives.
+using Wake = std::function<void()>;
+
+struct HttpResponse {
+  int status = 200;
+  HttpHeaders headers;
+  std::string body;
+  std::unique_ptr<BodySource> source;  // in place of `body`
+  bool streamed = false;               // send the source's pieces as they come, not once it ends
+};
+
+class HttpHandler {
+ public:
+  virtual ~HttpHandler() = default;
+
+  // Sees each request before its body is read, and may answer it. Runs on the I/O thread.
+  virtual std::optional<HttpResponse> screen(const HttpRequest& request) = 0;
+
+  // Answers the others. Runs on a worker.
+  virtual HttpResponse handle(const HttpRequest& request, const Wake& wake) = 0;
+
+  // Words a failure that the transport has met.
+  virtual HttpResponse refuse(int status, std::string_view message) = 0;
+};
+
+std::string percent_decode(std::string_view text);
+std::string to_lower(std::string_view text);
+
+}  // namespace sapwood

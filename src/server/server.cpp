@@ -1,0 +1,106 @@
+#include "server/server.h"
+
+#include <semaphore.h>
+
+#include <cerrno>
+#include <csignal>
+#include <ctime>
+
+#include "base/log.h"
+#include "server/http/listener.h"
+#include "server/router.h"
+
+namespace sapwood {
+namespace {
+
+constexpr int kAbortGraceSeconds = 2;  // for clients to receive the end of an aborted reply
+
+// Rung by SIGTERM and SIGINT for as long as it lives. One exists at a time.
+class StopBell {
+ public:
+  StopBell() {
+    sem_init(&rings, /*pshared=*/0, /*value=*/0);
+    handle_signals([](int /*signal*/) { ring(); });
+  }
+  ~StopBell() { handle_signals(SIG_DFL); }
+
+  // Posting to a semaphore is one of the few things that a signal handler may do.
+  static void ring() { sem_post(&rings); }
+
+  void wait() const {
+    while (sem_wait(&rings) != 0 && errno == EINTR) {
+    }
+  }
+
+  void wait_for(int seconds) const {
+    timespec deadline{};
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec += seconds;
+    sem_timedwait(&rings, &deadline);
+  }
+
+ private:
+  static void handle_signals(void (*handler)(int)) {
+    std::signal(SIGTERM, handler);
+    std::signal(SIGINT, handler);
+  }
+
+  static inline sem_t rings;
+};
+
+class HttpServer final : public Server {
+ public:
+  explicit HttpServer(ServerOptions options)
+      : options_(std::move(options)),
+        router_(options_),
+        listener_(HttpListener::start(options_.host, options_.port, router_)) {
+    options_.port = listener_->port();
+  }
+
+  void serve(Engine& engine) override {
+    const std::string& name = options_.served_model_name;
+    Service service{.options = options_,
+                    .engine = engine,
+                    .model_name = name.empty() ? engine.info().model_path : name,
+                    .started_unix_seconds = std::time(nullptr)};
+    const StopBell bell;
+    router_.open(service);
+    log_info("serving {} at {}", service.model_name, url());
+
+    bell.wait();
+    log_info("stopping when the open requests have ended; a second signal aborts them");
+    router_.close();
+    std::atomic<bool> is_drained = false;
+    listener_->when_idle([&] {
+      is_drained = true;
+      StopBell::ring();
+    });
+
+    bell.wait();
+    if (!is_drained) {
+      log_warning("aborting the open requests");
+      service.dispatcher.abort(std::nullopt);
+      bell.wait_for(kAbortGraceSeconds);
+    }
+    listener_.reset();
+  }
+
+ private:
+  std::string url() const {
+    const bool is_ipv6 = options_.host.find(':') != std::string::npos;
+    return sapwood::format("http://{}:{}", is_ipv6 ? "[" + options_.host + "]" : options_.host,
+                           options_.port);
+  }
+
+  ServerOptions options_;
+  Router router_;
+  std::unique_ptr<HttpListener> listener_;
+};
+
+}  // namespace
+
+std::unique_ptr<Server> Server::bind(ServerOptions options) {
+  return std::make_unique<HttpServer>(std::move(options));
+}
+
+}  // namespace sapwood
