@@ -39,7 +39,15 @@ class Collector {
     token.spelling = token.normalized ? normalizer_.normalize({content}).text : content;
   }
 
-  // A token that the config names, such as its "eos_token".
+  // A token with a standard role, such as the "eos_token", is special however it was added.
+  void add_with_role(const Json& token) {
+    add_named(token);
+    if (const auto added = tokens_.find(content_of(token)); added != tokens_.end()) {
+      added->second.special = true;
+    }
+  }
+
+  // Any other token that the config names.
   void add_named(const Json& token) {
     if (!content_of(token).empty() && !tokens_.contains(content_of(token))) {
       add(token, /*is_special=*/true);
@@ -66,7 +74,7 @@ void add_from_config(const Json& config, Collector& collector) {
     }
   }
   for (const std::string_view role : {"bos", "eos", "unk", "sep", "pad", "cls", "mask"}) {
-    collector.add_named(config[sapwood::format("{}_token", role)]);
+    collector.add_with_role(config[sapwood::format("{}_token", role)]);
   }
   const Json& extra = config["extra_special_tokens"];
   for (const Json* named : {&config, &extra}) {

@@ -43,6 +43,19 @@ Step strip(bool left, bool right) {
   };
 }
 
+void strip_accents(Passage& passage) {
+  std::string stripped;
+  for (std::string_view rest = passage.text; !rest.empty();) {
+    const Character character = first_character(rest);
+    if (!is_mark(character.code)) {
+      stripped += rest.substr(0, character.bytes);
+    }
+    passage.starts_input &= !stripped.empty();
+    rest.remove_prefix(character.bytes);
+  }
+  passage.text = std::move(stripped);
+}
+
 Step make_step(const Json& step) {
   const std::string type = string_field(step, "type");
   if (type == "NFC" || type == "NFD" || type == "NFKC" || type == "NFKD") {
@@ -61,7 +74,7 @@ Step make_step(const Json& step) {
     return strip(bool_field(step, "strip_left", true), bool_field(step, "strip_right", true));
   }
   if (type == "StripAccents") {
-    return replace(Pattern::regex(R"(\p{M})"), "");
+    return strip_accents;
   }
   throw StartupError("the normalizer {} is not supported", type);
 }

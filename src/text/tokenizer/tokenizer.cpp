@@ -170,12 +170,6 @@ Json read_config(const std::filesystem::path& folder) {
 
 std::unique_ptr<Tokenizer> Tokenizer::load(const std::filesystem::path& folder) {
   const std::filesystem::path path = folder / "tokenizer.json";
-  if (std::error_code error; !std::filesystem::exists(path, error) && !error) {
-    throw StartupError(
-        "{} has no tokenizer.json; save one there with transformers, point --tokenizer-path at a "
-        "folder that has one, or pass --skip-tokenizer-init",
-        folder.string());
-  }
   const Json config = tokenization::read_config(folder);
   const std::string text = read_text_file(path);
   try {

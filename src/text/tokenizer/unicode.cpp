@@ -104,6 +104,13 @@ size_t trailing_space_bytes(std::string_view text) {
   return text.size() - rest.size();
 }
 
+bool is_mark(char32_t code) {
+  const utf8proc_category_t category = utf8proc_category(static_cast<utf8proc_int32_t>(code));
+  const bool was_mark_in_unicode_9 = code == 0x1cf2 || code == 0x1cf3;
+  return was_mark_in_unicode_9 || (category >= UTF8PROC_CATEGORY_MN &&
+                                   category <= UTF8PROC_CATEGORY_ME && !escapes_normalization(code));
+}
+
 std::string lowercase(std::string_view text) {
   std::string lowered;
   lowered.reserve(text.size());

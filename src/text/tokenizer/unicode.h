@@ -38,6 +38,9 @@ inline Character last_character(std::string_view text) {
 size_t leading_space_bytes(std::string_view text);
 size_t trailing_space_bytes(std::string_view text);
 
+// Accents and other combining marks.
+bool is_mark(char32_t code);
+
 // Character by character, so a final sigma is not special.
 std::string lowercase(std::string_view text);
 

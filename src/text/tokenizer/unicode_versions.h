@@ -12,7 +12,7 @@ namespace sapwood::tokenization {
 // one of the same general category and length, so that matches fall at the same offsets.
 std::optional<std::string> with_stand_ins(std::string_view text);
 
-// Whether normal forms must leave this character as it is, and let nothing combine across it.
+// Whether normalizers must leave this character as it is, and let nothing combine across it.
 bool escapes_normalization(char32_t code);
 
 }  // namespace sapwood::tokenization
