@@ -1,6 +1,5 @@
 // How the scheduler gives slots to sequences, and takes them back.
 #include <algorithm>
-#include <iterator>
 #include <utility>
 
 #include "base/arithmetic.h"
@@ -21,30 +20,26 @@ void Scheduler::admit_waiting(Draft& draft) {
   if (waiting_.size() == 0 || !has_room()) {
     return;
   }
-  Forecast forecast = forecast_running();
+  Forecast forecast(layout_.page_tokens, options_.pipeline_depth * limits_.max_advance);
   std::vector<SlotId> prefilling;
-  std::copy_if(running_.begin(), running_.end(), std::back_inserter(prefilling), [&](SlotId id) {
-    return slots_[id.value].confirmed_tokens < slots_[id.value].sequence->prompt_tokens;
-  });
+  const auto count_in = [&](SlotId id) {
+    forecast.add(footprint_of(id));
+    if (slots_[id.value].confirmed_tokens < slots_[id.value].sequence->prompt_tokens) {
+      prefilling.push_back(id);
+    }
+  };
+  std::for_each(running_.begin(), running_.end(), count_in);
   for (Sequence* sequence : waiting_.candidates(cache_)) {
     cache_.match(*sequence);
     if (prefix_is_coming(*sequence, prefilling)) {
       continue;
     }
     const int hit_pages = cache_.find_hit(sequence->path);
-    const int hit_tokens = hit_pages * layout_.page_tokens;
-    const bool fits_whole = sequence->known_tokens() - hit_tokens <= draft.spare_tokens;
-    if (!fits_whole && !options_.chunked_prefill && draft.has_prefill) {
-      return;
-    }
-    Footprint& footprint = forecast.add({.confirmed_tokens = hit_tokens,
-                                         .known_tokens = sequence->known_tokens(),
-                                         .growth_tokens = growth_.growth_tokens(*sequence),
-                                         .hit_pages = hit_pages,
-                                         .covered_pages = hit_pages});
-    // Alone, every request fits. Otherwise none may pass it, or a large one would wait for ever.
-    const bool alone = free_slots_.size() == slots_.size() && !cache_.has_fenced_pages();
-    if (!alone && !pools_can_hold(forecast, sequence->path, hit_pages)) {
+    const int missing_tokens = sequence->known_tokens() - hit_pages * layout_.page_tokens;
+    const bool awaits_next_step =
+        !options_.chunked_prefill && draft.has_prefill && missing_tokens > draft.spare_tokens;
+    // No request passes one that does not fit, or a large one could wait for ever.
+    if (awaits_next_step || !pools_can_hold(*sequence, hit_pages, forecast)) {
       return;
     }
     const SlotId id = occupy_slot(*sequence, hit_pages, draft.plan);
@@ -52,31 +47,31 @@ void Scheduler::admit_waiting(Draft& draft) {
     if (!has_room()) {
       return;
     }
-    footprint.covered_pages = leases_[id.value].covered_pages;
-    prefilling.push_back(id);
+    count_in(id);
   }
 }
 
-Forecast Scheduler::forecast_running() const {
-  std::vector<Footprint> footprints;
-  footprints.reserve(slots_.size());
-  for (const SlotId id : running_) {
-    const Slot& slot = slots_[id.value];
-    footprints.push_back({.confirmed_tokens = slot.confirmed_tokens,
-                          .known_tokens = slot.sequence->known_tokens(),
-                          .growth_tokens = growth_.growth_tokens(*slot.sequence),
-                          .hit_pages = leases_[id.value].hit_pages,
-                          .covered_pages = leases_[id.value].covered_pages});
-  }
-  return {std::move(footprints), layout_.page_tokens,
-          options_.pipeline_depth * limits_.max_advance};
+Footprint Scheduler::footprint_of(SlotId id) const {
+  const Slot& slot = slots_[id.value];
+  return {.confirmed_tokens = slot.confirmed_tokens,
+          .known_tokens = slot.sequence->known_tokens(),
+          .growth_tokens = growth_.growth_tokens(*slot.sequence),
+          .hit_pages = leases_[id.value].hit_pages,
+          .covered_pages = leases_[id.value].covered_pages};
 }
 
-bool Scheduler::pools_can_hold(const Forecast& forecast, const PrefixPath& path,
-                               int hit_pages) const {
+bool Scheduler::pools_can_hold(const Sequence& sequence, int hit_pages, Forecast& forecast) const {
+  if (free_slots_.size() == slots_.size()) {
+    return true;  // alone, every request fits
+  }
+  const Footprint newcomer{.confirmed_tokens = hit_pages * layout_.page_tokens,
+                           .known_tokens = sequence.known_tokens(),
+                           .growth_tokens = growth_.growth_tokens(sequence),
+                           .hit_pages = hit_pages,
+                           .covered_pages = hit_pages};
   for (int group = 0; group < std::ssize(layout_.groups); ++group) {
-    const Retention& retention = layout_.groups[group].retention;
-    if (forecast.extra_pages(retention) > cache_.spare_pages(group, path, hit_pages)) {
+    const int spare_pages = cache_.spare_pages(group, sequence.path, hit_pages);
+    if (!forecast.has_room_for(newcomer, layout_.groups[group].retention, spare_pages)) {
       return false;
     }
   }

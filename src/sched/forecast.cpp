@@ -44,39 +44,45 @@ void GrowthEstimate::on_finish(FinishReason reason, int output_tokens) {
   }
 }
 
-Forecast::Forecast(std::vector<Footprint> running, int page_tokens, int lookahead_tokens)
-    : footprints_(std::move(running)),
-      page_tokens_(page_tokens),
-      lookahead_tokens_(lookahead_tokens) {
-  std::sort(footprints_.begin(), footprints_.end(), kEndsLater);
-}
-
-Footprint& Forecast::add(const Footprint& footprint) {
-  return *footprints_.insert(
-      std::upper_bound(footprints_.begin(), footprints_.end(), footprint, kEndsLater), footprint);
-}
-
-int64_t Forecast::extra_pages(const Retention& retention) const {
+// Tries two upper bounds. The first, that no sequence ends, will do while memory is plentiful.
+bool Forecast::has_room_for(const Footprint& newcomer, const Retention& retention,
+                            int spare_pages) {
   if (keeps_snapshots(retention)) {
-    return 0;
+    return spare_pages >= 0;
   }
-  return std::min(extra_if_none_ends(retention), extra_if_no_window_slides(retention));
+  int64_t pages = growth_pages(newcomer, retention);
+  for (const Footprint& footprint : footprints_) {
+    pages += growth_pages(footprint, retention);
+  }
+  if (pages <= spare_pages) {
+    return true;
+  }
+  if (!std::exchange(sorted_, true)) {
+    std::sort(footprints_.begin(), footprints_.end(), kEndsLater);
+  }
+  const auto place = insert(newcomer);
+  pages = peak_growth_pages(retention);
+  footprints_.erase(place);
+  return pages <= spare_pages;
 }
 
-int64_t Forecast::extra_if_none_ends(const Retention& retention) const {
-  const int most_pages = most_needed_pages(retention, lookahead_tokens_, page_tokens_);
-  int64_t extra = 0;
-  for (const Footprint& footprint : footprints_) {
-    const int first = first_needed_page(retention, footprint.confirmed_tokens, page_tokens_);
-    const int last = ceil_div(footprint.known_tokens + footprint.growth_tokens, page_tokens_);
-    extra += std::max(std::min(last - first, most_pages) - (footprint.covered_pages - first), 0);
-  }
-  return extra;
+std::vector<Footprint>::iterator Forecast::insert(const Footprint& footprint) {
+  const auto end = footprints_.end();
+  return footprints_.insert(
+      sorted_ ? std::upper_bound(footprints_.begin(), end, footprint, kEndsLater) : end, footprint);
+}
+
+int Forecast::growth_pages(const Footprint& footprint, const Retention& retention) const {
+  const int first = first_needed_page(retention, footprint.confirmed_tokens, page_tokens_);
+  const int end = ceil_div(footprint.known_tokens + footprint.growth_tokens, page_tokens_);
+  const int most =
+      std::min(end - first, most_needed_pages(retention, lookahead_tokens_, page_tokens_));
+  return std::max(most - (footprint.covered_pages - first), 0);
 }
 
 // All sequences grow at the same pace, so use peaks just before one of them ends. By then those
-// that end sooner have given their pages back.
-int64_t Forecast::extra_if_no_window_slides(const Retention& retention) const {
+// that end sooner have given their pages back. This bound ignores that windows slide.
+int64_t Forecast::peak_growth_pages(const Retention& retention) const {
   const auto own_tokens = [&](const Footprint& footprint) {
     const int first = first_needed_page(retention, footprint.confirmed_tokens, page_tokens_);
     return (footprint.covered_pages - std::max(first, footprint.hit_pages)) * page_tokens_;

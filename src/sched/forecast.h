@@ -40,21 +40,24 @@ struct Footprint {
 class Forecast {
  public:
   // Rows are planned up to `lookahead_tokens` past what is confirmed.
-  Forecast(std::vector<Footprint> running, int page_tokens, int lookahead_tokens);
+  Forecast(int page_tokens, int lookahead_tokens)
+      : page_tokens_(page_tokens), lookahead_tokens_(lookahead_tokens) {}
 
-  // The reference lasts until the next call.
-  Footprint& add(const Footprint& footprint);
+  void add(const Footprint& footprint) { insert(footprint); }
 
-  // The most pages that the sequences will hold in a group at any one time, beyond those held now.
-  int64_t extra_pages(const Retention& retention) const;
+  // Whether, with one sequence more, a group will at no time need more than `spare_pages` beyond
+  // those held now.
+  bool has_room_for(const Footprint& newcomer, const Retention& retention, int spare_pages);
 
  private:
-  int64_t extra_if_none_ends(const Retention& retention) const;
-  int64_t extra_if_no_window_slides(const Retention& retention) const;
+  std::vector<Footprint>::iterator insert(const Footprint& footprint);
+  int growth_pages(const Footprint& footprint, const Retention& retention) const;
+  int64_t peak_growth_pages(const Retention& retention) const;
 
-  std::vector<Footprint> footprints_;  // the one that will end last comes first
   int page_tokens_;
   int lookahead_tokens_;
+  std::vector<Footprint> footprints_;
+  bool sorted_ = false;  // the one that will end last comes first
 };
 
 }  // namespace sapwood

@@ -71,6 +71,7 @@ void PagePool::unlink_idle(PageId page) {
   entries_[entry.older].newer = entry.newer;
   entries_[entry.newer].older = entry.older;
   --idle_pages_;
+  __builtin_prefetch(&entries_[entries_[entry.newer].newer]);  // eviction walks this way
 }
 
 void PagePool::check_invariants(std::span<const int> holders) const {

@@ -142,6 +142,11 @@ void PrefixTree::remove_node(NodeId node) {
   }
   Node& above = nodes_[parent.value];
   --above.children;
+  // Eviction climbs a cold branch, one node for each page that is allocated.
+  if (above.parent.valid()) {
+    __builtin_prefetch(&nodes_[above.parent.value]);
+    __builtin_prefetch(&residency(above.parent, 0));
+  }
   if (above.chain_child == node) {
     above.chain_child = NodeId();
   } else {

@@ -111,8 +111,8 @@ class Scheduler {
 
   // Slots, in admission.cpp.
   void admit_waiting(Draft& draft);
-  Forecast forecast_running() const;
-  bool pools_can_hold(const Forecast& forecast, const PrefixPath& path, int hit_pages) const;
+  Footprint footprint_of(SlotId id) const;
+  bool pools_can_hold(const Sequence& sequence, int hit_pages, Forecast& forecast) const;
   bool prefix_is_coming(const Sequence& sequence, std::span<const SlotId> prefilling) const;
   SlotId occupy_slot(Sequence& sequence, int hit_pages, StepPlan& plan);
   bool retract_for(SlotId needy, StepId step);

@@ -15,10 +15,6 @@ Sequence::Sequence(Request submitted, int64_t arrival)
   std::sort(request.stop_tokens.begin(), request.stop_tokens.end());
 }
 
-int Sequence::remaining_samples() const {
-  return std::max(request.max_new_tokens, 1) - output_tokens();
-}
-
 int Sequence::next_scored_position() const {
   if (request.logprobs.prompt_start < 0 || output_tokens() > 0) {
     return std::numeric_limits<int>::max();

@@ -1,6 +1,7 @@
 // A request from submission to its end. It holds all that must survive a retraction.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -18,7 +19,7 @@ struct Sequence {
   int output_tokens() const { return known_tokens() - prompt_tokens; }
 
   // A request for no tokens still samples one and drops it, so that every prompt ends the same way.
-  int remaining_samples() const;
+  int remaining_samples() const { return std::max(request.max_new_tokens, 1) - output_tokens(); }
 
   // The first position whose prediction is wanted and not yet known; past the prompt if none is.
   int next_scored_position() const;
