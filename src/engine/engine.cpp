@@ -42,7 +42,7 @@ class EngineThread {
       return;
     }
     loaded_.set_value(parts.info);
-    Loop(mailbox_, *parts.scheduler, *parts.executor).run();
+    Loop(mailbox_, *parts.scheduler, *parts.executor, parts.executor->backend().is_host()).run();
   }
 
   Mailbox& mailbox_;

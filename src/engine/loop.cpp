@@ -4,14 +4,14 @@
 
 namespace sapwood {
 
-Loop::Loop(Mailbox& mailbox, Scheduler& scheduler, Executor& executor)
+Loop::Loop(Mailbox& mailbox, Scheduler& scheduler, Executor& executor, bool on_host)
     : mailbox_(mailbox),
       scheduler_(scheduler),
       executor_(executor),
+      on_host_(on_host),
       throughput_(executor.cache_tokens()) {}
 
 void Loop::run() {
-  const bool on_host = executor_.backend().is_host();
   while (!(closed_ && idle())) {
     if (idle()) {
       mailbox_.wait_for_mail();
@@ -20,7 +20,7 @@ void Loop::run() {
     read_mail();
     // A device computes the next step while this thread turns the last one into text. On a host,
     // launching is computing, so finished tokens go first.
-    if (on_host) {
+    if (on_host_) {
       deliver_progress();
     }
     launch_steps();

@@ -15,7 +15,8 @@ namespace sapwood {
 
 class Loop {
  public:
-  Loop(Mailbox& mailbox, Scheduler& scheduler, Executor& executor);
+  // With `on_host`, the executor computes on this thread.
+  Loop(Mailbox& mailbox, Scheduler& scheduler, Executor& executor, bool on_host);
 
   // Returns once the mailbox is closed and every sink has had its last chunk.
   void run();
@@ -31,6 +32,7 @@ class Loop {
   Mailbox& mailbox_;
   Scheduler& scheduler_;
   Executor& executor_;
+  bool on_host_;
   ThroughputLog throughput_;
   // By request id, until the last chunk has been delivered.
   std::unordered_map<int64_t, std::unique_ptr<Outlet>> outlets_;
