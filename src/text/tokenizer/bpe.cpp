@@ -65,8 +65,11 @@ class Bpe final : public WordModel {
 
   void encode(const Words& words, std::vector<TokenId>& tokens) const override {
     WordCache& cache = thread_cache();
-    for (const Span span : words.spans) {
-      const std::string_view word = span.of(words.text);
+    for (size_t index = 0; index < words.spans.size(); ++index) {
+      if (index + kLookAhead < words.spans.size()) {
+        cache.prefetch(words.spans[index + kLookAhead].of(words.text));
+      }
+      const std::string_view word = words.spans[index].of(words.text);
       if (word.size() <= kMaxUncutBytes || !can_cut_) {
         cache.encode(word, tokens, [&] {
           if (!append_whole(word, tokens)) {

@@ -1,6 +1,7 @@
 #include "text/tokenizer/detokenizer.h"
 
 #include "base/utf8.h"
+#include "text/tokenizer/unicode.h"
 
 namespace sapwood {
 
@@ -47,8 +48,8 @@ std::string Detokenizer::finish() {
 
 std::string Detokenizer::release(bool is_last) {
   using enum Utf8Character::Status;
-  std::string text;
-  std::string_view rest = held_;
+  std::string text = held_.substr(0, tokenization::valid_bytes(held_));
+  std::string_view rest = std::string_view(held_).substr(text.size());
   while (!rest.empty()) {
     const Utf8Character character = decode_utf8(rest);
     if (character.status == kCutShort && !is_last) {

@@ -18,30 +18,58 @@ uint64_t pack(uint32_t high, uint32_t low) {
   return uint64_t{high} << 32 | low;
 }
 
-}  // namespace
+// The upper half of `hash`, as an index below `size`.
+size_t scaled(uint64_t hash, size_t size) {
+  return (hash >> 32) * size >> 32;
+}
 
-Merges::Merges(const StringList& parts, const Vocabulary& vocabulary)
-    : slots_(parts.size() + 1), is_part_(vocabulary.id_limit()) {
+uint64_t filter_bits(uint64_t hash) {
+  return uint64_t{1} << (hash & 63) | uint64_t{1} << (hash >> 6 & 63);
+}
+
+// The left part, right part and result of every merge, in one list.
+std::vector<TokenId> resolve(const StringList& parts, const Vocabulary& vocabulary) {
+  const auto spellings_at = [&](size_t index) {
+    return std::array{parts[index], parts[index + 1], parts.joined(index, 2)};
+  };
+  std::vector<TokenId> tokens;
+  tokens.reserve(parts.size() / 2 * 3);
   for (size_t index = 0; index < parts.size(); index += 2) {
-    const auto token_of = [&](std::string_view spelling) {
-      const TokenId token = vocabulary.find(spelling);
-      if (token == kNoToken || spelling.empty()) {
+    for (const auto spelling : spellings_at(std::min(index + 2 * kLookAhead, parts.size() - 2))) {
+      vocabulary.prefetch(spelling);
+    }
+    for (const std::string_view spelling : spellings_at(index)) {
+      tokens.push_back(vocabulary.find(spelling));
+      if (tokens.back() == kNoToken || spelling.empty()) {
         throw StartupError("the merge of \"{}\" and \"{}\" needs \"{}\", which is not a token",
                            parts[index], parts[index + 1], spelling);
       }
-      return token;
-    };
-    const TokenId left = token_of(parts[index]);
-    const TokenId right = token_of(parts[index + 1]);
-    const Merge merge = {static_cast<uint32_t>(index / 2), token_of(parts.joined(index, 2))};
-    slots_[slot_of(pack(left, right))] = {pack(left, right), merge};  // of repeats, the last counts
-    is_part_[left] = true;
-    is_part_[right] = true;
+    }
+  }
+  return tokens;
+}
+
+}  // namespace
+
+Merges::Merges(const StringList& parts, const Vocabulary& vocabulary)
+    : slots_(parts.size() + 1), filter_(parts.size() / 16 + 1), is_part_(vocabulary.id_limit()) {
+  const std::vector<TokenId> tokens = resolve(parts, vocabulary);
+  const size_t count = tokens.size() / 3;
+  const auto pair_of = [&](size_t rank) { return pack(tokens[3 * rank], tokens[3 * rank + 1]); };
+  for (uint32_t rank = 0; rank < count; ++rank) {
+    const uint64_t later = mix_bits(pair_of(std::min(rank + kLookAhead, count - 1)));
+    __builtin_prefetch(&slots_[scaled(later, slots_.size())]);
+    const uint64_t pair = pair_of(rank);
+    const uint64_t hash = mix_bits(pair);
+    slots_[slot_of(pair, hash)] = {pair, {rank, tokens[3 * rank + 2]}};  // of repeats, the last
+    filter_[scaled(hash, filter_.size())] |= filter_bits(hash);
+    is_part_[tokens[3 * rank]] = true;
+    is_part_[tokens[3 * rank + 1]] = true;
   }
 }
 
-size_t Merges::slot_of(uint64_t pair) const {
-  size_t index = (mix_bits(pair) >> 32) * slots_.size() >> 32;
+size_t Merges::slot_of(uint64_t pair, uint64_t hash) const {
+  size_t index = scaled(hash, slots_.size());
   while (slots_[index].pair != pair && slots_[index].merge.rank != kNoRank) {
     index = index + 1 < slots_.size() ? index + 1 : 0;
   }
@@ -49,7 +77,10 @@ size_t Merges::slot_of(uint64_t pair) const {
 }
 
 Merges::Merge Merges::find(TokenId left, TokenId right) const {
-  return slots_[slot_of(pack(left, right))].merge;
+  const uint64_t pair = pack(left, right);
+  const uint64_t hash = mix_bits(pair);
+  const bool may_exist = (filter_bits(hash) & ~filter_[scaled(hash, filter_.size())]) == 0;
+  return may_exist ? slots_[slot_of(pair, hash)].merge : Merge{};
 }
 
 size_t Merges::apply(std::span<TokenId> symbols) const {

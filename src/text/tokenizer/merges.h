@@ -35,12 +35,14 @@ class Merges {
   };
 
   // The slot that holds `pair`, or else the free one where it belongs.
-  size_t slot_of(uint64_t pair) const;
+  size_t slot_of(uint64_t pair, uint64_t hash) const;
   Merge find(TokenId left, TokenId right) const;
   size_t apply_by_scanning(std::span<TokenId> symbols) const;
   size_t apply_by_heap(std::span<TokenId> symbols) const;
 
-  std::vector<Slot> slots_;
+  std::vector<Slot> slots_;  // half are free
+  // A Bloom filter that fits the processor's cache, as the slots do not: most pairs have no rule.
+  std::vector<uint64_t> filter_;
   std::vector<bool> is_part_;  // by id
 };
 

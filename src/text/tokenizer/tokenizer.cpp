@@ -14,6 +14,7 @@
 #include "text/tokenizer/post_processor.h"
 #include "text/tokenizer/pre_tokenizer.h"
 #include "text/tokenizer/tokenizer_file.h"
+#include "text/tokenizer/unicode.h"
 
 namespace sapwood {
 namespace tokenization {
@@ -48,7 +49,7 @@ class Pipeline final : public Tokenizer {
   }
 
   std::vector<TokenId> encode(std::string_view text, bool add_special_tokens) const override {
-    if (!is_valid_utf8(text)) {
+    if (valid_bytes(text) < text.size()) {
       return encode(repair_utf8(text), add_special_tokens);
     }
     std::vector<TokenId> tokens = add_special_tokens ? frame_.before : std::vector<TokenId>();

@@ -5,7 +5,7 @@
 #include <limits>
 #include <string>
 
-#include "base/utf8.h"
+#include "text/tokenizer/unicode.h"
 
 namespace sapwood::tokenization {
 namespace {
@@ -133,7 +133,7 @@ class Cursor {
 
 void read_vocabulary(Cursor& cursor, TokenizerFile& file) {
   cursor.read_object([&](std::string_view spelling) {
-    if (!is_valid_utf8(spelling)) {
+    if (valid_bytes(spelling) < spelling.size()) {
       cursor.fail("a token is not valid UTF-8");
     }
     file.spellings.push_back(spelling);

@@ -88,6 +88,22 @@ size_t settled_bytes(std::string_view text) {
 
 }  // namespace
 
+size_t valid_bytes(std::string_view bytes) {
+  const auto* const data = reinterpret_cast<const utf8proc_uint8_t*>(bytes.data());
+  const auto size = std::ssize(bytes);
+  utf8proc_ssize_t offset = 0;
+  while (offset < size) {
+    utf8proc_int32_t code = 0;
+    const auto length =
+        data[offset] < 0x80 ? 1 : utf8proc_iterate(data + offset, size - offset, &code);
+    if (length < 0) {
+      break;
+    }
+    offset += length;
+  }
+  return offset;
+}
+
 size_t leading_space_bytes(std::string_view text) {
   std::string_view rest = text;
   while (!rest.empty() && is_space(first_character(rest).code)) {
@@ -107,8 +123,9 @@ size_t trailing_space_bytes(std::string_view text) {
 bool is_mark(char32_t code) {
   const utf8proc_category_t category = utf8proc_category(static_cast<utf8proc_int32_t>(code));
   const bool was_mark_in_unicode_9 = code == 0x1cf2 || code == 0x1cf3;
-  return was_mark_in_unicode_9 || (category >= UTF8PROC_CATEGORY_MN &&
-                                   category <= UTF8PROC_CATEGORY_ME && !escapes_normalization(code));
+  return was_mark_in_unicode_9 ||
+         (category >= UTF8PROC_CATEGORY_MN && category <= UTF8PROC_CATEGORY_ME &&
+          !escapes_normalization(code));
 }
 
 std::string lowercase(std::string_view text) {

@@ -1,4 +1,4 @@
-// Characters, white space, case and normal forms. All text here is valid UTF-8.
+// Characters, white space, case and normal forms. Every `text` here is valid UTF-8.
 #pragma once
 
 #include <bit>
@@ -34,6 +34,9 @@ inline Character last_character(std::string_view text) {
   }
   return first_character(text.substr(start));
 }
+
+// The length of the longest start of `bytes` that is valid UTF-8; quick where it is ASCII.
+size_t valid_bytes(std::string_view bytes);
 
 size_t leading_space_bytes(std::string_view text);
 size_t trailing_space_bytes(std::string_view text);

@@ -19,7 +19,9 @@ Vocabulary::Vocabulary(const StringList& spellings, const std::vector<TokenId>& 
   for (const int place : places) {
     spellings_.push_back(place < 0 ? std::string_view() : spellings[place]);
   }
-  for (const TokenId token : ids) {
+  for (size_t place = 0; place < ids.size(); ++place) {
+    prefetch(spellings[std::min(place + kLookAhead, ids.size() - 1)]);
+    const TokenId token = ids[place];
     const uint64_t hash = hash_bytes(spellings_[token]);
     Slot& slot = slots_[slot_of(spellings_[token], hash)];
     if (slot.token != kNoToken) {

@@ -14,6 +14,9 @@ namespace sapwood::tokenization {
 inline constexpr TokenId kNoToken = -1;
 inline constexpr TokenId kMaxTokenId = (1 << 24) - 1;  // tables are indexed by id
 
+// How many items ahead of its work a loop over a hash table prefetches.
+inline constexpr size_t kLookAhead = 8;
+
 // Made for strings of a few bytes. Every bit of the result is usable.
 inline uint64_t hash_bytes(std::string_view bytes) {
   const auto fold = [](uint64_t bits) {
@@ -64,6 +67,10 @@ class Vocabulary {
 
   TokenId find(std::string_view spelling) const {
     return slots_[slot_of(spelling, hash_bytes(spelling))].token;
+  }
+  // Announces a `find`, so that the cache misses of several overlap.
+  void prefetch(std::string_view spelling) const {
+    __builtin_prefetch(&slots_[hash_bytes(spelling) & (slots_.size() - 1)]);
   }
   // Empty for an id that is not in use.
   std::string_view spelling(TokenId token) const {

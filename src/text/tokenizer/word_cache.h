@@ -42,6 +42,10 @@ class WordCache {
     remember(slot, tag, word, std::span(tokens).subspan(start));
   }
 
+  void prefetch(std::string_view word) const {
+    __builtin_prefetch(&slots_[hash_bytes(word) % kSlots]);
+  }
+
   void clear() {
     std::fill(slots_.begin(), slots_.end(), Slot{});
     records_.clear();

@@ -1,0 +1,1 @@
+sapwood_test(tokenizer sapwood_tokenizer)
