@@ -4,6 +4,7 @@ project(sapwood VERSION 0.1.0 LANGUAGES CXX)
 option(SAPWOOD_TESTS "Build the tests and benchmarks" ON)
 
 include(cmake/toolchain.cmake)
+include(cmake/cuda.cmake)
 include(cmake/targets.cmake)
 
 # In dependency order; docs/architecture.md says what each folder holds.

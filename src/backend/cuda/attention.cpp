@@ -1,0 +1,109 @@
+// Binds rotation and attention to their kernels.
+#include "backend/cuda/kernels/attention.h"
+
+#include <bit>
+
+#include "backend/cuda/context.h"
+#include "base/error.h"
+
+namespace sapwood::cuda {
+namespace {
+
+class Rotary : public RotaryOp {
+ public:
+  Rotary(Context& context, const RotarySpec& spec)
+      : context_(context),
+        frequencies_(context.load_floats(spec.frequencies)),
+        magnitude_(spec.magnitude) {}
+
+  std::string kernels() const override { return "rotary angles"; }
+
+  void run(const Batch& batch, Tensor angles) const override {
+    rotary_angles(context_.queue(), batch, frequencies_, magnitude_, angles);
+  }
+
+ private:
+  Context& context_;
+  const float* frequencies_;
+  float magnitude_;
+};
+
+class Attention : public AttentionOp {
+ public:
+  Attention(Context& context, const AttentionSpec& spec)
+      : context_(context),
+        spec_(spec),
+        uses_hopper_(hopper_attention_takes(context.queue(), spec, context.options.page_tokens)) {
+    const int64_t rows = context.options.max_rows;
+    const int64_t part_heads =
+        int64_t{decode_part_count(context.options.max_rows)} * spec.query_heads;
+    context.decode_outputs.require(part_heads * spec.head_size * sizeof(float));
+    context.decode_log_masses.require(part_heads * sizeof(float));
+    context.decode_arrivals.require(rows * spec.query_heads * sizeof(int32_t));
+  }
+
+  std::string kernels() const override {
+    return sapwood::format("split decode, {} flash prefill", uses_hopper_ ? "wgmma" : "mma");
+  }
+
+  std::vector<Plane> planes() const override {
+    constexpr const char* kFormat = "bfloat16 [head, token, dimension]";
+    return {{"keys", kFormat, page_bytes(), 1}, {"values", kFormat, page_bytes(), 1}};
+  }
+
+  void run(const AttentionArguments& arguments) const override {
+    SAPWOOD_CHECK(arguments.keys.page_bytes == page_bytes() &&
+                  arguments.values.page_bytes == page_bytes());
+    const Queue& queue = context_.queue();
+    const BatchShape& shape = arguments.batch.shape;
+    const AttentionProblem problem{
+        .spec = spec_,
+        .batch = arguments.batch,
+        .group = arguments.group,
+        .page_shift = std::countr_zero(static_cast<unsigned>(context_.options.page_tokens)),
+        .keys = arguments.keys.data,
+        .values = arguments.values.data,
+        .angles = arguments.angles,
+        .qkv = arguments.qkv,
+        .output = arguments.output,
+    };
+    if (shape.rows > shape.single_rows) {
+      cache_long_rows(queue, problem);
+      (uses_hopper_ ? attend_long_rows_hopper : attend_long_rows)(queue, problem);
+    }
+    if (shape.single_rows > 0) {
+      attend_single_rows(
+          queue, problem,
+          {context_.decode_parts.data<DecodePart>(), context_.decode_outputs.data<float>(),
+           context_.decode_log_masses.data<float>(), context_.decode_arrivals.data<int32_t>()});
+    }
+  }
+
+ private:
+  int64_t page_bytes() const {
+    return int64_t{2} * spec_.kv_heads * context_.options.page_tokens * spec_.head_size;
+  }
+
+  Context& context_;
+  AttentionSpec spec_;
+  bool uses_hopper_;
+};
+
+}  // namespace
+
+std::unique_ptr<RotaryOp> bind_rotary(Context& context, const RotarySpec& spec) {
+  return std::make_unique<Rotary>(context, spec);
+}
+
+std::unique_ptr<AttentionOp> bind_attention(Context& context, const AttentionSpec& spec) {
+  if (spec.head_size % 8 != 0 || spec.head_size > kMaxHeadSize || spec.rotary_size % 16 != 0) {
+    throw StartupError(
+        "the CUDA back end needs a head size that is a multiple of 8 up to {}, and a multiple of "
+        "16 "
+        "rotated dimensions, not {} and {}; try --device cpu",
+        kMaxHeadSize, spec.head_size, spec.rotary_size);
+  }
+  return std::make_unique<Attention>(context, spec);
+}
+
+}  // namespace sapwood::cuda

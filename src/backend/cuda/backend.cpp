@@ -1,0 +1,136 @@
+#include "backend/cuda/backend.h"
+
+#include "backend/cuda/context.h"
+#include "backend/cuda/kernels/rows.h"
+
+namespace sapwood::cuda {
+namespace {
+
+// Below this, a kernel that reaches into pinned memory beats a switch to the copy engine and back.
+constexpr int64_t kKernelCopyBytes = 256 << 10;
+
+class EventFence : public Fence {
+ public:
+  explicit EventFence(const Device& device) : device_(device) {
+    device.select();
+    check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "creating an event");
+  }
+  EventFence(const EventFence&) = delete;
+  EventFence& operator=(const EventFence&) = delete;
+  ~EventFence() override { cudaEventDestroy(event_); }
+
+  void place() override {
+    check(cudaEventRecord(event_, device_.queue().stream), "placing a fence");
+  }
+  void wait() override { check(cudaEventSynchronize(event_), "running a step"); }
+
+ private:
+  const Device& device_;
+  cudaEvent_t event_ = nullptr;
+};
+
+class CudaBackend : public Backend {
+ public:
+  explicit CudaBackend(const BackendOptions& options) : context_(options) {}
+
+  std::string description() const override { return context_.device.name(); }
+  bool is_host() const override { return false; }
+  DType activation_dtype() const override { return DType::kBF16; }
+
+  DeviceMemory memory() const override { return context_.device.memory(); }
+  Buffer allocate(int64_t bytes) override { return context_.device.allocate_zeroed(bytes); }
+  Buffer allocate_staging(int64_t bytes) override { return context_.device.allocate_pinned(bytes); }
+
+  void upload(const void* staging, void* device, int64_t bytes) override {
+    copy(staging, device, bytes);
+  }
+  void download(const void* device, void* staging, int64_t bytes) override {
+    copy(device, staging, bytes);
+  }
+
+  void copy(const void* source, void* target, int64_t bytes) override {
+    if (bytes > kKernelCopyBytes) {
+      check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, context_.queue().stream),
+            "copying");
+    } else if (bytes > 0) {
+      copy_words(context_.queue(), source, target, static_cast<int>(bytes / 4));
+    }
+  }
+
+  std::unique_ptr<Fence> make_fence() override {
+    return std::make_unique<EventFence>(context_.device);
+  }
+
+  std::function<void()> capture(std::function<void()> enqueue) override {
+    cudaStream_t stream = context_.queue().stream;
+    check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "starting a capture");
+    enqueue();
+    cudaGraph_t graph = nullptr;
+    check(cudaStreamEndCapture(stream, &graph), "ending a capture");
+    cudaGraphExec_t executable = nullptr;
+    check(cudaGraphInstantiate(&executable, graph), "building a graph");
+    cudaGraphDestroy(graph);
+    return [this, owned = std::shared_ptr<CUgraphExec_st>(executable, cudaGraphExecDestroy)] {
+      check(cudaGraphLaunch(owned.get(), context_.queue().stream), "launching a graph");
+    };
+  }
+
+  const float* load_floats(std::span<const float> values) override {
+    return context_.load_floats(values);
+  }
+  std::shared_ptr<const Matrix> load_matrix(const MatrixSpec& spec) override {
+    return cuda::load_matrix(context_, spec);
+  }
+  std::unique_ptr<EmbeddingOp> bind_embedding(const EmbeddingSpec& spec) override {
+    return cuda::bind_embedding(context_, spec);
+  }
+  std::unique_ptr<NormOp> bind_norm(int width) override { return cuda::bind_norm(context_, width); }
+  std::unique_ptr<LinearOp> bind_linear(const LinearSpec& spec) override {
+    return cuda::bind_linear(context_, spec);
+  }
+  std::unique_ptr<RotaryOp> bind_rotary(const RotarySpec& spec) override {
+    return cuda::bind_rotary(context_, spec);
+  }
+  std::unique_ptr<AttentionOp> bind_attention(const AttentionSpec& spec) override {
+    return cuda::bind_attention(context_, spec);
+  }
+  std::unique_ptr<StepOps> bind_step_ops(const StepOpsSpec& spec) override {
+    return cuda::bind_step_ops(context_, spec);
+  }
+  void finish_loading() override { context_.finish_loading(); }
+
+ private:
+  Context context_;
+};
+
+}  // namespace
+
+Status probe(int device_index) {
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+    const bool no_driver = status == cudaErrorInsufficientDriver;
+    return invalid(
+        "{}", no_driver ? "there is no NVIDIA driver for CUDA 13" : cudaGetErrorString(status));
+  }
+  if (device_index < 0 || device_index >= count) {
+    return invalid("there is no GPU {} among the {} visible", device_index, count);
+  }
+  int generation = 0;
+  cudaDeviceGetAttribute(&generation, cudaDevAttrComputeCapabilityMajor, device_index);
+  if (generation < 8) {
+    return invalid("GPU {} is older than Ampere", device_index);
+  }
+  return Ok{};
+}
+
+std::unique_ptr<Backend> make_backend(const BackendOptions& options) {
+  if (const Status usable = probe(options.device_index); !usable) {
+    throw StartupError("{}", usable.error().message);
+  }
+  if (options.dtype != DType::kBF16) {
+    throw StartupError("the CUDA back end runs bfloat16, not {}", dtype_name(options.dtype));
+  }
+  return std::make_unique<CudaBackend>(options);
+}
+
+}  // namespace sapwood::cuda

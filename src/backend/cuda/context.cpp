@@ -1,0 +1,31 @@
+#include "backend/cuda/context.h"
+
+#include "backend/cuda/kernels/step.h"
+
+namespace sapwood::cuda {
+
+Context::Context(const BackendOptions& given)
+    : options(given), device(given.device_index), blas(device), loader(device) {
+  decode_parts.require(decode_part_count(options.max_rows) * sizeof(DecodePart));
+}
+
+const float* Context::load_floats(std::span<const float> values) {
+  const Buffer& buffer = constants.emplace_back(device.allocate_piece(values.size_bytes()));
+  // From pageable memory, the values have been taken by the time this returns.
+  check(cudaMemcpyAsync(buffer.get(), values.data(), values.size_bytes(), cudaMemcpyHostToDevice,
+                        queue().stream),
+        "uploading weights");
+  return reinterpret_cast<const float*>(buffer.get());
+}
+
+void Context::finish_loading() {
+  for (Scratch* scratch : {&normalized_rows, &gate_pairs, &decode_parts, &decode_outputs,
+                           &decode_log_masses, &decode_arrivals}) {
+    scratch->allocate(device);
+  }
+  loader.finish();
+  blas.finish_opening();
+  check(cudaStreamSynchronize(queue().stream), "loading weights");
+}
+
+}  // namespace sapwood::cuda

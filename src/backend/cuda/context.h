@@ -1,0 +1,43 @@
+// What the CUDA ops share, and the functions that bind them.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "backend/cuda/blas.h"
+#include "backend/cuda/device.h"
+#include "backend/cuda/weight_loader.h"
+#include "ops/backend.h"
+
+namespace sapwood::cuda {
+
+struct Context {
+  explicit Context(const BackendOptions& given);
+
+  const Queue& queue() const { return device.queue(); }
+  const float* load_floats(std::span<const float> values);
+  void finish_loading();
+
+  BackendOptions options;
+  Device device;
+  Blas blas;
+  WeightLoader loader;
+  std::vector<Buffer> constants;
+
+  Scratch normalized_rows;
+  Scratch gate_pairs;
+  Scratch decode_parts;  // planned by StepOps::begin, for every attention op
+  Scratch decode_outputs;
+  Scratch decode_log_masses;
+  Scratch decode_arrivals;
+};
+
+std::shared_ptr<const Matrix> load_matrix(Context& context, const MatrixSpec& spec);
+std::unique_ptr<EmbeddingOp> bind_embedding(Context& context, const EmbeddingSpec& spec);
+std::unique_ptr<NormOp> bind_norm(Context& context, int width);
+std::unique_ptr<LinearOp> bind_linear(Context& context, const LinearSpec& spec);
+std::unique_ptr<RotaryOp> bind_rotary(Context& context, const RotarySpec& spec);
+std::unique_ptr<AttentionOp> bind_attention(Context& context, const AttentionSpec& spec);
+std::unique_ptr<StepOps> bind_step_ops(Context& context, const StepOpsSpec& spec);
+
+}  // namespace sapwood::cuda

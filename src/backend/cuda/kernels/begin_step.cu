@@ -1,0 +1,109 @@
+// Turns the uploaded plan into what the layers read. It is little work and bound by latency, so one
+// block does all of it.
+#include "backend/cuda/kernels/launch.cuh"
+#include "backend/cuda/kernels/primitives.cuh"
+#include "backend/cuda/kernels/step.h"
+#include "backend/cuda/kernels/tune.h"
+
+namespace sapwood::cuda {
+namespace {
+
+constexpr int kThreads = 1024;
+
+__device__ void place_rows(const Batch& batch) {
+  for (int index = threadIdx.x; index < batch.shape.rows; index += kThreads) {
+    const BatchRow row = batch.rows[index];
+    const bool continues = row.start == BatchRow::kContinues;
+    const int start = continues ? batch.state.lengths[row.slot] : row.start;
+    batch.tokens[row.first_token] =
+        continues ? batch.state.last_tokens[row.slot] : batch.fed_tokens[row.first_token];
+    batch.positions[row.first_token] = start;
+    batch.token_slots[row.first_token] = row.slot;
+    batch.row_lengths[index] = start + row.token_count;
+    batch.state.lengths[row.slot] = start + row.token_count;
+  }
+  for (int index = batch.shape.single_rows; index < batch.shape.rows; ++index) {
+    const BatchRow row = batch.rows[index];
+    for (int offset = 1 + threadIdx.x; offset < row.token_count; offset += kThreads) {
+      batch.tokens[row.first_token + offset] = batch.fed_tokens[row.first_token + offset];
+      batch.positions[row.first_token + offset] = row.start + offset;
+      batch.token_slots[row.first_token + offset] = row.slot;
+    }
+  }
+}
+
+// Parts may land in any order, since a row's result does not depend on where its parts are listed.
+__device__ void plan_decoding(const Batch& batch, DecodePart* parts, int min_part_tokens) {
+  __shared__ int listed;
+  if (threadIdx.x == 0) {
+    listed = 0;
+  }
+  const int rows = batch.shape.single_rows;
+  int total_tokens = 0;
+  for (int row = threadIdx.x; row < rows; row += kThreads) {
+    total_tokens += batch.row_lengths[row];
+  }
+  total_tokens = block_reduce(total_tokens, Sum{});
+  const int capacity = decode_part_count(rows);
+  const int part_tokens = max(min_part_tokens, ceil_div(total_tokens, capacity - rows));
+  for (int row = threadIdx.x; row < rows; row += kThreads) {
+    const int length = batch.row_lengths[row];
+    const auto count = static_cast<int16_t>(ceil_div(length, part_tokens));
+    const int first = atomicAdd(&listed, count);
+    for (int16_t index = 0; index < count; ++index) {
+      parts[first + index] = {row, batch.rows[row].slot, length, index, count};
+    }
+  }
+  __syncthreads();
+  for (int index = listed + threadIdx.x; index < capacity; index += kThreads) {
+    parts[index] = {};
+  }
+}
+
+// Never releases early, and fences at its end, because attention reads the plan before it waits.
+__global__ void __launch_bounds__(kThreads)
+    begin_step_kernel(const __grid_constant__ Batch batch, DecodePart* parts, int min_part_tokens) {
+  await_inputs();
+  const int binding_count = *batch.binding_count;
+  place_rows(batch);
+  for (int index = threadIdx.x; index < binding_count; index += kThreads) {
+    const PageBinding binding = batch.bindings[index];
+    batch.state.page_table(binding.group, binding.slot.value)[binding.index] = binding.page.value;
+  }
+  for (int index = threadIdx.x; index < batch.shape.sampled_rows; index += kThreads) {
+    const BatchRow row = batch.rows[batch.sampled[index].row];
+    batch.sampled_tokens[index] = row.first_token + row.token_count - 1;
+  }
+  if (batch.shape.single_rows > 0) {
+    plan_decoding(batch, parts, min_part_tokens);
+  }
+  __threadfence();
+}
+
+__global__ void rotary_angles_kernel(const int32_t* positions, const float* frequencies,
+                                     float magnitude, Tensor angles) {
+  take_turn();
+  const int pairs = angles.columns / 2;
+  float* row = static_cast<float*>(angles.data) + blockIdx.x * angles.stride;
+  for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
+    float sine;
+    float cosine;
+    sincosf(positions[blockIdx.x] * frequencies[pair], &sine, &cosine);
+    row[pair] = cosine * magnitude;
+    row[pairs + pair] = sine * magnitude;
+  }
+}
+
+}  // namespace
+
+void begin_step(const Queue& queue, const Batch& batch, DecodePart* parts) {
+  launch(queue, begin_step_kernel, {dim3(1), kThreads}, batch, parts, tune("PART_TOKENS", 384));
+}
+
+void rotary_angles(const Queue& queue, const Batch& batch, const float* frequencies,
+                   float magnitude, Tensor angles) {
+  launch(queue, rotary_angles_kernel, {dim3(batch.shape.tokens), 2 * kWarpSize}, batch.positions,
+         frequencies, magnitude, angles);
+}
+
+}  // namespace sapwood::cuda

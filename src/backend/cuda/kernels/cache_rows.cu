@@ -1,0 +1,64 @@
+// Writes the keys and values of rows that feed several tokens to the cache: one block for each
+// token, bound by memory bandwidth.
+#include "backend/cuda/kernels/heads.cuh"
+#include "backend/cuda/kernels/launch.cuh"
+
+namespace sapwood::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+
+// The copy engine reads whole pages, and a weight of zero does not cancel a NaN. So a row's last
+// token clears the values from there to the end of its page.
+__device__ void clear_page_end(const AttentionProblem& problem, int slot, int position) {
+  const int unused = ~position & ((1 << problem.page_shift) - 1);
+  for (int kv_head = warp_index(); kv_head < problem.spec.kv_heads;
+       kv_head += kThreads / kWarpSize) {
+    Bf16* first =
+        cached_head(problem, problem.values, cache_row(problem, slot, kv_head, position) + 1);
+    for (int offset = 8 * lane_index(); offset < unused * problem.spec.head_size;
+         offset += 8 * kWarpSize) {
+      vector_at<uint4>(first + offset) = {};
+    }
+  }
+}
+
+template <int kHeadSize>
+__global__ void __launch_bounds__(kThreads)
+    cache_rows_kernel(const __grid_constant__ AttentionProblem problem) {
+  constexpr int kLanes = kHeadSize / 8;
+  take_turn();
+  const AttentionSpec& spec = problem.spec;
+  const int token = problem.batch.shape.single_rows + blockIdx.x;
+  const int slot = problem.batch.token_slots[token];
+  const int position = problem.batch.positions[token];
+  const int dimension = threadIdx.x % kLanes * 8;
+  for (int first = 0; first < 2 * spec.kv_heads; first += kThreads / kLanes) {
+    const int index = first + threadIdx.x / kLanes;
+    const bool present = index < 2 * spec.kv_heads;
+    const int row = cache_row(problem, slot, index % spec.kv_heads, position);
+    const uint4 vector =
+        prepare_head<kHeadSize>(problem, token, present ? spec.query_heads + index : -1, dimension);
+    if (present && dimension < spec.head_size) {
+      void* plane = index < spec.kv_heads ? problem.keys : problem.values;
+      vector_at<uint4>(cached_head(problem, plane, row) + dimension) = vector;
+    }
+  }
+  if (position + 1 == problem.batch.state.lengths[slot]) {
+    clear_page_end(problem, slot, position);
+  }
+}
+
+}  // namespace
+
+void cache_long_rows(const Queue& queue, const AttentionProblem& problem) {
+  const BatchShape& shape = problem.batch.shape;
+  const Grid grid{.blocks = dim3(shape.tokens - shape.single_rows),
+                  .threads = kThreads,
+                  .shares_multiprocessor = false};
+  with_padded_head_size(problem.spec.head_size, [&](auto head_size) {
+    launch(queue, cache_rows_kernel<head_size>, grid, problem);
+  });
+}
+
+}  // namespace sapwood::cuda

@@ -1,0 +1,129 @@
+// Flash attention for rows that feed several tokens, for any GPU, head size and page size. Bound by
+// the warp-wide matrix instruction.
+//
+// Work: a block takes a QueryTile of 64 queries, 16 for each warp, through all the keys they see.
+// Memory: one tile each of keys and values in shared memory; one loads while the other is in use.
+#include "backend/cuda/kernels/launch.cuh"
+#include "backend/cuda/kernels/query_tile.cuh"
+
+namespace sapwood::cuda {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kTileQueries = 64;
+
+template <int kHeadSize>
+struct Shared {
+  static constexpr int kTileKeys = kHeadSize <= 128 ? 64 : 32;
+  using Head = Bf16[kHeadSize + 8];  // the padding spreads 8 rows over all banks
+
+  Head queries[kTileQueries];
+  Head keys[kTileKeys];
+  Head values[kTileKeys];
+};
+
+// Four 8 x 8 matrices; lanes 8i to 8i + 7 give the rows of matrix i.
+template <bool kTransposed>
+__device__ uint4 load_matrices(const Bf16* row) {
+  uint4 matrices;
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(matrices.x), "=r"(matrices.y), "=r"(matrices.z), "=r"(matrices.w)
+                 : "r"(shared_address(row))
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(matrices.x), "=r"(matrices.y), "=r"(matrices.z), "=r"(matrices.w)
+                 : "r"(shared_address(row))
+                 : "memory");
+  }
+  return matrices;
+}
+
+template <int kHeadSize>
+__global__ void __launch_bounds__(kThreads)
+    flash_attention_kernel(const __grid_constant__ AttentionProblem problem) {
+  constexpr int kTileKeys = Shared<kHeadSize>::kTileKeys;
+  constexpr int kLanes = kHeadSize / 8;
+  extern __shared__ uint4 memory[];
+  auto& shared = *reinterpret_cast<Shared<kHeadSize>*>(memory);
+  const QueryTile tile(problem, kTileQueries);
+  take_turn();
+  if (tile.count <= 0) {
+    return;
+  }
+  const int first_key = first_visible(problem.spec, tile.first_position());
+  const int end_key = tile.last_position() + 1;
+  const auto load_tile = [&](void* plane, int first, auto& target) {
+    const int dimension = threadIdx.x % kLanes * 8;
+#pragma unroll
+    for (int turn = 0; turn < kTileKeys * kLanes / kThreads; ++turn) {
+      const int index = (turn * kThreads + threadIdx.x) / kLanes;
+      const bool present = first + index < end_key && dimension < problem.spec.head_size;
+      const int row =
+          cache_row(problem, tile.row.slot, tile.kv_head, min(first + index, end_key - 1));
+      copy_async(&target[index][dimension],
+                 cached_head(problem, plane, row) + (present ? dimension : 0), present);
+    }
+    commit_copies();
+  };
+
+  load_tile(problem.keys, first_key, shared.keys);
+  const int first_query = 16 * warp_index();
+  load_queries<kHeadSize>(problem, tile, first_query, [&](int index, int dimension, uint4 vector) {
+    vector_at<uint4>(&shared.queries[index][dimension]) = vector;
+  });
+  OnlineSoftmax softmax(problem.spec, tile, first_query);
+  float outputs[kHeadSize / 8][4] = {};
+  const int lane_row = lane_index() % 16;
+  const int lane_column = lane_index() / 16 * 8;
+  for (int first = first_key; first < end_key; first += kTileKeys) {
+    await_copies<0>();
+    __syncthreads();
+    load_tile(problem.values, first, shared.values);
+    float scores[kTileKeys / 8][4] = {};
+#pragma unroll
+    for (int dimension = 0; dimension < kHeadSize; dimension += 16) {
+      const uint4 queries =
+          load_matrices<false>(&shared.queries[first_query + lane_row][dimension + lane_column]);
+#pragma unroll
+      for (int step = 0; step < kTileKeys / 16; ++step) {
+        const uint4 keys =
+            load_matrices<false>(&shared.keys[16 * step + lane_row][dimension + lane_column]);
+        multiply_add(scores[2 * step], queries, {keys.x, keys.z});
+        multiply_add(scores[2 * step + 1], queries, {keys.y, keys.w});
+      }
+    }
+    await_copies<0>();
+    __syncthreads();
+    if (first + kTileKeys < end_key) {
+      load_tile(problem.keys, first + kTileKeys, shared.keys);
+    }
+    softmax.weigh(scores, first);
+    softmax.rescale(outputs);
+#pragma unroll
+    for (int step = 0; step < kTileKeys / 16; ++step) {
+      const uint4 weights = OnlineSoftmax::operand(scores, step);
+#pragma unroll
+      for (int index = 0; index < kHeadSize / 8; index += 2) {
+        const uint4 values =
+            load_matrices<true>(&shared.values[16 * step + lane_row][8 * index + lane_column]);
+        multiply_add(outputs[index], weights, {values.x, values.y});
+        multiply_add(outputs[index + 1], weights, {values.z, values.w});
+      }
+    }
+  }
+  softmax.store(problem, outputs);
+}
+
+}  // namespace
+
+void attend_long_rows(const Queue& queue, const AttentionProblem& problem) {
+  with_padded_head_size(problem.spec.head_size, [&](auto head_size) {
+    const Grid grid{query_tile_blocks(problem, kTileQueries), kThreads, sizeof(Shared<head_size>),
+                    false};
+    launch(queue, flash_attention_kernel<head_size>, grid, problem);
+  });
+}
+
+}  // namespace sapwood::cuda

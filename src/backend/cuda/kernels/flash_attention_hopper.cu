@@ -1,0 +1,235 @@
+// Flash attention on Hopper, for rows that feed several tokens. Bound by the tensor cores, so the
+// aim is to hide the softmax behind them.
+//
+// Work: a block takes a QueryTile of 128 queries, 64 for each of two warpgroups, through tiles of
+// 128 keys. A warpgroup issues one tile's scores together with the previous tile's outputs, and
+// works on the softmax while those and the other warpgroup's products run.
+//
+// Memory: one more warp feeds rings of keys and values through the copy engine, a lane for each
+// page and panel.
+#include "backend/cuda/kernels/hopper.cuh"
+#include "backend/cuda/kernels/launch.cuh"
+#include "backend/cuda/kernels/query_tile.cuh"
+#include "backend/cuda/kernels/tune.h"
+
+namespace sapwood::cuda {
+namespace {
+
+constexpr int kThreads = 3 * kWarpgroupSize;
+constexpr int kTileQueries = 128;
+constexpr int kTileKeys = 128;
+constexpr int kMinPageTokens = 8;  // a box must be whole groups of the swizzle
+
+template <int kHeadSize>
+struct Shared {
+  static constexpr int kPanels = kHeadSize / kPanelColumns;
+  using Tile = Panel<kTileKeys>[kPanels];
+
+  Panel<kTileQueries> queries[kPanels];
+  Ring<Tile, 2> keys;
+  Ring<Tile, 2> values;
+};
+
+constexpr int box_tokens(int page_shift) {
+  return std::min(int{kTileKeys}, 1 << page_shift);
+}
+
+#ifdef SAPWOOD_HOPPER
+
+// The positions that a block reads, and the tiles that hold them.
+struct KeyRange {
+  int first;
+  int last;
+
+  __device__ int tiles() const { return last / kTileKeys - first / kTileKeys + 1; }
+  __device__ int tile_start(int tile) const { return (first / kTileKeys + tile) * kTileKeys; }
+};
+
+// Pages outside the range may be stale, so the nearest one inside stands in for them, to be masked.
+template <int kHeadSize>
+__device__ void produce(const AttentionProblem& problem, const QueryTile& tile, KeyRange range,
+                        const CUtensorMap& key_map, const CUtensorMap& value_map,
+                        Shared<kHeadSize>& shared) {
+  const int box = box_tokens(problem.page_shift);
+  const int panel = lane_index() % shared.kPanels;
+  const int offset = lane_index() / shared.kPanels * box;
+  const auto row_of = [&](int use) {
+    const int position = min(max(range.tile_start(use) + offset, range.first), range.last);
+    return cache_row(problem, tile.row.slot, tile.kv_head, position & -box);
+  };
+  const auto copy = [&](auto& ring, const CUtensorMap& map, int use, int row) {
+    auto& target = ring.await_empty(use);
+    if (lane_index() == 0) {
+      ring.fill_of(use).arrive_expecting(sizeof(target));
+    }
+    __syncwarp();
+    if (offset < kTileKeys) {
+      copy_box(target[panel].vectors[offset], map, row, panel * kPanelColumns, ring.fill_of(use));
+    }
+  };
+  int row = row_of(0);
+  copy(shared.keys, key_map, 0, row);
+  for (int use = 0; use < range.tiles(); ++use) {
+    const int next_row = row_of(use + 1);
+    if (use + 1 < range.tiles()) {
+      copy(shared.keys, key_map, use + 1, next_row);
+    }
+    copy(shared.values, value_map, use, row);
+    row = next_row;
+  }
+}
+
+// The two consumers take turns at issuing products, so that their softmaxes never coincide.
+__device__ void await_tensor_cores(int consumer) {
+  asm volatile("bar.sync %0, 256;" ::"r"(3 + consumer) : "memory");
+}
+
+__device__ void pass_tensor_cores(int consumer) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(4 - consumer) : "memory");
+}
+
+template <int kHeadSize>
+__device__ void consume(const AttentionProblem& problem, const QueryTile& tile, KeyRange range,
+                        int consumer, Shared<kHeadSize>& shared) {
+  const int first_query = 16 * (warp_index() - 4);
+  load_queries<kHeadSize>(problem, tile, first_query, [&](int index, int dimension, uint4 vector) {
+    shared.queries[dimension / kPanelColumns].at(index, dimension % kPanelColumns) = vector;
+  });
+  asm volatile("fence.proxy.async.shared::cta; bar.sync %0, 128;" ::"r"(1 + consumer) : "memory");
+
+  OnlineSoftmax softmax(problem.spec, tile, first_query);
+  float scores[kTileKeys / 8][4] = {};
+  float outputs[kHeadSize / 8][4] = {};
+  uint4 weights[kTileKeys / 16];
+  const uint64_t queries = describe_operand(shared.queries[0].vectors[64 * consumer]);
+  const auto issue_scores = [&](int use) {
+    const uint64_t keys = describe_operand(shared.keys.await_full(use));
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < kHeadSize / 16; ++step) {
+      static_assert(kTileQueries == kTileKeys);
+      const int offset = step / 4 * sizeof(Panel<kTileKeys>) / 16 + step % 4 * kNextColumns;
+      multiply_panels(scores, queries + offset, keys + offset, step > 0);
+    }
+    commit_products();
+  };
+  const auto issue_outputs = [&](int use) {
+    const uint64_t values =
+        describe_operand(shared.values.await_full(use), sizeof(Panel<kTileKeys>));
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < kTileKeys / 16; ++step) {
+      multiply_registers(outputs, weights[step], values + step * kNextRows);
+    }
+    commit_products();
+  };
+  const auto release = [](auto& ring, int use) {
+    if (lane_index() == 0) {
+      ring.drain_of(use).arrive();
+    }
+  };
+  const auto weigh_scores = [&](int use) {
+    pin(scores);
+    release(shared.keys, use);
+    softmax.weigh(scores, range.tile_start(use));
+  };
+  const auto pack_weights = [&] {
+#pragma unroll
+    for (int step = 0; step < kTileKeys / 16; ++step) {
+      weights[step] = OnlineSoftmax::operand(scores, step);
+    }
+  };
+
+  issue_scores(0);
+  await_products<0>();
+  weigh_scores(0);
+  pack_weights();
+  const int tiles = range.tiles();
+  if (consumer == 1 && tiles > 1) {
+    pass_tensor_cores(consumer);
+  }
+  for (int use = 1; use < tiles; ++use) {
+    await_tensor_cores(consumer);
+    issue_scores(use);
+    issue_outputs(use - 1);
+    if (consumer == 0 || use + 1 < tiles) {
+      pass_tensor_cores(consumer);
+    }
+    await_products<1>();
+    weigh_scores(use);
+    pin(scores);
+    await_products<0>();
+    pin(outputs);
+    release(shared.values, use - 1);
+    softmax.rescale(outputs);
+    pack_weights();
+    pin(outputs);
+  }
+  issue_outputs(tiles - 1);
+  await_products<0>();
+  pin(outputs);
+  softmax.store(problem, outputs);
+}
+
+#endif
+
+template <int kHeadSize>
+__global__ void __launch_bounds__(kThreads, 1)
+    hopper_attention_kernel(const __grid_constant__ AttentionProblem problem,
+                            const __grid_constant__ CUtensorMap key_map,
+                            const __grid_constant__ CUtensorMap value_map) {
+#ifdef SAPWOOD_HOPPER
+  extern __shared__ __align__(kPanelAlignment) uint4 memory[];
+  auto& shared = *reinterpret_cast<Shared<kHeadSize>*>(memory);
+  const QueryTile tile(problem, kTileQueries);
+  if (threadIdx.x == 0) {
+    constexpr int kConsumerWarps = 8;
+    shared.keys.reset(kConsumerWarps);
+    shared.values.reset(kConsumerWarps);
+  }
+  __syncthreads();
+  take_turn();
+  if (tile.count <= 0) {
+    return;
+  }
+  const KeyRange range{first_visible(problem.spec, tile.first_position()), tile.last_position()};
+  if (const int warpgroup = warpgroup_index(); warpgroup == 0) {
+    become_producer();
+    if (warp_index() == 0) {
+      produce(problem, tile, range, key_map, value_map, shared);
+    }
+  } else {
+    become_consumer();
+    consume(problem, tile, range, warpgroup - 1, shared);
+  }
+#endif
+}
+
+template <int kHeadSize>
+void launch_attention(const Queue& queue, const AttentionProblem& problem) {
+  // Only rows of the pool are ever asked for, so the map need not know how many there are.
+  const auto map_of = [&](const void* plane) {
+    return make_tensor_map(plane, INT32_MAX, kHeadSize, kHeadSize, box_tokens(problem.page_shift));
+  };
+  const Grid grid{query_tile_blocks(problem, kTileQueries), kThreads, sizeof(Shared<kHeadSize>),
+                  false};
+  launch(queue, hopper_attention_kernel<kHeadSize>, grid, problem, map_of(problem.keys),
+         map_of(problem.values));
+}
+
+}  // namespace
+
+bool hopper_attention_takes(const Queue& queue, const AttentionSpec& spec, int page_tokens) {
+  return tune("HOPPER_ATTENTION", 1) && queue.generation == 9 && page_tokens >= kMinPageTokens &&
+         (spec.head_size == 64 || spec.head_size == 128);
+}
+
+void attend_long_rows_hopper(const Queue& queue, const AttentionProblem& problem) {
+  if (problem.spec.head_size == 64) {
+    launch_attention<64>(queue, problem);
+  } else {
+    launch_attention<128>(queue, problem);
+  }
+}
+
+}  // namespace sapwood::cuda

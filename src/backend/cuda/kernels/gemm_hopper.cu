@@ -1,0 +1,272 @@
+// Bound by the tensor cores and, at this rate, by the power limit, which makes every byte not moved
+// count.
+//
+// Work: persistent clusters of two blocks take tiles of 256 input rows by 256 weight rows. Each
+// block has 128 of the input rows, 64 for each of two warpgroups.
+//
+// Memory: one thread feeds a ring through the copy engine. It fetches half of the weights for both
+// blocks, and runs ahead into the next tile during an epilogue.
+#include <algorithm>
+
+#include "backend/cuda/kernels/gate.cuh"
+#include "backend/cuda/kernels/gemm_hopper.h"
+#include "backend/cuda/kernels/hopper.cuh"
+#include "backend/cuda/kernels/launch.cuh"
+#include "backend/cuda/kernels/tune.h"
+
+namespace sapwood::cuda {
+namespace {
+
+constexpr int kThreads = 3 * kWarpgroupSize;
+constexpr int kBlockRows = 128;
+constexpr int kTileSize = 256;
+constexpr int kStagedColumns = 128;
+
+struct Stage {
+  Panel<kBlockRows> input;
+  Panel<kTileSize> weights;
+};
+
+// A warp's 16 rows of bfloat16 output, on their way to stores of whole lines.
+struct Staging {
+  uint4 vectors[16][kStagedColumns / 8];
+
+  __device__ Bf16* at(int row, int column) {
+    return reinterpret_cast<Bf16*>(&vectors[row][column / 8 ^ row % 8]) + column % 8;
+  }
+};
+
+struct Shared {
+  Ring<Stage, 4> ring;
+  Staging staging[8];
+};
+
+// Tiles are taken in bands of rows, so that those in progress share operands in L2.
+struct Tiling {
+  static constexpr int kBandTiles = 8;
+
+  int row_tiles;
+  int column_tiles;
+  int band_tiles;
+
+  explicit Tiling(const Product& product)
+      : row_tiles(ceil_div(product.input.rows, kTileSize)),
+        column_tiles(ceil_div(product.weights.rows, kTileSize)),
+        band_tiles(tune("GEMM_BAND", kBandTiles)) {}
+
+  constexpr int count() const { return row_tiles * column_tiles; }
+
+  // The first input row and the first weight row.
+  __device__ int2 corner(int tile) const {
+    const int band_start = tile / (band_tiles * column_tiles) * band_tiles;
+    const int height = min(band_tiles, row_tiles - band_start);
+    const int within = tile - band_start * column_tiles;
+    return {(band_start + within % height) * kTileSize, within / height * kTileSize};
+  }
+};
+
+#ifdef SAPWOOD_HOPPER
+
+using Sums = float[kTileSize / 8][4];
+
+__device__ void flush(Staging& staging, const Tensor& output, int first_row, int first_column) {
+  __syncwarp();
+  const int column = lane_index() % 16 * 8;
+#pragma unroll
+  for (int pair = 0; pair < 16; pair += 2) {
+    const int row = pair + lane_index() / 16;
+    if (first_row + row < output.rows && first_column + column < output.columns) {
+      Bf16* target = static_cast<Bf16*>(output.data) + (first_row + row) * output.stride;
+      vector_at<uint4>(target + first_column + column) = vector_at<uint4>(staging.at(row, column));
+    }
+  }
+  __syncwarp();
+}
+
+template <Gate kGate>
+__device__ void store_gated(const Sums& sums, const Tensor& output, int2 corner, Staging& staging) {
+#pragma unroll
+  for (int index = 0; index < kTileSize / 8; ++index) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float value = apply_gate(kGate, sums[index][2 * half], sums[index][2 * half + 1]);
+      *staging.at(lane_index() / 4 + 8 * half, 4 * index + lane_index() % 4) =
+          __float2bfloat16(value);
+    }
+  }
+  flush(staging, output, corner.x, corner.y / 2);
+}
+
+template <class Vector>
+__device__ Vector bias_at(const Product& product, int column) {
+  const bool present = product.bias != nullptr && column < product.output.columns;
+  return present ? __ldg(&vector_at<Vector>(product.bias + column)) : Vector{};
+}
+
+__device__ void store_narrow(const Sums& sums, const Product& product, int2 corner,
+                             Staging& staging) {
+#pragma unroll
+  for (int index = 0; index < kTileSize / 8; ++index) {
+    const int column = 8 * index % kStagedColumns;
+    const auto bias = bias_at<float2>(product, corner.y + 8 * index + lane_index() % 4 * 2);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      vector_at<uint32_t>(staging.at(lane_index() / 4 + 8 * half, column + lane_index() % 4 * 2)) =
+          pack_pair(sums[index][2 * half] + bias.x, sums[index][2 * half + 1] + bias.y);
+    }
+    if (column + 8 == kStagedColumns) {
+      flush(staging, product.output, corner.x, corner.y + 8 * index - column);
+    }
+  }
+}
+
+// Neighbours trade halves, so that each lane has four adjacent columns of one row.
+__device__ void store_wide(const Sums& sums, const Product& product, int2 corner) {
+  const Tensor& output = product.output;
+  const bool odd = lane_index() % 2 == 1;
+  const int row = corner.x + lane_index() / 4 + (odd ? 8 : 0);
+  const int first_column = corner.y + (lane_index() & 2) * 2;
+  float* target = static_cast<float*>(output.data) + row * output.stride + first_column;
+#pragma unroll
+  for (int index = 0; index < kTileSize / 8; ++index) {
+    const float(&own)[4] = sums[index];
+    const float first = __shfl_xor_sync(kAllLanes, odd ? own[0] : own[2], 1);
+    const float second = __shfl_xor_sync(kAllLanes, odd ? own[1] : own[3], 1);
+    const float4 values =
+        bias_at<float4>(product, first_column + 8 * index) +
+        (odd ? float4{first, second, own[2], own[3]} : float4{own[0], own[1], first, second});
+    if (row >= output.rows || first_column + 8 * index >= output.columns) {
+      continue;
+    }
+    if (product.accumulate) {
+      // The only writer; an atomic merely spares the round trip of a load.
+      atomicAdd(&vector_at<float4>(target + 8 * index), values);
+    } else {
+      vector_at<float4>(target + 8 * index) = values;
+    }
+  }
+}
+
+// `corner` is that of the warp's 16 rows.
+__device__ void finish_tile(const Sums& sums, const Product& product, int2 corner,
+                            Staging& staging) {
+  if (product.gate == Gate::kSilu) {
+    store_gated<Gate::kSilu>(sums, product.output, corner, staging);
+  } else if (product.gate == Gate::kGeluTanh) {
+    store_gated<Gate::kGeluTanh>(sums, product.output, corner, staging);
+  } else if (product.output.dtype == DType::kBF16) {
+    store_narrow(sums, product, corner, staging);
+  } else {
+    store_wide(sums, product, corner);
+  }
+}
+
+__device__ void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+#endif
+
+__global__ void __launch_bounds__(kThreads, 1)
+    hopper_gemm_kernel(const __grid_constant__ Product product, Tiling tiling,
+                       const __grid_constant__ CUtensorMap input_map,
+                       const __grid_constant__ CUtensorMap weight_map) {
+#ifdef SAPWOOD_HOPPER
+  extern __shared__ __align__(kPanelAlignment) uint4 memory[];
+  auto& [ring, staging] = *reinterpret_cast<Shared*>(memory);
+  const int block_row = blockIdx.x % 2 * kBlockRows;
+  const int steps = ceil_div(product.weights.columns, kPanelColumns);
+  if (threadIdx.x == 0) {
+    ring.reset(4);  // both consumers of both blocks
+  }
+  sync_cluster();
+  take_turn();
+  unsigned use = 0;
+  if (const int warpgroup = warpgroup_index(); warpgroup == 0) {
+    become_producer();
+    for (int tile = blockIdx.x / 2; threadIdx.x == 0 && tile < tiling.count();
+         tile += gridDim.x / 2) {
+      const int2 corner = tiling.corner(tile);
+      for (int step = 0; step < steps; ++step, ++use) {
+        Stage& stage = ring.await_empty(use);
+        Barrier& filled = ring.fill_of(use);
+        filled.arrive_expecting(sizeof(Stage));
+        copy_box(&stage.input, input_map, corner.x + block_row, step * kPanelColumns, filled);
+        copy_box_to_both(stage.weights.vectors[block_row], weight_map, corner.y + block_row,
+                         step * kPanelColumns, filled);
+      }
+    }
+    __syncwarp();
+    sync_cluster();  // neither block may end while the other can still signal it
+  } else {
+    become_consumer();
+    const int warp = warp_index() - 4;
+    const auto release = [&](unsigned used) {
+      if (const int thread = threadIdx.x % kWarpgroupSize; thread < 2) {
+        ring.drain_of(used).arrive_at(thread);
+      }
+    };
+    for (int tile = blockIdx.x / 2; tile < tiling.count(); tile += gridDim.x / 2) {
+      Sums sums;
+      __builtin_assume(steps > 0);
+#pragma unroll 1
+      for (int step = 0; step < steps; ++step, ++use) {
+        const Stage& stage = ring.await_full(use);
+        const uint64_t input = describe_operand(stage.input.vectors[64 * (warpgroup - 1)]);
+        const uint64_t weights = describe_operand(&stage.weights);
+        begin_products();
+#pragma unroll
+        for (int part = 0; part < kPanelColumns / 16; ++part) {
+          multiply_panels(sums, input + part * kNextColumns, weights + part * kNextColumns,
+                          step > 0 || part > 0);
+        }
+        commit_products();
+        await_products<1>();
+        if (step > 0) {
+          release(use - 1);
+        }
+      }
+      await_products<0>();
+      pin(sums);
+      release(use - 1);
+      const int2 corner = tiling.corner(tile);
+      finish_tile(sums, product, {corner.x + block_row + 16 * warp, corner.y}, staging[warp]);
+    }
+    sync_cluster();
+  }
+#endif
+}
+
+}  // namespace
+
+bool hopper_gemm_wins(const Queue& queue, const Product& product) {
+  const Tensor& output = product.output;
+  const bool aligned = output.columns % 8 == 0 && output.stride % 8 == 0;
+  if (queue.generation != 9 || !aligned ||
+      (product.gate != Gate::kNone && output.dtype != DType::kBF16)) {
+    return false;
+  }
+  const int slots = round_up(Tiling(product).count(), queue.multiprocessors / 2);
+  const double filled = static_cast<double>(output.rows) * product.weights.rows /
+                        (static_cast<double>(slots) * kTileSize * kTileSize);
+  return filled >=
+         (product.gate != Gate::kNone ? tune("GEMM_GATED_FILL", 88) : tune("GEMM_FILL", 95)) /
+             100.0;
+}
+
+void hopper_gemm(const Queue& queue, const Product& product) {
+  const auto map_of = [](const Tensor& matrix) {
+    return make_tensor_map(matrix.data, matrix.rows, matrix.columns, matrix.stride, kBlockRows);
+  };
+  const Tiling tiling(product);
+  const Grid grid{
+      .blocks = dim3(2 * std::min(tiling.count(), queue.multiprocessors / 2)),
+      .threads = kThreads,
+      .shared_bytes = sizeof(Shared),
+      .cluster_blocks = 2,
+  };
+  launch(queue, hopper_gemm_kernel, grid, product, tiling, map_of(product.input),
+         map_of(product.weights));
+}
+
+}  // namespace sapwood::cuda

@@ -1,0 +1,131 @@
+// What every attention kernel does with a head: find it in the cache, normalize it, rotate it.
+//
+// Kernels are compiled for padded head sizes of 64, 128 and 256, and treat the dimensions beyond
+// the true size as zeros.
+#pragma once
+
+#include <type_traits>
+
+#include "backend/cuda/kernels/attention.h"
+#include "backend/cuda/kernels/primitives.cuh"
+
+namespace sapwood::cuda {
+
+// A running maximum starts here, not at minus infinity, so that differences are never NaN.
+inline constexpr float kNoScore = -1e30F;
+
+template <class Launch>
+void with_padded_head_size(int head_size, Launch launch) {
+  if (head_size <= 64) {
+    launch(std::integral_constant<int, 64>{});
+  } else if (head_size <= 128) {
+    launch(std::integral_constant<int, 128>{});
+  } else {
+    launch(std::integral_constant<int, kMaxHeadSize>{});
+  }
+}
+
+// The index of a position's head vector in either plane.
+__device__ inline int cache_row(const AttentionProblem& problem, int slot, int kv_head,
+                                int position) {
+  const int page =
+      problem.batch.state.page_table(problem.group, slot)[position >> problem.page_shift];
+  const int offset = position & ((1 << problem.page_shift) - 1);
+  return ((page * problem.spec.kv_heads + kv_head) << problem.page_shift) + offset;
+}
+
+__device__ inline Bf16* cached_head(const AttentionProblem& problem, void* plane, int64_t row) {
+  return static_cast<Bf16*>(plane) + row * problem.spec.head_size;
+}
+
+__device__ inline Bf16* output_head(const AttentionProblem& problem, int token, int head) {
+  return static_cast<Bf16*>(problem.output.data) + token * problem.output.stride +
+         head * problem.spec.head_size;
+}
+
+__device__ inline int first_visible(const AttentionSpec& spec, int position) {
+  return spec.window > 0 ? max(0, position - spec.window + 1) : 0;
+}
+
+// A query-key product as a base-2 logit.
+__device__ inline float to_logit(const AttentionSpec& spec, float product) {
+  if (spec.soft_cap > 0) {
+    return spec.soft_cap * kLog2E * fast_tanh(product * __fdividef(spec.scale, spec.soft_cap));
+  }
+  return product * (spec.scale * kLog2E);
+}
+
+// Eight adjacent dimensions of a head.
+struct Octet {
+  float4 low = {};
+  float4 high = {};
+
+  __device__ static Octet unpack(uint4 packed) {
+    return {unpack_four({packed.x, packed.y}), unpack_four({packed.z, packed.w})};
+  }
+  __device__ static Octet load(const float* source) {
+    return {vector_at<float4>(source), vector_at<float4>(source + 4)};
+  }
+  __device__ void store(float* target) const {
+    vector_at<float4>(target) = low;
+    vector_at<float4>(target + 4) = high;
+  }
+  __device__ uint4 pack() const {
+    return {pack_pair(low.x, low.y), pack_pair(low.z, low.w), pack_pair(high.x, high.y),
+            pack_pair(high.z, high.w)};
+  }
+  __device__ float total() const {
+    const float4 sum = low + high;
+    return sum.x + sum.y + sum.z + sum.w;
+  }
+  __device__ Octet operator+(const Octet& other) const {
+    return {low + other.low, high + other.high};
+  }
+  __device__ Octet operator*(const Octet& other) const {
+    return {low * other.low, high * other.high};
+  }
+  __device__ Octet operator*(float factor) const { return {low * factor, high * factor}; }
+};
+
+// Dimensions `dimension` to `dimension + 7` of head `head` of a token's row in `qkv`, ready for
+// use. kHeadSize / 8 adjacent lanes share a head, and the whole warp must call; those with a
+// negative `head` receive zeros.
+template <int kHeadSize>
+__device__ inline uint4 prepare_head(const AttentionProblem& problem, int token, int head,
+                                     int dimension) {
+  const AttentionSpec& spec = problem.spec;
+  const bool present = head >= 0 && dimension < spec.head_size;
+  const bool is_value = head >= spec.query_heads + spec.kv_heads;
+  const bool rotates = present && !is_value && dimension < spec.rotary_size;
+  const Norm norm = head < spec.query_heads ? spec.query_norm : spec.key_norm;
+  const int half = spec.rotary_size / 2;
+  const int partner_dimension = dimension < half ? dimension + half : dimension - half;
+
+  const Bf16* source = static_cast<const Bf16*>(problem.qkv.data) + token * problem.qkv.stride +
+                       head * spec.head_size;
+  const Octet own = Octet::unpack(present ? vector_at<uint4>(source + dimension) : uint4{});
+  Octet result = own;
+  Octet partner;
+  Octet cosines;
+  if (rotates) {
+    const float* angles = static_cast<const float*>(problem.angles.data) +
+                          token * problem.angles.stride + min(dimension, partner_dimension);
+    cosines = Octet::load(angles);
+    partner = Octet::unpack(vector_at<uint4>(source + partner_dimension)) *
+              Octet::load(angles + half) * (dimension < half ? -1.0F : 1.0F);
+  }
+  if (spec.query_norm || spec.key_norm) {
+    const bool normalizes = present && !is_value && norm;
+    if (normalizes) {
+      result = result * Octet::load(norm.scale + dimension);
+      partner = partner * Octet::load(norm.scale + (rotates ? partner_dimension : dimension));
+    }
+    const float squares = warp_reduce<1, kHeadSize / 8>((own * own).total(), Sum{});
+    const float factor = normalizes ? rsqrtf(squares / spec.head_size + norm.epsilon) : 1;
+    result = result * factor;
+    partner = partner * factor;
+  }
+  return (rotates ? result * cosines + partner : result).pack();
+}
+
+}  // namespace sapwood::cuda

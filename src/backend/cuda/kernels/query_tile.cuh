@@ -1,0 +1,187 @@
+// What the two flash-attention kernels share: finding a block's queries, and the online softmax.
+//
+// A row's queries for one key head are numbered token by token and, within a token, head by head.
+// So a tile is full even when a row is short, and one read of the cache serves the whole group.
+#pragma once
+
+#include "backend/cuda/kernels/heads.cuh"
+
+namespace sapwood::cuda {
+
+// Key heads along x, and tiles along y. Each row is given one tile more than it may need, which
+// lets a block find its row by bisection, with no plan.
+inline dim3 query_tile_blocks(const AttentionProblem& problem, int tile_queries) {
+  const BatchShape& shape = problem.batch.shape;
+  const int queries = (shape.tokens - shape.single_rows) * problem.group_size();
+  return dim3(problem.spec.kv_heads, queries / tile_queries + shape.rows - shape.single_rows);
+}
+
+struct QueryTile {
+  struct Query {
+    int token;  // row of activations
+    int head;   // -1 beyond the tile's end
+    int position;
+  };
+
+  BatchRow row;
+  int kv_head;
+  int group_size;
+  int first;
+  int count;  // not positive for a spare tile
+
+  // Later tiles see more keys, so they go first.
+  __device__ QueryTile(const AttentionProblem& problem, int tile_queries)
+      : kv_head(blockIdx.x), group_size(problem.group_size()) {
+    const Batch& batch = problem.batch;
+    const int singles = batch.shape.single_rows;
+    const int tile = gridDim.y - 1 - blockIdx.y;
+    const auto first_tile_of = [&](int index) {
+      return (batch.rows[index].first_token - singles) * group_size / tile_queries + index -
+             singles;
+    };
+    int low = singles;
+    int high = batch.shape.rows;
+    while (high - low > 1) {
+      const int middle = (low + high) / 2;
+      (first_tile_of(middle) <= tile ? low : high) = middle;
+    }
+    row = batch.rows[low];
+    first = (tile - first_tile_of(low)) * tile_queries;
+    count = min(tile_queries, row.token_count * group_size - first);
+  }
+
+  __device__ Query query(int index) const {
+    const int number = first + min(index, count - 1);
+    const int offset = number / group_size;
+    const int head = kv_head * group_size + number % group_size;
+    return {row.first_token + offset, index < count ? head : -1, row.start + offset};
+  }
+
+  __device__ int first_position() const { return query(0).position; }
+  __device__ int last_position() const { return query(count - 1).position; }
+};
+
+// A warp's 16 queries, in the layout of the matrix instructions: lane (g, t) has queries g and g +
+// 8, and element [i][2h + e] of a tile is query g + 8h at column 8i + 2t + e.
+class OnlineSoftmax {
+ public:
+  __device__ OnlineSoftmax(const AttentionSpec& spec, const QueryTile& tile, int first_query)
+      : spec_(spec),
+        queries_{tile.query(first_query + lane_index() / 4),
+                 tile.query(first_query + lane_index() / 4 + 8)},
+        first_seen_by_all_(first_visible(spec, tile.last_position())),
+        last_seen_by_all_(tile.first_position()) {}
+
+  // Turns the products with the keys from `first_key` on into weights.
+  template <int kCount>
+  __device__ void weigh(float (&scores)[kCount][4], int first_key) {
+    float sharpness = spec_.scale * kLog2E;
+    if (spec_.soft_cap > 0) {
+      for_each(scores, [&](float& score, int, int) { score = to_logit(spec_, score); });
+      sharpness = 1;
+    }
+    if (first_key < first_seen_by_all_ || first_key + 8 * kCount - 1 > last_seen_by_all_) {
+      const int own_key = first_key + lane_index() % 4 * 2;
+      const unsigned reach = spec_.window > 0 ? spec_.window : INT32_MAX;
+      for_each(scores, [&](float& score, int half, int column) {
+        const auto distance = static_cast<unsigned>(queries_[half].position - own_key - column);
+        score = distance < reach ? score : -INFINITY;
+      });
+    }
+    float highest[2] = {-INFINITY, -INFINITY};
+    for_each(scores,
+             [&](float& score, int half, int) { highest[half] = fmaxf(highest[half], score); });
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      raise_peak(half, warp_reduce<1, 4>(highest[half], Max{}) * sharpness);
+    }
+    for_each(scores, [&](float& score, int half, int) {
+      score = fast_exp2(fmaf(score, sharpness, -peaks_[half]));
+      masses_[half] += score;
+    });
+  }
+
+  // Brings the outputs so far to the scale of the latest weights.
+  template <int kCount>
+  __device__ void rescale(float (&outputs)[kCount][4]) const {
+    for_each(outputs, [&](float& output, int half, int) { output *= decay_[half]; });
+  }
+
+  // The weights of keys 16 * step on, as the left operand of a product with the values.
+  template <int kCount>
+  __device__ static uint4 operand(const float (&weights)[kCount][4], int step) {
+    const float(&left)[4] = weights[2 * step];
+    const float(&right)[4] = weights[2 * step + 1];
+    return {pack_pair(left[0], left[1]), pack_pair(left[2], left[3]), pack_pair(right[0], right[1]),
+            pack_pair(right[2], right[3])};
+  }
+
+  template <int kCount>
+  __device__ void store(const AttentionProblem& problem, const float (&outputs)[kCount][4]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const QueryTile::Query query = queries_[half];
+      float mass = warp_reduce<1, 4>(masses_[half], Sum{});
+      if (query.head < 0) {
+        continue;
+      }
+      if (spec_.sinks != nullptr) {
+        mass += fast_exp2(spec_.sinks[query.head] * kLog2E - peaks_[half]);
+      }
+      const float factor = __fdividef(1, mass);
+      Bf16* target = output_head(problem, query.token, query.head) + lane_index() % 4 * 2;
+#pragma unroll
+      for (int index = 0; index < kCount; ++index) {
+        if (8 * index < spec_.head_size) {
+          vector_at<uint32_t>(target + 8 * index) =
+              pack_pair(outputs[index][2 * half] * factor, outputs[index][2 * half + 1] * factor);
+        }
+      }
+    }
+  }
+
+ private:
+  // Calls visit(element, half, column less the lane's 2t).
+  template <int kCount, class Visit>
+  __device__ static void for_each(float (&tile)[kCount][4], Visit visit) {
+#pragma unroll
+    for (int index = 0; index < kCount; ++index) {
+#pragma unroll
+      for (int element = 0; element < 4; ++element) {
+        visit(tile[index][element], element / 2, 8 * index + element % 2);
+      }
+    }
+  }
+
+  __device__ void raise_peak(int half, float logit) {
+    const float peak = fmaxf(peaks_[half], logit);
+    decay_[half] = fast_exp2(peaks_[half] - peak);
+    peaks_[half] = peak;
+    masses_[half] *= decay_[half];
+  }
+
+  const AttentionSpec& spec_;
+  QueryTile::Query queries_[2];
+  int first_seen_by_all_;
+  int last_seen_by_all_;
+  float peaks_[2] = {kNoScore, kNoScore};
+  float masses_[2] = {};  // of this lane's columns
+  float decay_[2];
+};
+
+// Calls store(index, dimension, vector) with a warp's 16 queries, normalized and rotated.
+template <int kHeadSize, class Store>
+__device__ void load_queries(const AttentionProblem& problem, const QueryTile& tile,
+                             int first_query, Store store) {
+  constexpr int kLanes = kHeadSize / 8;
+  constexpr int kTurns = 16 * kLanes / kWarpSize;
+  const int dimension = lane_index() % kLanes * 8;
+#pragma unroll 4
+  for (int turn = 0; turn < kTurns; ++turn) {
+    const int index = first_query + (turn * kWarpSize + lane_index()) / kLanes;
+    const QueryTile::Query query = tile.query(index);
+    store(index, dimension, prepare_head<kHeadSize>(problem, query.token, query.head, dimension));
+  }
+}
+
+}  // namespace sapwood::cuda

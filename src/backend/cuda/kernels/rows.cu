@@ -1,0 +1,164 @@
+// One block for each row, threads striding over its columns. All are bound by memory bandwidth, or
+// at small batches by the latency of a launch.
+#include "backend/cuda/kernels/gate.cuh"
+#include "backend/cuda/kernels/launch.cuh"
+#include "backend/cuda/kernels/primitives.cuh"
+#include "backend/cuda/kernels/rows.h"
+
+namespace sapwood::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+template <class T>
+__device__ T* row_of(const Tensor& tensor, int64_t row) {
+  return static_cast<T*>(tensor.data) + row * tensor.stride;
+}
+
+__device__ void store_four(const Tensor& output, int column, float4 values, bool accumulate) {
+  if (output.dtype == DType::kBF16) {
+    vector_at<uint2>(row_of<Bf16>(output, blockIdx.x) + column) = pack_four(values);
+  } else {
+    float4& target = vector_at<float4>(row_of<float>(output, blockIdx.x) + column);
+    target = accumulate ? target + values : values;
+  }
+}
+
+__global__ void embed_kernel(Tensor table, float scale, const TokenId* tokens, Tensor output) {
+  take_turn();
+  const Bf16* source = row_of<Bf16>(table, tokens[blockIdx.x]);
+  for (int column = 4 * threadIdx.x; column < output.columns; column += 4 * blockDim.x) {
+    store_four(output, column, unpack_four(vector_at<uint2>(source + column)) * scale, false);
+  }
+}
+
+// The second pass finds the row in L1.
+__global__ void normalize_kernel(Norm norm, Tensor input, Tensor output, bool accumulate) {
+  take_turn();
+  const float* source = row_of<float>(input, blockIdx.x);
+  float squares = 0;
+#pragma unroll 4
+  for (int column = 4 * threadIdx.x; column < input.columns; column += 4 * kThreads) {
+    squares += sum_of_squares(vector_at<float4>(source + column));
+  }
+  const float factor = rsqrtf(block_reduce(squares, Sum{}) / input.columns + norm.epsilon);
+#pragma unroll 4
+  for (int column = 4 * threadIdx.x; column < input.columns; column += 4 * kThreads) {
+    const float4 scale = __ldg(&vector_at<float4>(norm.scale + column));
+    store_four(output, column, vector_at<float4>(source + column) * factor * scale, accumulate);
+  }
+}
+
+__global__ void gather_kernel(Tensor input, const int32_t* indices, Tensor output) {
+  take_turn();
+  const float* source = row_of<float>(input, indices[blockIdx.x]);
+  for (int column = threadIdx.x; column < input.columns; column += kThreads) {
+    row_of<float>(output, blockIdx.x)[column] = source[column];
+  }
+}
+
+// The kernels below also split columns over blockIdx.y, since their rows are long.
+__device__ int wide_column() {
+  return blockIdx.y * kThreads + threadIdx.x;
+}
+
+Grid wide_grid(int rows, int threads_per_row) {
+  return {dim3(rows, ceil_div(threads_per_row, kThreads)), kThreads};
+}
+
+__global__ void soft_cap_kernel(Tensor logits, float cap) {
+  take_turn();
+  if (wide_column() < logits.columns) {
+    float& logit = row_of<float>(logits, blockIdx.x)[wide_column()];
+    logit = cap * tanhf(logit / cap);
+  }
+}
+
+__global__ void gate_pairs_kernel(Gate gate, Tensor pairs, Tensor output) {
+  take_turn();
+  const int column = 8 * wide_column();
+  if (column >= output.columns) {
+    return;
+  }
+  const auto gated = [gate](uint32_t first, uint32_t second) {
+    const float2 low = unpack_pair(first);
+    const float2 high = unpack_pair(second);
+    return pack_pair(apply_gate(gate, low.x, low.y), apply_gate(gate, high.x, high.y));
+  };
+  const uint4* source = &vector_at<uint4>(row_of<Bf16>(pairs, blockIdx.x) + 2 * column);
+  const uint4 low = source[0];
+  const uint4 high = source[1];
+  vector_at<uint4>(row_of<Bf16>(output, blockIdx.x) + column) = {
+      gated(low.x, low.y), gated(low.z, low.w), gated(high.x, high.y), gated(high.z, high.w)};
+}
+
+__global__ void spread_bias_kernel(const float* bias, Tensor output, bool accumulate) {
+  take_turn();
+  const int column = wide_column();
+  if (column >= output.columns) {
+    return;
+  }
+  if (output.dtype == DType::kBF16) {
+    row_of<Bf16>(output, blockIdx.x)[column] = __float2bfloat16(bias[column]);
+  } else {
+    float& target = row_of<float>(output, blockIdx.x)[column];
+    target = accumulate ? target + bias[column] : bias[column];
+  }
+}
+
+__global__ void fill_noise_kernel(RandomFill fill, Tensor output) {
+  take_turn();
+  for (int column = threadIdx.x; column < output.columns; column += kThreads) {
+    const uint64_t index = static_cast<uint64_t>(blockIdx.x) * output.columns + column;
+    row_of<Bf16>(output, blockIdx.x)[column] = __float2bfloat16(fill.at(index));
+  }
+}
+
+// Never releases early: its successor may take what it copies for an old plan.
+__global__ void copy_words_kernel(const uint32_t* source, uint32_t* target, int count) {
+  await_inputs();
+  if (wide_column() < count) {
+    target[wide_column()] = source[wide_column()];
+  }
+}
+
+}  // namespace
+
+void embed(const Queue& queue, Tensor table, float scale, const TokenId* tokens, Tensor output) {
+  launch(queue, embed_kernel, {dim3(output.rows), 2 * kThreads}, table, scale, tokens, output);
+}
+
+void normalize(const Queue& queue, const Norm& norm, Tensor input, Tensor output, bool accumulate) {
+  const Grid grid{.blocks = dim3(input.rows), .threads = kThreads, .shares_multiprocessor = false};
+  launch(queue, normalize_kernel, grid, norm, input, output, accumulate);
+}
+
+void gather(const Queue& queue, Tensor input, const int32_t* indices, Tensor output) {
+  launch(queue, gather_kernel, {dim3(output.rows), kThreads}, input, indices, output);
+}
+
+void soft_cap(const Queue& queue, Tensor logits, float cap) {
+  launch(queue, soft_cap_kernel, wide_grid(logits.rows, logits.columns), logits, cap);
+}
+
+void gate_pairs(const Queue& queue, Gate gate, Tensor pairs, Tensor output) {
+  Grid grid = wide_grid(output.rows, output.columns / 8);
+  grid.shares_multiprocessor = false;
+  launch(queue, gate_pairs_kernel, grid, gate, pairs, output);
+}
+
+void spread_bias(const Queue& queue, const float* bias, Tensor output, bool accumulate) {
+  launch(queue, spread_bias_kernel, wide_grid(output.rows, output.columns), bias, output,
+         accumulate);
+}
+
+void fill_noise(const Queue& queue, const RandomFill& fill, Tensor output) {
+  launch(queue, fill_noise_kernel, {dim3(output.rows), kThreads}, fill, output);
+}
+
+void copy_words(const Queue& queue, const void* source, void* target, int count) {
+  launch(queue, copy_words_kernel, wide_grid(1, count), static_cast<const uint32_t*>(source),
+         static_cast<uint32_t*>(target), count);
+}
+
+}  // namespace sapwood::cuda

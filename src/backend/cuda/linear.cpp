@@ -1,0 +1,154 @@
+// Matrices on the GPU, and the choice of a kernel for each product.
+#include "backend/cuda/context.h"
+#include "backend/cuda/kernels/gemm_hopper.h"
+#include "backend/cuda/kernels/gemv.h"
+#include "backend/cuda/kernels/rows.h"
+#include "base/error.h"
+
+namespace sapwood::cuda {
+namespace {
+
+struct DeviceMatrix : Matrix {
+  Buffer memory;
+  Tensor weights;  // as Product::weights
+  Gate gate = Gate::kNone;
+};
+
+// Kernels move rows in vectors of 16 bytes.
+void require_vector_width(int64_t width, std::string_view what) {
+  if (width % 8 != 0) {
+    throw StartupError("the CUDA back end needs a multiple of 8 for {}, not {}; try --device cpu",
+                       what, width);
+  }
+}
+
+class Embedding : public EmbeddingOp {
+ public:
+  Embedding(Context& context, const EmbeddingSpec& spec)
+      : context_(context),
+        matrix_(std::static_pointer_cast<const DeviceMatrix>(spec.matrix)),
+        scale_(spec.scale) {}
+
+  std::string kernels() const override { return "embed"; }
+
+  void run(const TokenId* tokens, Tensor output) const override {
+    embed(context_.queue(), matrix_->weights, scale_, tokens, output);
+  }
+
+ private:
+  Context& context_;
+  std::shared_ptr<const DeviceMatrix> matrix_;
+  float scale_;
+};
+
+class RmsNorm : public NormOp {
+ public:
+  explicit RmsNorm(Context& context) : context_(context) {}
+
+  std::string kernels() const override { return "normalize"; }
+
+  void run(const Norm& norm, Tensor input, Tensor output, bool accumulate) const override {
+    normalize(context_.queue(), norm, input, output, accumulate);
+  }
+
+ private:
+  Context& context_;
+};
+
+class Linear : public LinearOp {
+ public:
+  Linear(Context& context, const LinearSpec& spec)
+      : context_(context),
+        matrix_(std::static_pointer_cast<const DeviceMatrix>(spec.matrix)),
+        bias_(spec.bias),
+        gemv_rows_(gemv_max_rows(context.queue(), matrix_->weights.columns)) {
+    context.normalized_rows.require(int64_t{2} * spec.max_rows * matrix_->weights.columns);
+    if (matrix_->gate != Gate::kNone) {
+      context.gate_pairs.require(int64_t{2} * spec.max_rows * matrix_->weights.rows);
+    }
+  }
+
+  std::string kernels() const override {
+    const bool hopper = context_.queue().generation == 9;
+    return sapwood::format("gemv up to {} rows, then {}cuBLASLt", gemv_rows_,
+                           hopper ? "wgmma or " : "");
+  }
+
+  void run(const LinearArguments& arguments) const override {
+    const Queue& queue = context_.queue();
+    Product product{arguments, matrix_->weights, bias_, matrix_->gate};
+    const int rows = product.input.rows;
+    if (rows <= gemv_rows_) {
+      gemv(queue, product);
+      return;
+    }
+    if (product.norm) {
+      product.input = Tensor::dense(context_.normalized_rows.data(), DType::kBF16, rows,
+                                    arguments.input.columns);
+      normalize(queue, product.norm, arguments.input, product.input, false);
+    }
+    if (hopper_gemm_wins(queue, product)) {
+      hopper_gemm(queue, product);
+    } else {
+      run_on_blas(product);
+    }
+  }
+
+ private:
+  void run_on_blas(const Product& product) const {
+    if (product.gate != Gate::kNone) {
+      const Tensor pairs = Tensor::dense(context_.gate_pairs.data(), DType::kBF16,
+                                         product.input.rows, product.weights.rows);
+      context_.blas.multiply(product.input, product.weights, pairs, false);
+      gate_pairs(context_.queue(), product.gate, pairs, product.output);
+      return;
+    }
+    if (bias_ != nullptr) {
+      spread_bias(context_.queue(), bias_, product.output, product.accumulate);
+    }
+    context_.blas.multiply(product.input, product.weights, product.output,
+                           product.accumulate || bias_ != nullptr);
+  }
+
+  Context& context_;
+  std::shared_ptr<const DeviceMatrix> matrix_;
+  const float* bias_;
+  int gemv_rows_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Matrix> load_matrix(Context& context, const MatrixSpec& spec) {
+  const bool gated = spec.gate != Gate::kNone;
+  require_vector_width(spec.inputs(), "the columns of " + spec.parts.front().name);
+  if (gated) {
+    require_vector_width(spec.outputs(), "the rows of " + spec.parts.front().name);
+  }
+  auto matrix = std::make_shared<DeviceMatrix>();
+  matrix->memory = context.device.allocate_piece(int64_t{2} * spec.rows() * spec.inputs());
+  matrix->weights = Tensor::dense(matrix->memory.get(), DType::kBF16, spec.rows(), spec.inputs());
+  matrix->gate = spec.gate;
+  int first_row = 0;
+  for (const WeightSource& part : spec.parts) {
+    Tensor target = matrix->weights.row_range(first_row, static_cast<int>(part.rows()));
+    target.stride *= gated ? 2 : 1;
+    context.loader.load(part, target, matrix->memory);
+    first_row += gated ? 1 : target.rows;
+  }
+  return matrix;
+}
+
+std::unique_ptr<EmbeddingOp> bind_embedding(Context& context, const EmbeddingSpec& spec) {
+  return std::make_unique<Embedding>(context, spec);
+}
+
+std::unique_ptr<NormOp> bind_norm(Context& context, int width) {
+  require_vector_width(width, "the width of a norm");
+  return std::make_unique<RmsNorm>(context);
+}
+
+std::unique_ptr<LinearOp> bind_linear(Context& context, const LinearSpec& spec) {
+  return std::make_unique<Linear>(context, spec);
+}
+
+}  // namespace sapwood::cuda

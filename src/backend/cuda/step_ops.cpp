@@ -1,0 +1,50 @@
+// Binds the ops that open and close a step to their kernels.
+#include "backend/cuda/context.h"
+#include "backend/cuda/kernels/rows.h"
+#include "backend/cuda/kernels/step.h"
+
+namespace sapwood::cuda {
+namespace {
+
+class DeviceStepOps : public StepOps {
+ public:
+  DeviceStepOps(Context& context, const StepOpsSpec& spec)
+      : context_(context),
+        draws_(context.device.allocate_zeroed(spec.max_logit_rows * sizeof(DrawState))) {}
+
+  std::string kernels() const override { return "histogram threshold, Gumbel draw"; }
+
+  void begin(const Batch& batch) const override {
+    begin_step(context_.queue(), batch, context_.decode_parts.data<DecodePart>());
+  }
+
+  void gather(Tensor input, const int32_t* indices, Tensor output) const override {
+    cuda::gather(context_.queue(), input, indices, output);
+  }
+
+  void soft_cap(Tensor logits, float cap) const override {
+    cuda::soft_cap(context_.queue(), logits, cap);
+  }
+
+  void sample(const Batch& batch, Tensor logits, TokenId* tokens) const override {
+    cuda::sample(context_.queue(), batch, logits, reinterpret_cast<DrawState*>(draws_.get()),
+                 tokens);
+  }
+
+  void score(Tensor logits, const TokenId* targets, int top_count,
+             Candidate* scores) const override {
+    cuda::score(context_.queue(), logits, targets, top_count, scores);
+  }
+
+ private:
+  Context& context_;
+  Buffer draws_;
+};
+
+}  // namespace
+
+std::unique_ptr<StepOps> bind_step_ops(Context& context, const StepOpsSpec& spec) {
+  return std::make_unique<DeviceStepOps>(context, spec);
+}
+
+}  // namespace sapwood::cuda

@@ -1,0 +1,53 @@
+// Streams weights to the GPU. Reading a file into pinned memory is several times slower than the
+// link, so many threads do it, each filling one buffer while its other is in flight.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "backend/cuda/device.h"
+#include "format/tensor.h"
+#include "format/weight.h"
+
+namespace sapwood::cuda {
+
+class WeightLoader {
+ public:
+  explicit WeightLoader(const Device& device) : device_(device) {}
+  WeightLoader(const WeightLoader&) = delete;
+  WeightLoader& operator=(const WeightLoader&) = delete;
+  ~WeightLoader();
+
+  // Starts to fill `target`, which is bfloat16 and lies in `owner`.
+  void load(const WeightSource& source, Tensor target, const Buffer& owner);
+
+  // Waits for all weights, and throws what reading them threw.
+  void finish();
+
+ private:
+  struct Piece {
+    std::shared_ptr<const WeightSource> source;
+    int first_row;
+    Tensor target;
+    Buffer owner;
+  };
+
+  void work();
+  bool take(Piece& piece);
+  void join();
+
+  const Device& device_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Piece> pieces_;
+  bool closed_ = false;
+  std::exception_ptr failure_;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace sapwood::cuda
