@@ -1,0 +1,1 @@
+sapwood_test(cli sapwood_cli)

@@ -1,0 +1,1 @@
+sapwood_test(engine sapwood_engine)
