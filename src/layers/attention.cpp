@@ -1,6 +1,6 @@
 #include "layers/attention.h"
 
-#include "base/error.h"
+#include "base/check.h"
 
 namespace sapwood {
 namespace {
@@ -23,16 +23,6 @@ AttentionSpec load_spec(const Builder& builder, const AttentionSettings& setting
   };
 }
 
-RotaryId bind_rope(const Builder& builder, const Rope& rope) {
-  if (rope.ends_with_context && builder.limits().context_tokens > rope.context_tokens) {
-    throw StartupError(
-        "--context-length is {}, but beyond {} tokens this model's RoPE scaling changes the "
-        "frequencies of cached positions, which is not supported",
-        builder.limits().context_tokens, rope.context_tokens);
-  }
-  return builder.bind_rotary(rope.spec);
-}
-
 }  // namespace
 
 Attention::Attention(const Builder& builder, const AttentionSettings& settings)
@@ -48,7 +38,7 @@ Attention::Attention(const Builder& builder, const AttentionSettings& settings)
                         .sharding = Sharding::by_inputs(settings.head_size),
                         .bias = settings.output_bias}),
       query_width_(settings.query_width()),
-      rotary_(settings.rope ? bind_rope(builder, *settings.rope) : RotaryId()) {
+      rotary_(settings.rope ? builder.bind_rotary(settings.rope->spec) : RotaryId()) {
   const AttentionSpec spec = load_spec(builder, settings);
   op_ = builder.bind_attention(spec);
 

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <numbers>
 #include <string>
 #include <vector>
@@ -43,7 +42,7 @@ struct RopeSettings {
   }
 
   int extended_context(int positions, double factor) const {
-    constexpr double kLongest = std::numeric_limits<int>::max() / 2;
+    constexpr double kLongest = 1 << 30;
     return std::max(max_positions, static_cast<int>(std::clamp(positions * factor, 0.0, kLongest)));
   }
 };
@@ -56,11 +55,6 @@ Rope linear(const RopeSettings& rope) {
   const auto factor = static_cast<float>(rope.scaling.number("factor"));
   return {{rope.frequencies([&](int pair) { return 1 / rope.period(pair) / factor; })},
           rope.extended_context(rope.max_positions, factor)};
-}
-
-// Dynamic NTK scaling sets in only beyond the trained context.
-Rope dynamic(const RopeSettings& rope) {
-  return {unscaled(rope).spec, rope.max_positions, /*ends_with_context=*/true};
 }
 
 // Pairs that turn often within the original context stay, those that turn rarely slow down by the
@@ -118,7 +112,8 @@ Rope yarn(const RopeSettings& rope) {
           rope.extended_context(rope.original_positions, factor)};
 }
 
-// Each pair has a factor of its own. A second list replaces them beyond the original context.
+// Each pair has a factor of its own. Beyond the original context, a second list replaces them
+// for all positions. No cache can follow that, so the context ends there.
 Rope longrope(const RopeSettings& rope) {
   const std::vector<double> factors = rope.scaling.numbers("short_factor");
   if (factors.size() != rope.rotary_size / 2) {
@@ -131,9 +126,7 @@ Rope longrope(const RopeSettings& rope) {
   const double growth = std::max(rope.factor_or_ratio(), 1.0);
   const auto magnitude = static_cast<float>(rope.scaling.number(
       "attention_factor", std::sqrt(1 + std::log(growth) / std::log(rope.original_positions))));
-  return {{rope.frequencies(frequency_of), magnitude},
-          rope.original_positions,
-          /*ends_with_context=*/true};
+  return {{rope.frequencies(frequency_of), magnitude}, rope.original_positions};
 }
 
 struct Scaling {
@@ -141,8 +134,9 @@ struct Scaling {
   Rope (*apply)(const RopeSettings&);
 };
 
+// Dynamic scaling sets in only beyond the context.
 constexpr Scaling kScalings[] = {
-    {"default", unscaled}, {"linear", linear}, {"dynamic", dynamic},
+    {"default", unscaled}, {"linear", linear}, {"dynamic", unscaled},
     {"llama3", llama3},    {"yarn", yarn},     {"longrope", longrope},
 };
 

@@ -15,9 +15,6 @@ inline constexpr std::string_view kSlidingAttention = "sliding_attention";
 struct Rope {
   RotarySpec spec;
   int context_tokens = 0;  // what the model was trained for, or what the scaling extends that to
-  // Past the context, some scalings change the frequencies of all positions, those that are already
-  // cached included. No cache can follow that, so their context cannot be exceeded.
-  bool ends_with_context = false;
 
   int rotary_size() const { return 2 * static_cast<int>(spec.frequencies.size()); }
 };
