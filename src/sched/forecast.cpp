@@ -25,7 +25,7 @@ int GrowthEstimate::growth_tokens(const Sequence& sequence) const {
   // The last sample is never fed.
   const auto allowed = static_cast<double>(sequence.remaining_samples() - 1);
   const double expected = std::min<double>(allowed, usual_output_) * conservativeness_ * caution_;
-  return static_cast<int>(std::clamp(expected, 0.0, allowed));
+  return static_cast<int>(std::min(allowed, expected));
 }
 
 void GrowthEstimate::on_step() {

@@ -31,7 +31,7 @@ void Scheduler::submit(Request request) {
   SAPWOOD_CHECK(std::ssize(request.prompt) + std::max(request.max_new_tokens, 1) - 1 <=
                 max_sequence_tokens_);
   const RequestId id = request.id;
-  const auto [entry, is_new] = sequences_.try_emplace(id, std::move(request), arrivals_++);
+  const auto [entry, is_new] = sequences_.emplace(id, Sequence(std::move(request), arrivals_++));
   SAPWOOD_CHECK(is_new);
   waiting_.add(entry->second);
 }
