@@ -81,11 +81,10 @@ class HubModel {
       return invalid("{} is neither a folder nor, at revision {}, in the cache {}", id_, revision_,
                      settings_.cache_folder.string());
     }
-    std::vector<std::string> needed{"config.json"};
-    if (needs_weights_) {
-      std::ranges::move(shard_names(*snapshot), std::back_inserter(needed));
+    if (!needs_weights_) {
+      return *snapshot;
     }
-    for (const std::string& name : needed) {
+    for (const std::string& name : shard_names(*snapshot)) {
       if (!exists(*snapshot / name)) {
         return invalid("the cached copy in {} lacks {}", snapshot->string(), name);
       }
@@ -101,9 +100,6 @@ class HubModel {
     };
     if (needs_weights_ && !lists(kShardIndexName) && !lists(kSingleShardName)) {
       refuse_missing_weights(id_, listing.file_names);
-    }
-    if (!lists("config.json")) {
-      throw StartupError("{} has no config.json at revision {}", id_, revision_);
     }
     std::vector<std::string> small_files = listing.file_names;
     std::erase_if(small_files, [&](const std::string& name) {
@@ -129,7 +125,7 @@ class HubModel {
 }  // namespace
 
 fs::path resolve_model(const ModelLocator& locator) {
-  const fs::path path = locator.path_or_id;
+  fs::path path = locator.path_or_id;
   try {
     if (is_directory(path)) {
       return path;
