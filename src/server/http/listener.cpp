@@ -39,7 +39,7 @@ class Connection;
 struct Loop {
   HttpHandler& handler;
   HttpTimeouts timeouts;
-  std::unordered_set<Connection*> connections;
+  std::unordered_set<std::shared_ptr<Connection>> connections;  // the open ones
   int busy_connections = 0;
   std::function<void()> on_idle;
   asio::io_context io{1};
@@ -60,7 +60,8 @@ bool is_loopback(const asio::ip::address& address) {
 }
 
 // A state machine on the I/O thread: each event changes some state and calls `advance`. A read is
-// pending in every phase, which is how a client that leaves is noticed at once.
+// pending in every phase, which is how a client that leaves is noticed at once, unless it has sent
+// a full buffer of further requests ahead.
 class Connection : public std::enable_shared_from_this<Connection> {
  public:
   Connection(Loop& loop, Socket socket)
@@ -73,7 +74,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     std::ignore = socket_.non_blocking(true, error);
     setsockopt(socket_.native_handle(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &kMaxUnsentBytes,
                sizeof kMaxUnsentBytes);
-    loop_.connections.insert(this);
+    loop_.connections.insert(shared_from_this());
     enter(Phase::kIdle, loop_.timeouts.idle);
     receive();
   }
@@ -82,7 +83,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     response_ = {};
     error_code ignored;
     std::ignore = socket_.close(ignored);
-    loop_.connections.erase(this);
+    loop_.connections.erase(shared_from_this());
     enter(Phase::kClosed);
   }
 
@@ -361,8 +362,8 @@ class AsioListener final : public HttpListener {
   ~AsioListener() override {
     asio::post(loop_.io, [this] {
       acceptor_.close();
-      while (!loop_.connections.empty()) {
-        (*loop_.connections.begin())->close();
+      for (const std::shared_ptr<Connection>& connection : std::exchange(loop_.connections, {})) {
+        connection->close();
       }
     });
     thread_.join();
