@@ -9,6 +9,9 @@
 namespace sapwood {
 namespace {
 
+// Fields are found by a scan, once for each prompt of a batch.
+constexpr size_t kMaxBodyFields = 256;
+
 enum class Work {
   kInstant,   // answered on the I/O thread, so that busy workers cannot delay it
   kBlocking,  // answered on a worker
@@ -89,6 +92,9 @@ HttpResponse run(const Route& route, Service& service, const HttpRequest& reques
   }
   if (!body->is_object()) {
     return error_response(invalid("the body must be a JSON object, not {}", body->kind()));
+  }
+  if (body->as_object().size() > kMaxBodyFields) {
+    return error_response(invalid("the body may have at most {} fields", kMaxBodyFields));
   }
   std::optional<Error> field_error;
   Call call{service, request, wake, *body, Fields(*body, field_error)};
