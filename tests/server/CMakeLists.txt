@@ -1,0 +1,1 @@
+sapwood_test(server sapwood_server)
