@@ -317,7 +317,11 @@ bool fill_optional_fields(Json& variables) {
     tool.set("function", std::move(function));
     return true;
   });
-  return messages_changed || tools_changed;
+  const bool lacked_tools = variables["tools"].is_null();
+  if (lacked_tools) {
+    variables.set("tools", Json::array());
+  }
+  return messages_changed || tools_changed || lacked_tools;
 }
 
 bool write_arguments_as_text(Json& variables) {

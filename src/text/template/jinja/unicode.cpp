@@ -13,7 +13,9 @@ namespace sapwood::jinja {
 namespace {
 
 constexpr char32_t kDottedCapitalI = 0x130;
+constexpr char32_t kIotaSubscript = 0x345;
 constexpr char32_t kCapitalSigma = 0x3a3;
+constexpr char32_t kIota = 0x3b9;
 constexpr char32_t kFinalSigma = 0x3c2;
 
 bool is_continuation(char byte) {
@@ -56,7 +58,7 @@ void append_title(std::string& out, char32_t code) {
   }
   bool first = true;
   for (const char32_t part : folded) {
-    append_utf8(out, first ? utf8proc_totitle(part) : part);
+    append_utf8(out, first ? utf8proc_totitle(part) : part == kIota ? kIotaSubscript : part);
     first = first && !is_cased(part);
   }
 }

@@ -1,0 +1,1 @@
+sapwood_test(template sapwood_template)
