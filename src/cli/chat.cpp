@@ -134,8 +134,9 @@ void run_chat(const Settings& settings) {
   const bool interactive = isatty(STDIN_FILENO) == 1;
   if (interactive) {
     std::signal(SIGINT, on_interrupt);
-    print_aside(format("{} on {}\nCtrl-C stops a reply, /clear starts afresh, Ctrl-D exits.\n\n",
-                       model.model_path, model.device_description));
+    print_aside(
+        sapwood::format("{} on {}\nCtrl-C stops a reply, /clear starts afresh, Ctrl-D exits.\n\n",
+                        model.model_path, model.device_description));
   }
   while (const std::optional<std::string> question = read_question(interactive)) {
     if (*question == "/clear") {
@@ -146,7 +147,7 @@ void run_chat(const Settings& settings) {
         throw StartupError("{}", answered.error().message);
       }
       if (interactive) {
-        print_aside(answered ? "\n" : format("({})\n\n", answered.error().message));
+        print_aside(answered ? "\n" : sapwood::format("({})\n\n", answered.error().message));
       }
     }
   }

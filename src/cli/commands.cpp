@@ -78,7 +78,7 @@ Status dispatch(std::span<const std::string_view> words) {
   if (first == "help" || asks_for_help(first)) {
     print(program_help());
   } else if (first == "version" || first == "--version") {
-    print(format("sapwood {}\n", version()));
+    print(sapwood::format("sapwood {}\n", version()));
   } else if (first == "flags") {
     print(flag_reference());
   } else {
@@ -128,12 +128,12 @@ int run_command_line(std::span<const std::string_view> words) {
   try {
     const Status status = dispatch(words);
     if (!status) {
-      print_aside(format("sapwood: {}\n", status.error().message));
+      print_aside(sapwood::format("sapwood: {}\n", status.error().message));
       return kBadUsage;
     }
     return 0;
   } catch (const std::exception& failure) {
-    print_aside(format("sapwood: {}\n", failure.what()));
+    print_aside(sapwood::format("sapwood: {}\n", failure.what()));
     return kFailure;
   }
 }

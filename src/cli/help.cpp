@@ -11,7 +11,7 @@ namespace {
 std::string list_words(std::string_view words, std::string_view before, std::string_view after) {
   std::vector<std::string> parts;
   for (const std::string_view word : split_words(words)) {
-    parts.push_back(format("{}{}{}", before, word, after));
+    parts.push_back(sapwood::format("{}{}{}", before, word, after));
   }
   return join(parts, ", ");
 }
@@ -20,10 +20,10 @@ std::string list_words(std::string_view words, std::string_view before, std::str
 std::string describe(const Flag& flag) {
   const Json value = flag.binding.value ? flag.binding.value() : Json();
   if (value.is_string()) {
-    return format("{} Default: {}.", flag.help, value.as_string());
+    return sapwood::format("{} Default: {}.", flag.help, value.as_string());
   }
   if (value.is_number()) {
-    return format("{} Default: {}.", flag.help, value.as_number());
+    return sapwood::format("{} Default: {}.", flag.help, value.as_number());
   }
   return std::string(flag.help);
 }
@@ -50,16 +50,17 @@ std::string group_reference(FlagGroupFactory make_group) {
   std::vector<std::string> users;
   for (const Command& command : commands()) {
     if (std::ranges::count(command.groups, make_group) > 0) {
-      users.push_back(format("`{}`", command.name));
+      users.push_back(sapwood::format("`{}`", command.name));
     }
   }
-  std::string text = format("\n## {}\n\nFor {}.\n\n| Flag | Value | Meaning |\n|---|---|---|\n",
-                            group.title, join(users, ", "));
+  std::string text =
+      sapwood::format("\n## {}\n\nFor {}.\n\n| Flag | Value | Meaning |\n|---|---|---|\n",
+                      group.title, join(users, ", "));
   for (const Flag& flag : group.flags) {
     std::string values = flag.binding.placeholder;
     std::ranges::replace(values, '|', ' ');
-    text += format("| {} | {} | {} |\n", list_words(flag.names, "`--", "`"),
-                   list_words(values, "`", "`"), describe(flag));
+    text += sapwood::format("| {} | {} | {} |\n", list_words(flag.names, "`--", "`"),
+                            list_words(values, "`", "`"), describe(flag));
   }
   return text;
 }
@@ -69,14 +70,14 @@ std::string foreign_reference() {
       "\n## SGLang flags with no effect\n\nThese are accepted with a notice in the log.\n\n"
       "| Flags | Why |\n|---|---|\n";
   for (const IgnoredFlags& row : ignored_flags()) {
-    text += format("| {} | {} |\n", list_words(row.names, "`--", "`"), row.reason);
+    text += sapwood::format("| {} | {} |\n", list_words(row.names, "`--", "`"), row.reason);
   }
   text +=
       "\n## SGLang flags that are refused\n\nThese ask for a feature that Sapwood lacks, and end "
       "start-up by name.\n\n| Flags | Feature | Accepted values |\n|---|---|---|\n";
   for (const RefusedFlags& row : refused_flags()) {
-    text += format("| {} | {} | {} |\n", list_words(row.names, "`--", "`"), row.feature,
-                   list_words(row.harmless_values, "`", "`"));
+    text += sapwood::format("| {} | {} | {} |\n", list_words(row.names, "`--", "`"), row.feature,
+                            list_words(row.harmless_values, "`", "`"));
   }
   return text;
 }
@@ -86,7 +87,7 @@ std::string foreign_reference() {
 std::string program_help() {
   std::string text = "Usage: sapwood COMMAND [ARGUMENTS]\n\nCommands:\n";
   for (const Command& command : commands()) {
-    text += format("  {:<9}{}\n", command.name, command.summary);
+    text += sapwood::format("  {:<9}{}\n", command.name, command.summary);
   }
   return text +
          "  flags    Print the reference of all flags, in Markdown\n"
@@ -97,14 +98,14 @@ std::string program_help() {
 
 std::string command_help(const Command& command) {
   Settings defaults{.log_level = command.log_level};
-  std::string text =
-      format("Usage: sapwood {} {}\n\n{}.\n", command.name, command.arguments, command.summary);
+  std::string text = sapwood::format("Usage: sapwood {} {}\n\n{}.\n", command.name,
+                                     command.arguments, command.summary);
   for (const FlagGroup& group : command.bind_flags(defaults)) {
-    text += format("\n{}:\n", group.title);
+    text += sapwood::format("\n{}:\n", group.title);
     for (const Flag& flag : group.flags) {
       const std::string& placeholder = flag.binding.placeholder;
-      text += format("  {}{}{}\n{}", list_words(flag.names, "--", ""),
-                     placeholder.empty() ? "" : " ", placeholder, wrap(describe(flag)));
+      text += sapwood::format("  {}{}{}\n{}", list_words(flag.names, "--", ""),
+                              placeholder.empty() ? "" : " ", placeholder, wrap(describe(flag)));
     }
   }
   return text;

@@ -133,7 +133,7 @@ class Parser {
     std::vector<std::string> names;
     bool agree = true;
     for (const Spelling& completion : completions) {
-      names.push_back(format("--{}", completion.name));
+      names.push_back(sapwood::format("--{}", completion.name));
       agree = agree && completion.meaning == completions.front().meaning;
     }
     if (!agree) {
@@ -161,7 +161,7 @@ class Parser {
     for (bool more = row.arity == Arity::kMany; more;) {
       more = take_value().has_value();
     }
-    parsed_.notices.push_back(format("--{} has no effect: {}", name, row.reason));
+    parsed_.notices.push_back(sapwood::format("--{} has no effect: {}", name, row.reason));
     return Ok{};
   }
 

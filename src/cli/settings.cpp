@@ -83,9 +83,11 @@ FlagGroup cache_flags(Settings& settings) {
   EngineOptions& engine = settings.engine;
   return {"Cache", {
     {"max-total-tokens", bind::integer(engine.max_cache_tokens, 1, int64_t{1} << 40),
-     "The most tokens that the KV cache holds. Default: as memory allows."},
+     "The most tokens that the KV cache holds. Default: as memory allows on a GPU; 2 GiB or one "
+     "full context on the CPU."},
     {"mem-fraction-static", bind::number(engine.memory_fraction, 0.001, 1),
-     "The share of the device's memory that weights and cache may take."},
+     "The share of the device's memory that the server may take. Default: all but 1 GiB of what is "
+     "free on a GPU."},
     {"page-size", bind::integer(engine.page_tokens, 1, 256),
      "Tokens in a cache page, a power of two. Prefixes are shared in whole pages."},
     {"disable-radix-cache", bind::toggle(engine.disable_prefix_cache),
@@ -158,7 +160,8 @@ FlagGroup chat_flags(Settings& settings) {
   return {"Chat", {
     {"system-prompt", bind::text(chat.system_prompt, "TEXT"),
      "The system message. Default: the template's own."},
-    {"chat-template-kwargs default-chat-template-kwargs", bind::json_object(chat.template_variables),
+    {"chat-template-kwargs default-chat-template-kwargs",
+     bind::json_object(chat.template_variables),
      "Variables for the chat template, such as enable_thinking."},
     {"max-tokens", bind::integer(chat.max_tokens, 1),
      "The longest reply. Default: as the context allows."},

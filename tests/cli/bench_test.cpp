@@ -105,7 +105,7 @@ TEST(ResponseReader, ReadsEveryFramingInPiecesOfAnySize) {
            "content-LENGTH: 13\r\n\r\none\r\ntwo\nmore",
            "Connection: close\r\n\r\none\r\ntwo\nmore",
        }) {
-    const std::string bytes = format("HTTP/1.1 201 Created\r\n{}", framed);
+    const std::string bytes = sapwood::format("HTTP/1.1 201 Created\r\n{}", framed);
     for (size_t piece = 1; piece <= bytes.size(); ++piece) {
       ResponseReader reader;
       for (size_t offset = 0; offset < bytes.size(); offset += piece) {
@@ -141,7 +141,7 @@ TEST(Events, OnlyWholeLinesCountAndTextCannotFakeTheCount) {
 TEST(Url, SplitsIntoHostPortAndPath) {
   const auto parts = [](std::string_view text) {
     const Result<Url> url = Url::parse(text);
-    return url ? format("{} {} {}", url->host, url->port, url->base_path) : "refused";
+    return url ? sapwood::format("{} {} {}", url->host, url->port, url->base_path) : "refused";
   };
   EXPECT_EQ(parts("http://127.0.0.1:30000/"), "127.0.0.1 30000 ");
   EXPECT_EQ(parts("localhost/llm/a"), "localhost 80 /llm/a");

@@ -85,10 +85,10 @@ HttpClient::HttpClient(const std::string& url, const std::string& api_key)
     throw StartupError("--url {}: {}", url, parsed.error().message);
   }
   url_ = *parsed;
-  headers_ =
-      format("Host: {}\r\nConnection: close\r\nContent-Type: application/json\r\n", url_.authority);
+  headers_ = sapwood::format("Host: {}\r\nConnection: close\r\nContent-Type: application/json\r\n",
+                             url_.authority);
   if (!api_key.empty()) {
-    headers_ += format("Authorization: Bearer {}\r\n", api_key);
+    headers_ += sapwood::format("Authorization: Bearer {}\r\n", api_key);
   }
   raise_open_file_limit();
   find_address();
@@ -118,9 +118,9 @@ void HttpClient::find_address() {
 
 void HttpClient::start(int id, std::string_view path, std::string_view body) {
   Connection& connection = *(connections_[id] = std::make_unique<Connection>(address_.ss_family));
-  connection.unsent =
-      format("{} {}{} HTTP/1.1\r\n{}Content-Length: {}\r\n\r\n{}", body.empty() ? "GET" : "POST",
-             url_.base_path, path, headers_, body.size(), body);
+  connection.unsent = sapwood::format("{} {}{} HTTP/1.1\r\n{}Content-Length: {}\r\n\r\n{}",
+                                      body.empty() ? "GET" : "POST", url_.base_path, path, headers_,
+                                      body.size(), body);
   const int socket = connection.socket.number();
   const int on = 1;
   setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
@@ -129,6 +129,7 @@ void HttpClient::start(int id, std::string_view path, std::string_view body) {
     fail(std::strerror(errno));
   }
   watch(EPOLL_CTL_ADD, id, EPOLLOUT);
+  write_request(id, connection);  // a loopback connection is ready at once
 }
 
 std::vector<int> HttpClient::poll(std::chrono::steady_clock::time_point deadline) {

@@ -72,25 +72,25 @@ Json make_report(const TargetInfo& target, const Workload& workload, const Timin
 }
 
 std::string format_report(const Json& report) {
-  std::string text =
-      format("{} on {}\n{} requests of {} input and {} output tokens, at most {} at once\n\n",
-             report["model"].as_string(), report["target"].as_string(),
-             report["num_prompts"].as_integer(), report["input_len"].as_integer(),
-             report["output_len"].as_integer(), report["max_concurrency"].as_integer());
+  std::string text = sapwood::format(
+      "{} on {}\n{} requests of {} input and {} output tokens, at most {} at once\n\n",
+      report["model"].as_string(), report["target"].as_string(), report["num_prompts"].as_integer(),
+      report["input_len"].as_integer(), report["output_len"].as_integer(),
+      report["max_concurrency"].as_integer());
   for (const auto& [label, key] : kTotals) {
     if (report[key].is_number()) {
-      text += format("{:<25}{:>10.2f}\n", label, report[key].as_number());
+      text += sapwood::format("{:<25}{:>10.2f}\n", label, report[key].as_number());
     }
   }
-  text += format("\n{:<25}", "Latency, ms");
+  text += sapwood::format("\n{:<25}", "Latency, ms");
   for (const auto& [statistic, value] : report[kLatencies.front().key].as_object()) {
-    text += format("{:>10}", statistic);
+    text += sapwood::format("{:>10}", statistic);
   }
   for (const auto& [label, key] : kLatencies) {
     if (report[key].is_object()) {
-      text += format("\n{:<25}", label);
+      text += sapwood::format("\n{:<25}", label);
       for (const auto& [statistic, value] : report[key].as_object()) {
-        text += format("{:>10.2f}", value.as_number());
+        text += sapwood::format("{:>10.2f}", value.as_number());
       }
     }
   }

@@ -20,9 +20,10 @@ class Run {
       : workload_(workload), target_(target), streams_(workload.requests) {}
 
   Timings run() {
-    // Sending one request at a time keeps the tokens of the others timed promptly.
+    // Short bursts, so that neither sending nor timing the tokens of others waits for long.
+    constexpr int kMaxBurst = 32;
     while (ended_ < workload_.requests) {
-      if (has_room() && Clock::now() >= next_due_) {
+      for (int burst = 0; burst < kMaxBurst && has_room() && Clock::now() >= next_due_; ++burst) {
         send_next();
       }
       const auto deadline = has_room() ? next_due_ : Clock::now() + std::chrono::hours(1);
@@ -98,7 +99,7 @@ class Run {
   const Workload& workload_;
   Target& target_;
   // A salt of its own keeps a run from hitting what an earlier one with its seed left in the cache.
-  const std::string cache_salt_ = format("bench-{:08x}", std::random_device()());
+  const std::string cache_salt_ = sapwood::format("bench-{:08x}", std::random_device()());
   std::vector<Stream> streams_;
   int sent_ = 0;
   int ended_ = 0;
