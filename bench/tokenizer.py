@@ -43,7 +43,9 @@ def made_up_paragraphs(rng: random.Random, count: int) -> list[str]:
     weights = list(itertools.accumulate(1 / rank for rank in range(1, 50_001)))
     paragraphs = []
     for letters, longest, separator in LANGUAGES:
-        words = ["".join(spelling.choices(letters, k=spelling.randint(1, longest))) for _ in weights]
+        words = [
+            "".join(spelling.choices(letters, k=spelling.randint(1, longest))) for _ in weights
+        ]
         for _ in range(count // len(LANGUAGES)):
             clauses = [rng.choices(words, cum_weights=weights, k=8) for _ in range(20)]
             ending = f" {rng.randrange(10**6)} {chr(rng.randrange(0x1F600, 0x1F650))}\n\n"

@@ -8,10 +8,9 @@ from pathlib import Path
 
 import pytest
 import transformers
+from support import checkpoints, server
 from tokenizer_pipelines import MODELS, PARTS, SEEN, UNSEEN, byte_level, mixtures
 from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
-
-from support import checkpoints, server
 
 
 @pytest.fixture(scope="module")

@@ -87,7 +87,10 @@ class Translator {
   std::string repeated(std::string pattern) {
     bool has_quantifier = false;
     for (std::string next = quantifier(); !next.empty(); next = quantifier()) {
-      pattern = has_quantifier ? sapwood::format("(?:{}){}", pattern, next) : pattern + next;
+      if (has_quantifier) {
+        pattern = sapwood::format("(?:{})", pattern);
+      }
+      pattern += next;
       has_quantifier = true;
     }
     return pattern;
@@ -141,7 +144,7 @@ class Translator {
   }
 
   std::string escaped_atom() {
-    const std::string word = sapwood::format("[{}{}]", kWord, kLatinNumbers);
+    std::string word = sapwood::format("[{}{}]", kWord, kLatinNumbers);
     if (accept("w")) {
       return word;
     }
