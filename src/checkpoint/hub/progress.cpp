@@ -26,8 +26,7 @@ int terminal_columns() {
 
 Progress::Progress(int64_t total_bytes, bool allow_bar)
     : total_bytes_(total_bytes),
-      has_bar_(allow_bar && total_bytes > 0 && isatty(STDERR_FILENO) != 0 &&
-               log_enabled(LogLevel::kInfo)) {}
+      has_bar_(allow_bar && total_bytes > 0 && isatty(STDERR_FILENO) != 0) {}
 
 Progress::~Progress() {
   if (has_bar_) {
@@ -72,12 +71,13 @@ std::string Progress::figures() const {
 }
 
 void Progress::draw_bar() const {
-  constexpr int kFigureColumns = 52;
+  constexpr int kTextColumns = 64;
   const int columns = terminal_columns();
-  const int width = std::clamp(columns - kFigureColumns, 0, 40);
+  const int width = std::clamp(columns - kTextColumns, 0, 40);
   const std::string filled(static_cast<size_t>(width * fraction()), '=');
   // A line that wrapped could not be erased.
-  const std::string line = format("[{:{}}] {}", filled, width, figures()).substr(0, columns - 1);
+  const std::string line =
+      format("downloading [{:{}}] {}", filled, width, figures()).substr(0, columns - 1);
   std::fprintf(stderr, "%s%s", kEraseLine, line.c_str());
 }
 
