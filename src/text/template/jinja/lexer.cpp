@@ -102,6 +102,8 @@ class Lexer {
  private:
   size_t offset() const { return rest_.data() - source_.data(); }
 
+  std::string read_since(size_t start) const { return source_.substr(start, offset() - start); }
+
   int line() {
     line_ += std::count(source_.begin() + counted_, source_.begin() + offset(), '\n');
     counted_ = offset();
@@ -192,11 +194,11 @@ class Lexer {
     } else if (rest_[0] == '"' || rest_[0] == '\'') {
       add(kLiteral, {}, take_string());
     } else if (is_name_part(decode_utf8(rest_).code)) {
-      const char* start = rest_.data();
+      const size_t start = offset();
       while (!rest_.empty() && is_name_part(decode_utf8(rest_).code)) {
         take_character(rest_);
       }
-      add(kName, {start, rest_.data()});
+      add(kName, read_since(start));
     } else {
       read_symbol();
     }
@@ -229,7 +231,7 @@ class Lexer {
   }
 
   Value take_number() {
-    const char* start = rest_.data();
+    const size_t start = offset();
     const bool is_index = source_[offset() - 1] == '.';  // `pairs.0.1` holds no float
     const int base = skip_marked_digits({"0x", "0X"}, "0123456789abcdefABCDEF") ? 16
                      : skip_marked_digits({"0o", "0O"}, "01234567")             ? 8
@@ -240,7 +242,7 @@ class Lexer {
       is_float = skip_marked_digits({"."});
       is_float |= skip_marked_digits({"e", "e+", "e-", "E", "E+", "E-"});
     }
-    std::string digits(start + (base == 10 ? 0 : 2), rest_.data());
+    std::string digits = read_since(start + (base == 10 ? 0 : 2));
     std::erase(digits, '_');
     if (is_float) {
       return std::strtod(digits.c_str(), nullptr);

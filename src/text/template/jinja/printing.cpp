@@ -26,8 +26,8 @@ std::string numeric_escape(uint32_t code) {
 
 std::string quoted(std::string_view text) {
   const auto has = [&](char byte) { return text.find(byte) != std::string_view::npos; };
-  const char quote = has('\'') && !has('"') ? '"' : '\'';
-  std::string out(1, quote);
+  const char32_t quote = has('\'') && !has('"') ? '"' : '\'';
+  std::string out(1, static_cast<char>(quote));
   for (const char32_t code : decode(text)) {
     if (code == quote || code == '\\') {
       out += {'\\', static_cast<char>(code)};
@@ -39,7 +39,7 @@ std::string quoted(std::string_view text) {
       out += numeric_escape(code);
     }
   }
-  return out + quote;
+  return out + out.front();
 }
 
 void append_repr(std::string& out, const Value& value);

@@ -64,7 +64,7 @@ void append_title(std::string& out, char32_t code) {
 }
 
 // Whether the first character of a range, passing over accents and apostrophes, is cased.
-bool leads_to_cased(auto first, auto last) {
+bool leads_to_cased(const auto& first, const auto& last) {
   const auto found = std::find_if_not(first, last, [](char32_t code) {
     const utf8proc_category_t category = utf8proc_category(code);
     return category == UTF8PROC_CATEGORY_MN || category == UTF8PROC_CATEGORY_ME ||
