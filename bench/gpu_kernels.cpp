@@ -87,6 +87,7 @@ class Bench {
                part.run(layer);
              }
            }));
+    if (getenv("QUICK")) return;  // TUNE
     const LinearArguments last_rows{stream_.row_range(0, size_.rows), norm_, logits_};
     report("norm + head", floor_of(2 * head_.weights, 2 * head_.weights * size_.rows),
            time([&] { head_.op->run(last_rows); }));
@@ -228,7 +229,7 @@ class Bench {
            time_layers([&](const Layer&) { step_ops_->sample(batch, logits_, batch.tokens); }));
   }
 
-  // The mean over replays that last about a tenth of a second, after one to warm up.
+  // The mean over replays that last about 30 ms, after one to warm up.
   double time(const std::function<void()>& enqueue) {
     const auto replay = backend_->capture(enqueue);
     const auto fence = backend_->make_fence();
@@ -243,7 +244,7 @@ class Bench {
              replays;
     };
     seconds_each(1);
-    return seconds_each(1 + static_cast<int>(0.1 / seconds_each(1)));
+    return seconds_each(1 + static_cast<int>(0.03 / seconds_each(1)));
   }
 
   double time_layers(const std::function<void(const Layer&)>& run) {

@@ -1,6 +1,6 @@
 # Finds a CUDA compiler, if there is one, and sets SAPWOOD_HAS_CUDA.
 
-set(SAPWOOD_CUDA OFF CACHE STRING "Build the CUDA back end: AUTO, ON or OFF")
+set(SAPWOOD_CUDA AUTO CACHE STRING "Build the CUDA back end: AUTO, ON or OFF")
 # Ampere (whose code Ada also runs), Hopper, and both kinds of Blackwell.
 set(SAPWOOD_CUDA_ARCHITECTURES "80-real;90a-real;100-real;120" CACHE STRING "GPUs to compile for")
 

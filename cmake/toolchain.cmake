@@ -11,10 +11,11 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 
+# g++ 12 reports false overlaps in std::string, hence -Wno-restrict.
 # NDEBUG silences libraries only; SAPWOOD_CHECK stays on in every build.
 add_compile_definitions(NDEBUG)
 add_compile_options(
-  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Wno-sign-compare>")
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Wno-sign-compare;-Wno-restrict>")
 
 find_program(SAPWOOD_CCACHE ccache)
 if(SAPWOOD_CCACHE)

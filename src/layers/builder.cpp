@@ -68,12 +68,6 @@ std::shared_ptr<const Matrix> Builder::load(const MatrixSpec& spec) const {
   return backend_.load_matrix(spec);
 }
 
-template <class BoundOp>
-std::unique_ptr<BoundOp> Builder::labeled(std::unique_ptr<BoundOp> op, std::string label) const {
-  assembly_.ops.push_back({std::move(label), op.get()});
-  return op;
-}
-
 std::unique_ptr<LinearOp> Builder::bind_linear(const LinearSpec& spec, std::string label) const {
   return labeled(backend_.bind_linear(spec), std::move(label));
 }

@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
@@ -61,6 +62,11 @@ class Builder {
   std::unique_ptr<EmbeddingOp> bind_embedding(const EmbeddingSpec& spec) const;
   std::unique_ptr<NormOp> bind_norm(int width) const;
   std::unique_ptr<AttentionOp> bind_attention(const AttentionSpec& spec) const;
+// clang-format off
+#include "wiring/moe/builder_members.inc"
+#include "wiring/latent/builder_members.inc"
+#include "wiring/hybrid/builder_members.inc"
+// clang-format on
   // Equal specs get the same id, so their angles are computed once in a step.
   RotaryId bind_rotary(const RotarySpec& spec) const;
 
@@ -70,7 +76,10 @@ class Builder {
 
  private:
   template <class BoundOp>
-  std::unique_ptr<BoundOp> labeled(std::unique_ptr<BoundOp> op, std::string label) const;
+  std::unique_ptr<BoundOp> labeled(std::unique_ptr<BoundOp> op, std::string label) const {
+    assembly_.ops.push_back({std::move(label), op.get()});
+    return op;
+  }
 
   Backend& backend_;
   const Checkpoint& checkpoint_;

@@ -23,6 +23,11 @@ Blueprint phi3(const Config& file);
 Blueprint qwen2(const Config& file);
 Blueprint qwen3(const Config& file);
 Blueprint smollm3(const Config& file);
+// clang-format off
+#include "wiring/moe/family_declarations.inc"
+#include "wiring/latent/family_declarations.inc"
+#include "wiring/hybrid/family_declarations.inc"
+// clang-format on
 
 }  // namespace families
 }  // namespace sapwood

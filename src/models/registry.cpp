@@ -26,6 +26,11 @@ constexpr Family kFamilies[] = {
     {"qwen2", "Qwen2ForCausalLM", families::qwen2},
     {"qwen3", "Qwen3ForCausalLM", families::qwen3},
     {"smollm3", "SmolLM3ForCausalLM", families::smollm3},
+// clang-format off
+#include "wiring/moe/family_rows.inc"
+#include "wiring/latent/family_rows.inc"
+#include "wiring/hybrid/family_rows.inc"
+// clang-format on
 };
 
 // The model type picks the family, as in transformers. The architecture has to be known too, since

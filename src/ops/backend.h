@@ -15,6 +15,11 @@
 #include "ops/linear.h"
 #include "ops/norm.h"
 #include "ops/step_ops.h"
+// clang-format off
+#include "wiring/moe/backend_includes.inc"
+#include "wiring/latent/backend_includes.inc"
+#include "wiring/hybrid/backend_includes.inc"
+// clang-format on
 
 namespace sapwood {
 
@@ -79,6 +84,11 @@ class Backend {
   virtual std::unique_ptr<LinearOp> bind_linear(const LinearSpec& spec) = 0;
   virtual std::unique_ptr<RotaryOp> bind_rotary(const RotarySpec& spec) = 0;
   virtual std::unique_ptr<AttentionOp> bind_attention(const AttentionSpec& spec) = 0;
+// clang-format off
+#include "wiring/moe/backend_members.inc"
+#include "wiring/latent/backend_members.inc"
+#include "wiring/hybrid/backend_members.inc"
+// clang-format on
   virtual std::unique_ptr<StepOps> bind_step_ops(const StepOpsSpec& spec) = 0;
 
   // Waits for the weights, and allocates the scratch memory that the bound ops share.

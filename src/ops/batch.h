@@ -1,5 +1,5 @@
-// A step as kernels see it. Every pointer is to the back end's memory at an address that never
-// changes, so a captured graph serves any step of the same shape.
+// A step as kernels see it. Every pointer is to the back end's memory, at an address that depends
+// only on the step's shape, so a captured graph serves any step of that shape.
 #pragma once
 
 #include <cstdint>

@@ -104,7 +104,8 @@ const std::vector<AttentionCase> kAttentionCases = {
     {"norms", 4, 2, 128, kMixed, {.norms = true}},
     {"norms_decode", 4, 2, 128, decoding(3, 100), {.norms = true}},
     {"partial_rotation", 4, 2, 128, kMixed, {.rotary_size = 32}},
-    {"partial_rotation_decode", 4, 2, 80, decoding(3, 100), {.rotary_size = 20}},
+    {"partial_rotation_decode", 4, 2, 80, decoding(3, 100), {.rotary_size = 48}},
+    {"odd_rotation", 4, 2, 80, decoding(3, 100), {.rotary_size = 20}},
     {"no_rotation", 4, 2, 64, kMixed, {.rotary_size = 0}},
     {"everything",
      6,
@@ -292,6 +293,10 @@ using Attention = CaseTest<AttentionCase>;
 SAPWOOD_CASES_ON_FAST_TARGETS(Attention, kAttentionCases);
 
 TEST_P(Attention, MatchesTheReference) {
+  if (target().name == "cuda" && test_case().rotary_size % 16 != 0) {
+    EXPECT_THROW(run_attention(test_case(), target()), StartupError);
+    return;
+  }
   EXPECT_TRUE(all_close(run_attention(test_case(), target()), reference_result(run_attention),
                         test_case().query_heads * test_case().head_size,
                         target().dtype == DType::kF32 ? 1e-4 : 3e-2));

@@ -46,6 +46,9 @@ const std::vector<LinearCase> kLinearCases = {
     {"silu_gate", 576, {384, 384}, {.norm = true, .gate = Gate::kSilu}},
     {"gelu_gate", 128, {160, 160}, {.norm = true, .gate = Gate::kGeluTanh}},
     {"odd_gate_without_norm", 64, {43, 43}, {.gate = Gate::kSilu}},
+    {"narrow_gate_without_norm", 64, {40, 40}, {.gate = Gate::kSilu}},
+    // Enough tiles to fill an H100 twice, with ragged edges.
+    {"wide_gate", 160, {8440, 8440}, {.norm = true, .gate = Gate::kSilu, .rows = {5, 500}}},
     {"odd_vocabulary", 64, {5003}, {.norm = true, .float_output = true}},
     {"large_vocabulary", 128, {50257}, {.norm = true, .float_output = true, .rows = {1, 3, 9}}},
     {"stored_as_bfloat16", 256, {100, 28}, {.stored = DType::kBF16}},
@@ -148,6 +151,10 @@ SAPWOOD_CASES_ON_FAST_TARGETS(Linear, kLinearCases);
 
 TEST_P(Linear, MatchesTheReference) {
   const LinearCase& test = test_case();
+  if (target().name == "cuda" && test.gate != Gate::kNone && test.parts[0] % 8 != 0) {
+    EXPECT_THROW(run_linear(test, target()), StartupError);
+    return;
+  }
   const Floats& expected = reference_result(run_largest);
   const int outputs = static_cast<int>(expected.size() / test.rows.back());
   for (const Floats& actual : run_linear(test, target())) {

@@ -37,9 +37,9 @@ class Attention : public AttentionOp {
     const int64_t rows = context.options.max_rows;
     const int64_t part_heads =
         int64_t{decode_part_count(context.options.max_rows)} * spec.query_heads;
-    context.decode_outputs.require(part_heads * spec.head_size * sizeof(float));
-    context.decode_log_masses.require(part_heads * sizeof(float));
-    context.decode_arrivals.require(rows * spec.query_heads * sizeof(int32_t));
+    outputs_.require(part_heads * spec.head_size * sizeof(float));
+    log_masses_.require(part_heads * sizeof(float));
+    arrivals_.require(rows * spec.query_heads * sizeof(int32_t));
   }
 
   std::string kernels() const override {
@@ -72,10 +72,9 @@ class Attention : public AttentionOp {
       (uses_hopper_ ? attend_long_rows_hopper : attend_long_rows)(queue, problem);
     }
     if (shape.single_rows > 0) {
-      attend_single_rows(
-          queue, problem,
-          {context_.decode_parts.data<DecodePart>(), context_.decode_outputs.data<float>(),
-           context_.decode_log_masses.data<float>(), context_.decode_arrivals.data<int32_t>()});
+      attend_single_rows(queue, problem,
+                         {context_.decode_parts.data<DecodePart>(), outputs_.data<float>(),
+                          log_masses_.data<float>(), arrivals_.data<int32_t>()});
     }
   }
 
@@ -87,6 +86,9 @@ class Attention : public AttentionOp {
   Context& context_;
   AttentionSpec spec_;
   bool uses_hopper_;
+  Scratch& outputs_ = context_.scratch["decode outputs"];
+  Scratch& log_masses_ = context_.scratch["decode log masses"];
+  Scratch& arrivals_ = context_.scratch["decode arrivals"];
 };
 
 }  // namespace

@@ -2,6 +2,11 @@
 
 #include "backend/cuda/context.h"
 #include "backend/cuda/kernels/rows.h"
+// clang-format off
+#include "wiring/moe/cuda_includes.inc"
+#include "wiring/latent/cuda_includes.inc"
+#include "wiring/hybrid/cuda_includes.inc"
+// clang-format on
 
 namespace sapwood::cuda {
 namespace {
@@ -94,6 +99,11 @@ class CudaBackend : public Backend {
   std::unique_ptr<AttentionOp> bind_attention(const AttentionSpec& spec) override {
     return cuda::bind_attention(context_, spec);
   }
+  // clang-format off
+#include "wiring/moe/cuda_members.inc"
+#include "wiring/latent/cuda_members.inc"
+#include "wiring/hybrid/cuda_members.inc"
+  // clang-format on
   std::unique_ptr<StepOps> bind_step_ops(const StepOpsSpec& spec) override {
     return cuda::bind_step_ops(context_, spec);
   }

@@ -19,9 +19,8 @@ const float* Context::load_floats(std::span<const float> values) {
 }
 
 void Context::finish_loading() {
-  for (Scratch* scratch : {&normalized_rows, &gate_pairs, &decode_parts, &decode_outputs,
-                           &decode_log_masses, &decode_arrivals}) {
-    scratch->allocate(device);
+  for (auto& [name, memory] : scratch) {
+    memory.allocate(device);
   }
   loader.finish();
   blas.finish_opening();

@@ -1,8 +1,10 @@
 // What the CUDA ops share, and the functions that bind them.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <span>
+#include <string>
 
 #include "backend/cuda/blas.h"
 #include "backend/cuda/device.h"
@@ -24,12 +26,15 @@ struct Context {
   WeightLoader loader;
   std::vector<Buffer> constants;
 
-  Scratch normalized_rows;
-  Scratch gate_pairs;
-  Scratch decode_parts;  // planned by StepOps::begin, for every attention op
-  Scratch decode_outputs;
-  Scratch decode_log_masses;
-  Scratch decode_arrivals;
+  // By purpose. Ops run one at a time, so all that ask for the same name share the memory.
+  std::map<std::string, Scratch> scratch;
+  Scratch& decode_parts = scratch["decode parts"];  // planned by StepOps::begin
+};
+
+struct DeviceMatrix : Matrix {
+  Buffer memory;
+  Tensor weights;  // as Product::weights
+  Gate gate = Gate::kNone;
 };
 
 std::shared_ptr<const Matrix> load_matrix(Context& context, const MatrixSpec& spec);

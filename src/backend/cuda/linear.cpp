@@ -8,12 +8,6 @@
 namespace sapwood::cuda {
 namespace {
 
-struct DeviceMatrix : Matrix {
-  Buffer memory;
-  Tensor weights;  // as Product::weights
-  Gate gate = Gate::kNone;
-};
-
 // Kernels move rows in vectors of 16 bytes.
 void require_vector_width(int64_t width, std::string_view what) {
   if (width % 8 != 0) {
@@ -62,9 +56,9 @@ class Linear : public LinearOp {
         matrix_(std::static_pointer_cast<const DeviceMatrix>(spec.matrix)),
         bias_(spec.bias),
         gemv_rows_(gemv_max_rows(context.queue(), matrix_->weights.columns)) {
-    context.normalized_rows.require(int64_t{2} * spec.max_rows * matrix_->weights.columns);
+    normalized_rows_.require(int64_t{2} * spec.max_rows * matrix_->weights.columns);
     if (matrix_->gate != Gate::kNone) {
-      context.gate_pairs.require(int64_t{2} * spec.max_rows * matrix_->weights.rows);
+      gate_pairs_.require(int64_t{2} * spec.max_rows * matrix_->weights.rows);
     }
   }
 
@@ -83,8 +77,8 @@ class Linear : public LinearOp {
       return;
     }
     if (product.norm) {
-      product.input = Tensor::dense(context_.normalized_rows.data(), DType::kBF16, rows,
-                                    arguments.input.columns);
+      product.input =
+          Tensor::dense(normalized_rows_.data(), DType::kBF16, rows, arguments.input.columns);
       normalize(queue, product.norm, arguments.input, product.input, false);
     }
     if (hopper_gemm_wins(queue, product)) {
@@ -97,8 +91,8 @@ class Linear : public LinearOp {
  private:
   void run_on_blas(const Product& product) const {
     if (product.gate != Gate::kNone) {
-      const Tensor pairs = Tensor::dense(context_.gate_pairs.data(), DType::kBF16,
-                                         product.input.rows, product.weights.rows);
+      const Tensor pairs =
+          Tensor::dense(gate_pairs_.data(), DType::kBF16, product.input.rows, product.weights.rows);
       context_.blas.multiply(product.input, product.weights, pairs, false);
       gate_pairs(context_.queue(), product.gate, pairs, product.output);
       return;
@@ -114,6 +108,8 @@ class Linear : public LinearOp {
   std::shared_ptr<const DeviceMatrix> matrix_;
   const float* bias_;
   int gemv_rows_;
+  Scratch& normalized_rows_ = context_.scratch["normalized rows"];
+  Scratch& gate_pairs_ = context_.scratch["gate pairs"];
 };
 
 }  // namespace

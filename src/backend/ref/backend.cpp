@@ -2,6 +2,11 @@
 
 #include "backend/ref/host_backend.h"
 #include "backend/ref/ops.h"
+// clang-format off
+#include "wiring/moe/ref_includes.inc"
+#include "wiring/latent/ref_includes.inc"
+#include "wiring/hybrid/ref_includes.inc"
+// clang-format on
 
 namespace sapwood::ref {
 namespace {
@@ -28,6 +33,11 @@ class ReferenceBackend final : public HostBackend {
   std::unique_ptr<AttentionOp> bind_attention(const AttentionSpec& spec) override {
     return make_attention(spec, options());
   }
+// clang-format off
+#include "wiring/moe/ref_members.inc"
+#include "wiring/latent/ref_members.inc"
+#include "wiring/hybrid/ref_members.inc"
+// clang-format on
   std::unique_ptr<StepOps> bind_step_ops(const StepOpsSpec& /*spec*/) override {
     return make_step_ops();
   }

@@ -38,7 +38,8 @@ __global__ void __launch_bounds__(kThreads)
     const bool present = index < 2 * spec.kv_heads;
     const int row = cache_row(problem, slot, index % spec.kv_heads, position);
     const uint4 vector =
-        prepare_head<kHeadSize>(problem, token, present ? spec.query_heads + index : -1, dimension);
+        RawHead<kHeadSize>(problem, token, present ? spec.query_heads + index : -1, dimension)
+            .finish(spec);
     if (present && dimension < spec.head_size) {
       void* plane = index < spec.kv_heads ? problem.keys : problem.values;
       vector_at<uint4>(cached_head(problem, plane, row) + dimension) = vector;

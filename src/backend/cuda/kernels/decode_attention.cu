@@ -218,7 +218,8 @@ __device__ void prepare_heads(const AttentionProblem& problem, const Share& shar
     const int head = plane < 0 ? share.first_head + index
                                : spec.query_heads + plane * spec.kv_heads + share.kv_head;
     const uint4 vector =
-        prepare_head<kHeadSize>(problem, share.part.row, index < vectors ? head : -1, dimension);
+        RawHead<kHeadSize>(problem, share.part.row, index < vectors ? head : -1, dimension)
+            .finish(spec);
     if (index >= vectors) {
       continue;
     }
@@ -251,11 +252,21 @@ __device__ void merge_warps(const AttentionProblem& problem, const Share& share,
         merged.add({}, spec.sinks[head] * kLog2E, 1);
       }
     }
-#pragma unroll 4
-    for (int warp = 0; warp < blockDim.x / kWarpSize; ++warp) {
-      merged.add(Octet::load(shared.state(warp, own, share.heads) + 8 * vector),
-                 shared.peaks[warp][own], shared.masses[warp][own]);
+    const int warps = blockDim.x / kWarpSize;
+    float peak = kNoScore;
+#pragma unroll
+    for (int warp = 0; warp < kMaxWarps; ++warp) {
+      peak = fmaxf(peak, warp < warps ? shared.peaks[warp][own] : kNoScore);
     }
+    Octet output;
+    float mass = 0;
+#pragma unroll 4
+    for (int warp = 0; warp < warps; ++warp) {
+      const float weight = fast_exp2(shared.peaks[warp][own] - peak);
+      output = output + Octet::load(shared.state(warp, own, share.heads) + 8 * vector) * weight;
+      mass += shared.masses[warp][own] * weight;
+    }
+    merged.add(output, peak, mass);
     if (index >= share.heads || 8 * vector >= spec.head_size) {
       continue;
     }
@@ -311,9 +322,12 @@ __global__ void __maxnreg__(kHeadSize == 64    ? 128
                             : kHeadSize == 128 ? 168
                                                : 255)
     decode_attention_kernel(const __grid_constant__ AttentionProblem problem,
-                            DecodeWorkspace workspace, bool hints) {
+                            DecodeWorkspace workspace, bool hints, int early) {
   extern __shared__ uint4 memory[];
   auto& shared = *reinterpret_cast<Shared<kHeadSize>*>(memory);
+  if (early) {
+    release_successor();
+  }
   const DecodePart part = workspace.parts[blockIdx.y];
   if (part.count == 0) {
     return;
@@ -327,6 +341,7 @@ __global__ void __maxnreg__(kHeadSize == 64    ? 128
   WarpAttention<kHeadSize> attention;
   attention.load_keys(problem, rows);
   attention.load_values(problem, rows);
+  hint_head_norms(problem.spec);
   if (hints) {
     hint_tiles(problem, share, tile + warps);
   }
@@ -375,7 +390,7 @@ void attend_single_rows(const Queue& queue, const AttentionProblem& problem,
         .shares_multiprocessor = is_small,
     };
     launch(queue, decode_attention_kernel<head_size>, grid, problem, workspace,
-           is_small && tune("DECODE_HINTS", 1));
+           is_small && tune("DECODE_HINTS", 1), tune("DECODE_EARLY", 0));
   });
 }
 

@@ -70,9 +70,10 @@ __global__ void __launch_bounds__(kThreads)
 
   load_tile(problem.keys, first_key, shared.keys);
   const int first_query = 16 * warp_index();
-  load_queries<kHeadSize>(problem, tile, first_query, [&](int index, int dimension, uint4 vector) {
-    vector_at<uint4>(&shared.queries[index][dimension]) = vector;
-  });
+  const auto place = [&](int index, int dimension) -> uint4& {
+    return vector_at<uint4>(&shared.queries[first_query + index][dimension]);
+  };
+  load_queries<kHeadSize>(problem, tile, first_query, place);
   OnlineSoftmax softmax(problem.spec, tile, first_query);
   float outputs[kHeadSize / 8][4] = {};
   const int lane_row = lane_index() % 16;
@@ -113,7 +114,8 @@ __global__ void __launch_bounds__(kThreads)
       }
     }
   }
-  softmax.store(problem, outputs);
+  softmax.finish(outputs, place);
+  store_outputs<kHeadSize>(problem, tile, first_query, place);
 }
 
 }  // namespace

@@ -92,9 +92,11 @@ template <int kHeadSize>
 __device__ void consume(const AttentionProblem& problem, const QueryTile& tile, KeyRange range,
                         int consumer, Shared<kHeadSize>& shared) {
   const int first_query = 16 * (warp_index() - 4);
-  load_queries<kHeadSize>(problem, tile, first_query, [&](int index, int dimension, uint4 vector) {
-    shared.queries[dimension / kPanelColumns].at(index, dimension % kPanelColumns) = vector;
-  });
+  const auto place = [&](int index, int dimension) -> uint4& {
+    return shared.queries[dimension / kPanelColumns].at(first_query + index,
+                                                        dimension % kPanelColumns);
+  };
+  load_queries<kHeadSize>(problem, tile, first_query, place);
   asm volatile("fence.proxy.async.shared::cta; bar.sync %0, 128;" ::"r"(1 + consumer) : "memory");
 
   OnlineSoftmax softmax(problem.spec, tile, first_query);
@@ -168,7 +170,8 @@ __device__ void consume(const AttentionProblem& problem, const QueryTile& tile, 
   issue_outputs(tiles - 1);
   await_products<0>();
   pin(outputs);
-  softmax.store(problem, outputs);
+  softmax.finish(outputs, place);
+  store_outputs<kHeadSize>(problem, tile, first_query, place);
 }
 
 #endif

@@ -87,45 +87,77 @@ struct Octet {
   __device__ Octet operator*(float factor) const { return {low * factor, high * factor}; }
 };
 
-// Dimensions `dimension` to `dimension + 7` of head `head` of a token's row in `qkv`, ready for
-// use. kHeadSize / 8 adjacent lanes share a head, and the whole warp must call; those with a
+// Dimensions `dimension` to `dimension + 7` of one head in a token's row of `qkv`. Making one only
+// starts its loads, so that several can be in flight before the first is finished.
+//
+// kHeadSize / 8 adjacent lanes share a head, and the whole warp must take part; lanes with a
 // negative `head` receive zeros.
 template <int kHeadSize>
-__device__ inline uint4 prepare_head(const AttentionProblem& problem, int token, int head,
-                                     int dimension) {
-  const AttentionSpec& spec = problem.spec;
-  const bool present = head >= 0 && dimension < spec.head_size;
-  const bool is_value = head >= spec.query_heads + spec.kv_heads;
-  const bool rotates = present && !is_value && dimension < spec.rotary_size;
-  const Norm norm = head < spec.query_heads ? spec.query_norm : spec.key_norm;
-  const int half = spec.rotary_size / 2;
-  const int partner_dimension = dimension < half ? dimension + half : dimension - half;
+class RawHead {
+ public:
+  RawHead() = default;
 
-  const Bf16* source = static_cast<const Bf16*>(problem.qkv.data) + token * problem.qkv.stride +
-                       head * spec.head_size;
-  const Octet own = Octet::unpack(present ? vector_at<uint4>(source + dimension) : uint4{});
-  Octet result = own;
-  Octet partner;
-  Octet cosines;
-  if (rotates) {
-    const float* angles = static_cast<const float*>(problem.angles.data) +
-                          token * problem.angles.stride + min(dimension, partner_dimension);
-    cosines = Octet::load(angles);
-    partner = Octet::unpack(vector_at<uint4>(source + partner_dimension)) *
-              Octet::load(angles + half) * (dimension < half ? -1.0F : 1.0F);
-  }
-  if (spec.query_norm || spec.key_norm) {
-    const bool normalizes = present && !is_value && norm;
-    if (normalizes) {
-      result = result * Octet::load(norm.scale + dimension);
-      partner = partner * Octet::load(norm.scale + (rotates ? partner_dimension : dimension));
+  __device__ RawHead(const AttentionProblem& problem, int token, int head, int dimension)
+      : head_(head), dimension_(dimension) {
+    const AttentionSpec& spec = problem.spec;
+    const Bf16* source = static_cast<const Bf16*>(problem.qkv.data) + token * problem.qkv.stride +
+                         head * spec.head_size;
+    own_ = is_present(spec) ? vector_at<uint4>(source + dimension) : uint4{};
+    if (rotates(spec)) {
+      const float* angles = static_cast<const float*>(problem.angles.data) +
+                            token * problem.angles.stride + min(dimension, partner_dimension(spec));
+      partner_ = vector_at<uint4>(source + partner_dimension(spec));
+      cosines_ = Octet::load(angles);
+      sines_ = Octet::load(angles + spec.rotary_size / 2);
     }
-    const float squares = warp_reduce<1, kHeadSize / 8>((own * own).total(), Sum{});
-    const float factor = normalizes ? rsqrtf(squares / spec.head_size + norm.epsilon) : 1;
-    result = result * factor;
-    partner = partner * factor;
   }
-  return (rotates ? result * cosines + partner : result).pack();
+
+  // Normalized and rotated, unless it is a value.
+  __device__ uint4 finish(const AttentionSpec& spec) const {
+    Octet own = Octet::unpack(own_);
+    Octet partner = Octet::unpack(partner_) * (dimension_ < spec.rotary_size / 2 ? -1.0F : 1.0F);
+    if (spec.query_norm || spec.key_norm) {
+      const Norm norm = head_ < spec.query_heads ? spec.query_norm : spec.key_norm;
+      const float squares = warp_reduce<1, kHeadSize / 8>((own * own).total(), Sum{});
+      if (norm && is_present(spec) && !is_value(spec)) {
+        const float factor = rsqrtf(__fdividef(squares, spec.head_size) + norm.epsilon);
+        own = own * factor * Octet::load(norm.scale + dimension_);
+        partner = partner * factor *
+                  Octet::load(norm.scale + (rotates(spec) ? partner_dimension(spec) : 0));
+      }
+    }
+    return (rotates(spec) ? own * cosines_ + partner * sines_ : own).pack();
+  }
+
+ private:
+  __device__ bool is_present(const AttentionSpec& spec) const {
+    return head_ >= 0 && dimension_ < spec.head_size;
+  }
+  __device__ bool is_value(const AttentionSpec& spec) const {
+    return head_ >= spec.query_heads + spec.kv_heads;
+  }
+  __device__ bool rotates(const AttentionSpec& spec) const {
+    return head_ >= 0 && !is_value(spec) && dimension_ < spec.rotary_size;
+  }
+  __device__ int partner_dimension(const AttentionSpec& spec) const {
+    const int half = spec.rotary_size / 2;
+    return dimension_ < half ? dimension_ + half : dimension_ - half;
+  }
+
+  int head_;
+  int dimension_;
+  uint4 own_;
+  uint4 partner_ = {};
+  Octet cosines_;
+  Octet sines_;
+};
+
+// Brings the scales of the head norms to L1, ahead of their use.
+__device__ inline void hint_head_norms(const AttentionSpec& spec) {
+  const Norm norm = lane_index() < kWarpSize / 2 ? spec.query_norm : spec.key_norm;
+  if (const int dimension = lane_index() % 16 * 16; norm && dimension < spec.head_size) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(norm.scale + dimension));
+  }
 }
 
 }  // namespace sapwood::cuda

@@ -1,8 +1,8 @@
 // Launching kernels so that each may start before the one ahead of it has ended.
 //
-// Every kernel calls `await_inputs` before it touches what its predecessor may write or read, and
-// `release_successor` no earlier than that. So at most two kernels overlap, and whatever was
-// written further back, such as weights, plans and old cache rows, may be read before the wait.
+// Every kernel calls `await_inputs` before it touches what an earlier kernel of its step may write
+// or read. Before that it may read only weights, the step's plan and cache rows of earlier steps:
+// the kernels that bring a plan never call `release_successor`, so nothing overtakes them.
 #pragma once
 
 #include <cuda_runtime.h>

@@ -45,7 +45,7 @@ struct Values {
   // Calls visit(value, index) for indices first, first + step, ..., with several loads in flight.
   template <class Visit>
   __device__ void for_each(int first, int step, Visit visit) const {
-    constexpr int kInFlight = 8;
+    constexpr int kInFlight = 16;
     for (; first < count; first += kInFlight * step) {
       float values[kInFlight];
 #pragma unroll

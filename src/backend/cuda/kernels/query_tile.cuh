@@ -9,7 +9,7 @@
 namespace sapwood::cuda {
 
 // Key heads along x, and tiles along y. Each row is given one tile more than it may need, which
-// lets a block find its row by bisection, with no plan.
+// lets a block find its row by counting, with no plan.
 inline dim3 query_tile_blocks(const AttentionProblem& problem, int tile_queries) {
   const BatchShape& shape = problem.batch.shape;
   const int queries = (shape.tokens - shape.single_rows) * problem.group_size();
@@ -39,14 +39,14 @@ struct QueryTile {
       return (batch.rows[index].first_token - singles) * group_size / tile_queries + index -
              singles;
     };
-    int low = singles;
-    int high = batch.shape.rows;
-    while (high - low > 1) {
-      const int middle = (low + high) / 2;
-      (first_tile_of(middle) <= tile ? low : high) = middle;
+    int begun = 0;
+#pragma unroll 4
+    for (int index = singles + lane_index(); index < batch.shape.rows; index += kWarpSize) {
+      begun += first_tile_of(index) <= tile;
     }
-    row = batch.rows[low];
-    first = (tile - first_tile_of(low)) * tile_queries;
+    const int found = singles + __reduce_add_sync(kAllLanes, begun) - 1;
+    row = batch.rows[found];
+    first = (tile - first_tile_of(found)) * tile_queries;
     count = min(tile_queries, row.token_count * group_size - first);
   }
 
@@ -116,28 +116,24 @@ class OnlineSoftmax {
             pack_pair(right[2], right[3])};
   }
 
-  template <int kCount>
-  __device__ void store(const AttentionProblem& problem, const float (&outputs)[kCount][4]) {
+  // Writes the outputs over the warp's queries, where `place(index, dimension)` says that they are.
+  template <int kCount, class Place>
+  __device__ void finish(const float (&outputs)[kCount][4], Place place) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const QueryTile::Query query = queries_[half];
       float mass = warp_reduce<1, 4>(masses_[half], Sum{});
-      if (query.head < 0) {
-        continue;
-      }
-      if (spec_.sinks != nullptr) {
-        mass += fast_exp2(spec_.sinks[query.head] * kLog2E - peaks_[half]);
+      if (spec_.sinks != nullptr && queries_[half].head >= 0) {
+        mass += fast_exp2(spec_.sinks[queries_[half].head] * kLog2E - peaks_[half]);
       }
       const float factor = __fdividef(1, mass);
-      Bf16* target = output_head(problem, query.token, query.head) + lane_index() % 4 * 2;
 #pragma unroll
       for (int index = 0; index < kCount; ++index) {
-        if (8 * index < spec_.head_size) {
-          vector_at<uint32_t>(target + 8 * index) =
-              pack_pair(outputs[index][2 * half] * factor, outputs[index][2 * half + 1] * factor);
-        }
+        uint4& vector = place(lane_index() / 4 + 8 * half, 8 * index);
+        (&vector.x)[lane_index() % 4] =
+            pack_pair(outputs[index][2 * half] * factor, outputs[index][2 * half + 1] * factor);
       }
     }
+    __syncwarp();
   }
 
  private:
@@ -169,18 +165,43 @@ class OnlineSoftmax {
   float decay_[2];
 };
 
-// Calls store(index, dimension, vector) with a warp's 16 queries, normalized and rotated.
-template <int kHeadSize, class Store>
+// Moves a warp's 16 queries in, normalized and rotated, and its outputs out. `place(index,
+// dimension)` is their vector in shared memory.
+template <int kHeadSize, class Place>
 __device__ void load_queries(const AttentionProblem& problem, const QueryTile& tile,
-                             int first_query, Store store) {
+                             int first_query, Place place) {
   constexpr int kLanes = kHeadSize / 8;
-  constexpr int kTurns = 16 * kLanes / kWarpSize;
+  constexpr int kStep = kWarpSize / kLanes;
+  constexpr int kInFlight = 4;
+  const int dimension = lane_index() % kLanes * 8;
+  hint_head_norms(problem.spec);
+#pragma unroll 1
+  for (int first = lane_index() / kLanes; first < 16; first += kInFlight * kStep) {
+    RawHead<kHeadSize> heads[kInFlight];
+#pragma unroll
+    for (int turn = 0; turn < kInFlight; ++turn) {
+      const QueryTile::Query query = tile.query(first_query + first + turn * kStep);
+      heads[turn] = {problem, query.token, query.head, dimension};
+    }
+#pragma unroll
+    for (int turn = 0; turn < kInFlight; ++turn) {
+      place(first + turn * kStep, dimension) = heads[turn].finish(problem.spec);
+    }
+  }
+}
+
+template <int kHeadSize, class Place>
+__device__ void store_outputs(const AttentionProblem& problem, const QueryTile& tile,
+                              int first_query, Place place) {
+  constexpr int kLanes = kHeadSize / 8;
   const int dimension = lane_index() % kLanes * 8;
 #pragma unroll 4
-  for (int turn = 0; turn < kTurns; ++turn) {
-    const int index = first_query + (turn * kWarpSize + lane_index()) / kLanes;
-    const QueryTile::Query query = tile.query(index);
-    store(index, dimension, prepare_head<kHeadSize>(problem, query.token, query.head, dimension));
+  for (int index = lane_index() / kLanes; index < 16; index += kWarpSize / kLanes) {
+    const QueryTile::Query query = tile.query(first_query + index);
+    if (query.head >= 0 && dimension < problem.spec.head_size) {
+      vector_at<uint4>(output_head(problem, query.token, query.head) + dimension) =
+          place(index, dimension);
+    }
   }
 }
 

@@ -1,0 +1,147 @@
+#include "backend/cpu/backend.h"
+
+#include <sys/mman.h>
+
+#include <exception>
+
+#include "backend/cpu/ops.h"
+#include "backend/cpu/packed_matrix.h"
+#include "backend/ref/host_backend.h"
+#include "backend/ref/host_limits.h"
+#include "base/error.h"
+// clang-format off
+#include "wiring/moe/cpu_includes.inc"
+#include "wiring/latent/cpu_includes.inc"
+#include "wiring/hybrid/cpu_includes.inc"
+// clang-format on
+
+namespace sapwood::cpu {
+namespace {
+
+const Kernels& kernels_for(InstructionSet set, DType dtype) {
+  if (dtype == DType::kF32) {
+    return set == InstructionSet::kAvx2 ? kAvx2Float32 : kAvx512Float32;
+  }
+  constexpr std::array kBySet = {&kAvx2Bf16, &kAvx512Bf16, &kAvx512DotBf16, &kAmxBf16};
+  return *kBySet[static_cast<int>(set)];
+}
+
+class CpuBackend final : public ref::HostBackend {
+ public:
+  CpuBackend(InstructionSet set, const BackendOptions& options)
+      : HostBackend(options),
+        workers_{kernels_for(set, options.dtype),
+                 ThreadPool(options.threads > 0 ? options.threads : ref::usable_cores())} {}
+
+  std::string description() const override {
+    const int threads = workers_.pool.size();
+    return sapwood::format("CPU, {} thread{}, {}", threads, threads == 1 ? "" : "s",
+                           workers_.kernels.name);
+  }
+
+  std::shared_ptr<const Matrix> load_matrix(const MatrixSpec& spec) override {
+    pending_.push_back({std::make_shared<PackedMatrix>(spec, options().dtype), spec});
+    return pending_.back().matrix;
+  }
+
+  std::unique_ptr<EmbeddingOp> bind_embedding(const EmbeddingSpec& spec) override {
+    return make_embedding(workers_, spec);
+  }
+  std::unique_ptr<NormOp> bind_norm(int /*width*/) override { return make_norm(workers_); }
+  std::unique_ptr<LinearOp> bind_linear(const LinearSpec& spec) override {
+    return make_linear(workers_, spec);
+  }
+  std::unique_ptr<AttentionOp> bind_attention(const AttentionSpec& spec) override {
+    return make_attention(workers_, spec, options());
+  }
+// clang-format off
+#include "wiring/moe/cpu_members.inc"
+#include "wiring/latent/cpu_members.inc"
+#include "wiring/hybrid/cpu_members.inc"
+// clang-format on
+  std::unique_ptr<StepOps> bind_step_ops(const StepOpsSpec& spec) override {
+    return make_step_ops(workers_, spec);
+  }
+
+  void finish_loading() override {
+    place_matrices();
+    fill_matrices();
+    pending_.clear();
+    workers_.shared.memory = allocate_huge(workers_.shared.bytes);
+    workers_.own.memory = allocate(workers_.own.bytes * workers_.pool.size());
+  }
+
+ private:
+  struct PendingMatrix {
+    std::shared_ptr<PackedMatrix> matrix;
+    MatrixSpec spec;
+  };
+
+  // Only a hint: without huge pages, all still works.
+  Buffer allocate_huge(int64_t bytes) {
+    Buffer buffer = allocate(bytes);
+    madvise(buffer.get(), bytes, MADV_HUGEPAGE);
+    return buffer;
+  }
+
+  // All weights share one allocation, so that even small matrices lie in huge pages.
+  void place_matrices() {
+    int64_t bytes = 0;
+    for (const PendingMatrix& pending : pending_) {
+      bytes += pending.matrix->bytes();
+    }
+    if (const int64_t free_bytes = memory().free_bytes; bytes > free_bytes) {
+      throw StartupError("the weights need {} in {}, but only {} of memory is free",
+                         format_bytes(bytes), dtype_name(options().dtype),
+                         format_bytes(free_bytes));
+    }
+    const Buffer weights = allocate_huge(bytes);
+    std::byte* next = weights.get();
+    for (const PendingMatrix& pending : pending_) {
+      pending.matrix->place(Buffer(weights, next));
+      next += pending.matrix->bytes();
+    }
+  }
+
+  void fill_matrices() {
+    std::vector<std::pair<const PendingMatrix*, int>> panels;
+    for (const PendingMatrix& pending : pending_) {
+      for (int panel = 0; panel < pending.matrix->panels(); ++panel) {
+        panels.emplace_back(&pending, panel);
+      }
+    }
+    std::vector<std::vector<std::byte>> staging(workers_.pool.size());
+    std::atomic<bool> failed = false;
+    std::exception_ptr failure;
+    workers_.pool.run(static_cast<int>(panels.size()), [&](int task, int thread) {
+      try {
+        if (const auto [pending, panel] = panels[task]; !failed) {
+          pending->matrix->fill_panel(panel, pending->spec, staging[thread]);
+        }
+      } catch (...) {
+        if (!failed.exchange(true)) {
+          failure = std::current_exception();
+        }
+      }
+    });
+    if (failure) {
+      std::rethrow_exception(failure);
+    }
+  }
+
+  Workers workers_;
+  std::vector<PendingMatrix> pending_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const BackendOptions& options) {
+  return make_backend_for(best_instruction_set(), options);
+}
+
+std::unique_ptr<Backend> make_backend_for(InstructionSet set, const BackendOptions& options) {
+  SAPWOOD_CHECK(supports(set));
+  return std::make_unique<CpuBackend>(set, options);
+}
+
+}  // namespace sapwood::cpu
