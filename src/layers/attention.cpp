@@ -9,6 +9,10 @@ AttentionSpec load_spec(const Builder& builder, const AttentionSettings& setting
   const auto head_norm = [&](std::string_view module) {
     return settings.head_norm ? load_norm(builder.at(module), *settings.head_norm) : Norm{};
   };
+  const auto load_sinks = [&] {
+    return builder.load(
+        builder.weight("sinks", {settings.query_heads}, Sharding::by_outputs()).to_floats());
+  };
   return {
       .query_heads = settings.query_heads,
       .kv_heads = settings.kv_heads,
@@ -20,6 +24,7 @@ AttentionSpec load_spec(const Builder& builder, const AttentionSettings& setting
       .window = settings.window < builder.limits().context_tokens ? settings.window : 0,
       .query_norm = head_norm("q_norm"),
       .key_norm = head_norm("k_norm"),
+      .sinks = settings.sinks ? load_sinks() : nullptr,
   };
 }
 

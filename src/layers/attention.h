@@ -24,6 +24,7 @@ struct AttentionSettings {
   std::optional<NormSettings> head_norm;  // of queries and keys
   bool qkv_bias = false;
   bool output_bias = false;
+  bool sinks = false;
   std::vector<std::string> qkv_modules = {"q_proj", "k_proj", "v_proj"};
 
   int query_width() const { return query_heads * head_size; }
