@@ -1,1 +1,1 @@
-sapwood_test(ops sapwood_ref sapwood_cuda)
+sapwood_test(ops sapwood_ref sapwood_cpu sapwood_cuda)

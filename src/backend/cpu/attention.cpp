@@ -1,0 +1,197 @@
+// Cuts a batch's attention into pieces, each of which is one task for every key-value head.
+//
+// A row of several tokens is cut by token. A row of one is cut by position if it is long, and the
+// results are merged. Cuts depend on the row alone, so its result does not depend on the batch.
+#include <bit>
+#include <cmath>
+#include <span>
+
+#include "backend/cpu/ops.h"
+#include "base/error.h"
+
+namespace sapwood::cpu {
+namespace {
+
+constexpr int kMaxSplits = 8;
+constexpr int kSplitTokens = 512;  // a span is split into parts of at most this, while it can be
+
+struct Piece {
+  int first_token = 0;
+  int token_count = 0;
+  int begin = 0;  // of the positions that it reads
+  int end = 0;
+  bool decodes = false;
+  int split = 0;
+  int splits = 1;  // of its row, which are consecutive pieces
+};
+
+class Attention final : public AttentionOp {
+ public:
+  Attention(Workers& workers, const AttentionSpec& spec, const BackendOptions& options)
+      : workers_(workers),
+        spec_(spec),
+        dtype_(options.dtype),
+        page_tokens_(options.page_tokens),
+        group_size_(spec.query_heads / spec.kv_heads) {
+    if (spec.head_size > AttentionTask::kMaxHeadSize || group_size_ > AttentionTask::kMaxQueries) {
+      throw StartupError(
+          "the CPU runs heads of up to {} values in groups of up to {}, not {} in {}",
+          AttentionTask::kMaxHeadSize, AttentionTask::kMaxQueries, spec.head_size, group_size_);
+    }
+    const int64_t single_pieces = int64_t{options.max_rows} * splits_of(options.context_tokens);
+    const int64_t max_pieces = single_pieces + options.max_tokens / piece_tokens();
+    pieces_bytes_ = round_up(max_pieces * sizeof(Piece), kLineBytes);
+    workers.shared.reserve(pieces_bytes_ + single_pieces * partial_floats() * sizeof(float));
+    workers.own.reserve(AttentionTask::kScratchBytes);
+  }
+
+  std::string kernels() const override {
+    return sapwood::format("{}, flash prefill and split decode", workers_.kernels.name);
+  }
+
+  std::vector<Plane> planes() const override {
+    const std::string codec = sapwood::format("{} rows in blocks of 32", dtype_name(dtype_));
+    const int64_t page_bytes = head_bytes() * page_tokens_ * spec_.kv_heads;
+    return {{"keys", codec, page_bytes, 1}, {"values", codec, page_bytes, 1}};
+  }
+
+  void run(const AttentionArguments& arguments) const override {
+    const Batch& batch = arguments.batch;
+    workers_.for_each_row(batch.shape.tokens, spec_.qkv_size(), [&](int token) {
+      const float* angles = spec_.rotary_size > 0 ? arguments.angles.row<float>(token) : nullptr;
+      workers_.kernels.cache_token(spec_, arguments.qkv.row<float>(token), angles,
+                                   cached_head(arguments, token, 0), batch.positions[token]);
+    });
+
+    const std::span<const Piece> pieces = cut(batch);
+    const int count = static_cast<int>(pieces.size());
+    workers_.pool.run(count * spec_.kv_heads, [&](int task, int thread) {
+      const int index = task / spec_.kv_heads;
+      attend(arguments, pieces[index], index, task % spec_.kv_heads, workers_.scratch_of(thread));
+    });
+
+    if (std::ranges::any_of(pieces, [](const Piece& piece) { return piece.splits > 1; })) {
+      workers_.for_each_row(count * spec_.query_heads, spec_.head_size * kMaxSplits, [&](int task) {
+        const int index = task / spec_.query_heads;
+        if (const Piece& piece = pieces[index]; piece.splits > 1 && piece.split == 0) {
+          merge(index, piece.splits, task % spec_.query_heads,
+                arguments.output.row<float>(piece.first_token));
+        }
+      });
+    }
+  }
+
+ private:
+  static int splits_of(int span) { return std::clamp(ceil_div(span, kSplitTokens), 1, kMaxSplits); }
+
+  int piece_tokens() const { return AttentionTask::kMaxQueries / group_size_; }
+  int64_t head_bytes() const { return round_up(spec_.head_size, kBlock) * element_bytes(dtype_); }
+
+  // A split's result: an output for each head, then the logarithm of each head's total weight.
+  int64_t partial_floats() const { return int64_t{spec_.query_heads} * (spec_.head_size + 1); }
+  float* partial_outputs(int piece) const {
+    return reinterpret_cast<float*>(workers_.shared.memory.get() + pieces_bytes_) +
+           piece * partial_floats();
+  }
+  float* partial_log_totals(int piece) const {
+    return partial_outputs(piece) + spec_.query_heads * spec_.head_size;
+  }
+
+  CachedHead cached_head(const AttentionArguments& arguments, int token, int head) const {
+    const Batch& batch = arguments.batch;
+    return {arguments.keys,
+            arguments.values,
+            batch.state.page_table(arguments.group, batch.token_slots[token]),
+            std::countr_zero<unsigned>(page_tokens_),
+            head_bytes(),
+            head};
+  }
+
+  std::span<const Piece> cut(const Batch& batch) const {
+    const std::span room(reinterpret_cast<Piece*>(workers_.shared.memory.get()),
+                         pieces_bytes_ / sizeof(Piece));
+    size_t count = 0;
+    for (int index = 0; index < batch.shape.rows; ++index) {
+      const BatchRow& row = batch.rows[index];
+      const bool decodes = index < batch.shape.single_rows;
+      for (int offset = 0; offset < row.token_count; offset += piece_tokens()) {
+        const int token = row.first_token + offset;
+        const int tokens = std::min(piece_tokens(), row.token_count - offset);
+        const int position = batch.positions[token];
+        const int begin = spec_.window > 0 ? std::max(position - spec_.window + 1, 0) : 0;
+        const int span = position + tokens - begin;
+        const int splits = decodes ? splits_of(span) : 1;
+        SAPWOOD_CHECK(count + splits <= room.size());
+        for (int split = 0; split < splits; ++split) {
+          room[count++] = {token,
+                           tokens,
+                           begin + span * split / splits,
+                           begin + span * (split + 1) / splits,
+                           decodes,
+                           split,
+                           splits};
+        }
+      }
+    }
+    return room.first(count);
+  }
+
+  void attend(const AttentionArguments& arguments, const Piece& piece, int index, int kv_head,
+              std::byte* scratch) const {
+    const int first_head = kv_head * group_size_;
+    const auto heads_of = [&](Tensor tensor) {
+      return tensor.row_range(piece.first_token, piece.token_count)
+          .column_range(first_head * spec_.head_size, group_size_ * spec_.head_size);
+    };
+    AttentionTask task = {
+        .spec = spec_,
+        .cache = cached_head(arguments, piece.first_token, kv_head),
+        .queries = heads_of(arguments.qkv),
+        .query_position = arguments.batch.positions[piece.first_token],
+        .begin = piece.begin,
+        .end = piece.end,
+        .sinks = spec_.sinks != nullptr && piece.split == 0 ? spec_.sinks + first_head : nullptr,
+        .output = heads_of(arguments.output)};
+    if (piece.splits > 1) {
+      task.output.data = partial_outputs(index) + first_head * spec_.head_size;
+      task.log_totals = partial_log_totals(index) + first_head;
+    }
+    (piece.decodes ? workers_.kernels.decode : workers_.kernels.prefill)(task, scratch);
+  }
+
+  void merge(int first_piece, int splits, int head, float* token_output) const {
+    float top = -INFINITY;
+    for (int split = 0; split < splits; ++split) {
+      top = std::max(top, partial_log_totals(first_piece + split)[head]);
+    }
+    float weights[kMaxSplits];
+    float total = 0;
+    for (int split = 0; split < splits; ++split) {
+      weights[split] = std::exp(partial_log_totals(first_piece + split)[head] - top);
+      total += weights[split];
+    }
+    for (int column = head * spec_.head_size; column < (head + 1) * spec_.head_size; ++column) {
+      float sum = 0;
+      for (int split = 0; split < splits; ++split) {
+        sum += weights[split] * partial_outputs(first_piece + split)[column];
+      }
+      token_output[column] = sum / total;
+    }
+  }
+
+  Workers& workers_;
+  AttentionSpec spec_;
+  DType dtype_;
+  int page_tokens_;
+  int group_size_;
+  int64_t pieces_bytes_ = 0;  // at the start of the shared scratch; the splits' results follow
+};
+
+}  // namespace
+
+std::unique_ptr<AttentionOp> make_attention(Workers& workers, const AttentionSpec& spec,
+                                            const BackendOptions& options) {
+  return std::make_unique<Attention>(workers, spec, options);
+}
+
+}  // namespace sapwood::cpu

@@ -1,0 +1,30 @@
+// All kernels for one unit of arithmetic.
+#pragma once
+
+#include "backend/cpu/kernels/cache_token.h"
+#include "backend/cpu/kernels/decode.h"
+#include "backend/cpu/kernels/prefill.h"
+#include "backend/cpu/kernels/product.h"
+#include "backend/cpu/kernels/rows.h"
+
+SAPWOOD_BEGIN_KERNELS
+
+template <class Unit>
+consteval Kernels kernels_of(const char* name) {
+  static_assert(ProductTask::kMaxRows % Unit::kTileRowMultiple == 0);
+  return {.name = name,
+          .input_words = Unit::Input::kWords,
+          .tile_rows = Unit::kTileRows,
+          .tile_row_multiple = Unit::kTileRowMultiple,
+          .normalize = normalize,
+          .pack_input = pack_input<Unit>,
+          .multiply = multiply<Unit>,
+          .cache_token = cache_token<typename Unit::Stored>,
+          .decode = Decode<Unit>::run,
+          .prefill = Prefill<Unit>::run,
+          .soft_cap = soft_cap,
+          .largest = largest,
+          .mass = mass};
+}
+
+SAPWOOD_END_KERNELS
