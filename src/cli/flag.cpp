@@ -35,9 +35,9 @@ template <class Number>
 Result<Number> parse_within(std::string_view word, const char* kind, Number lowest,
                             Number highest) {
   Number number{};
-  const char* end = word.data() + word.size();
-  const auto [stop, failure] = std::from_chars(word.data(), end, number);
-  if (failure != std::errc() || stop != end || !(number >= lowest && number <= highest)) {
+  const auto [stop, failure] = std::from_chars(word.data(), word.data() + word.size(), number);
+  const bool is_whole = failure == std::errc() && stop == word.data() + word.size();
+  if (!is_whole || !(number >= lowest && number <= highest)) {
     return invalid("must be {} from {} to {}, not '{}'", kind, lowest, highest, word);
   }
   return number;

@@ -54,7 +54,10 @@ void ResponseReader::read_data(std::string_view& bytes) {
   const std::string_view data = bytes.substr(0, data_bytes_left_.value_or(bytes.size()));
   body_ += data;
   bytes.remove_prefix(data.size());
-  if (data_bytes_left_ && (*data_bytes_left_ -= data.size()) == 0) {
+  if (data_bytes_left_) {
+    *data_bytes_left_ -= data.size();
+  }
+  if (data_bytes_left_ == 0) {
     stage_ = chunked_ ? Stage::kChunkSize : Stage::kComplete;
   }
 }
