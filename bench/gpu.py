@@ -2,8 +2,8 @@
 
     python bench/gpu.py [--build build] [--only WORD] [--kernels]
 
-Needs PyTorch with CUDA, and 16 GB in the temporary folder. Weights are random and prompts are random
-token ids; the server runs with its default flags and is measured over HTTP.
+Needs PyTorch with CUDA, and 16 GB in the temporary folder. Weights are random and prompts are
+random token ids; the server runs with its default flags and is measured over HTTP.
 """
 
 import argparse

@@ -87,7 +87,6 @@ class Bench {
                part.run(layer);
              }
            }));
-    if (getenv("QUICK")) return;  // TUNE
     const LinearArguments last_rows{stream_.row_range(0, size_.rows), norm_, logits_};
     report("norm + head", floor_of(2 * head_.weights, 2 * head_.weights * size_.rows),
            time([&] { head_.op->run(last_rows); }));

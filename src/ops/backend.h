@@ -31,6 +31,11 @@ struct BackendOptions {
   int context_tokens = 0;
   int threads = 0;  // of a CPU back end; 0: as many as affinity and quota allow
   int device_index = 0;
+  bool fp8_cache = false;     // attention caches E4M3 values, not those of `dtype`
+  int64_t offload_bytes = 0;  // of a GPU's weights, to keep in host memory
+  // If not empty, the kind of device to plan for. The back end then only counts the memory that it
+  // would take, needs no such device, and can run nothing.
+  std::string planned_device;
 };
 
 // Owned memory, aligned to 256 bytes.
@@ -84,11 +89,11 @@ class Backend {
   virtual std::unique_ptr<LinearOp> bind_linear(const LinearSpec& spec) = 0;
   virtual std::unique_ptr<RotaryOp> bind_rotary(const RotarySpec& spec) = 0;
   virtual std::unique_ptr<AttentionOp> bind_attention(const AttentionSpec& spec) = 0;
-// clang-format off
+  // clang-format off
 #include "wiring/moe/backend_members.inc"
 #include "wiring/latent/backend_members.inc"
 #include "wiring/hybrid/backend_members.inc"
-// clang-format on
+  // clang-format on
   virtual std::unique_ptr<StepOps> bind_step_ops(const StepOpsSpec& spec) = 0;
 
   // Waits for the weights, and allocates the scratch memory that the bound ops share.

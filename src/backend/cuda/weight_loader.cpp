@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "backend/cuda/kernels/rows.h"
-#include "backend/cuda/kernels/tune.h"
 
 namespace sapwood::cuda {
 namespace {
@@ -70,8 +69,7 @@ void WeightLoader::load(const WeightSource& source, Tensor target, const Buffer&
     pieces_.push_back(
         {shared, row, target.row_range(row, std::min(piece_rows, target.rows - row)), owner});
   }
-  const size_t most_workers = std::clamp<unsigned>(std::thread::hardware_concurrency(), 1U,
-                                                   tune("LOAD_WORKERS", kMaxWorkers));
+  const size_t most_workers = std::clamp(std::thread::hardware_concurrency(), 1U, kMaxWorkers);
   while (workers_.size() < std::min(most_workers, pieces_.size())) {
     workers_.emplace_back(&WeightLoader::work, this);
   }

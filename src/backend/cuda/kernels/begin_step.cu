@@ -3,12 +3,13 @@
 #include "backend/cuda/kernels/launch.cuh"
 #include "backend/cuda/kernels/primitives.cuh"
 #include "backend/cuda/kernels/step.h"
-#include "backend/cuda/kernels/tune.h"
 
 namespace sapwood::cuda {
 namespace {
 
 constexpr int kThreads = 1024;
+// Merging parts costs about as much as reading this many more positions in one.
+constexpr int kLeastPartTokens = 384;
 
 __device__ void place_rows(const Batch& batch) {
   for (int index = threadIdx.x; index < batch.shape.rows; index += kThreads) {
@@ -33,7 +34,7 @@ __device__ void place_rows(const Batch& batch) {
 }
 
 // Parts may land in any order, since a row's result does not depend on where its parts are listed.
-__device__ void plan_decoding(const Batch& batch, DecodePart* parts, int min_part_tokens) {
+__device__ void plan_decoding(const Batch& batch, DecodePart* parts) {
   __shared__ int listed;
   if (threadIdx.x == 0) {
     listed = 0;
@@ -45,7 +46,7 @@ __device__ void plan_decoding(const Batch& batch, DecodePart* parts, int min_par
   }
   total_tokens = block_reduce(total_tokens, Sum{});
   const int capacity = decode_part_count(rows);
-  const int part_tokens = max(min_part_tokens, ceil_div(total_tokens, capacity - rows));
+  const int part_tokens = max(kLeastPartTokens, ceil_div(total_tokens, capacity - rows));
   for (int row = threadIdx.x; row < rows; row += kThreads) {
     const int length = batch.row_lengths[row];
     const auto count = static_cast<int16_t>(ceil_div(length, part_tokens));
@@ -62,7 +63,7 @@ __device__ void plan_decoding(const Batch& batch, DecodePart* parts, int min_par
 
 // Never releases early, and fences at its end, because attention reads the plan before it waits.
 __global__ void __launch_bounds__(kThreads)
-    begin_step_kernel(const __grid_constant__ Batch batch, DecodePart* parts, int min_part_tokens) {
+    begin_step_kernel(const __grid_constant__ Batch batch, DecodePart* parts) {
   await_inputs();
   const int binding_count = *batch.binding_count;
   place_rows(batch);
@@ -75,7 +76,7 @@ __global__ void __launch_bounds__(kThreads)
     batch.sampled_tokens[index] = row.first_token + row.token_count - 1;
   }
   if (batch.shape.single_rows > 0) {
-    plan_decoding(batch, parts, min_part_tokens);
+    plan_decoding(batch, parts);
   }
   __threadfence();
 }
@@ -97,7 +98,7 @@ __global__ void rotary_angles_kernel(const int32_t* positions, const float* freq
 }  // namespace
 
 void begin_step(const Queue& queue, const Batch& batch, DecodePart* parts) {
-  launch(queue, begin_step_kernel, {dim3(1), kThreads}, batch, parts, tune("PART_TOKENS", 384));
+  launch(queue, begin_step_kernel, {dim3(1), kThreads}, batch, parts);
 }
 
 void rotary_angles(const Queue& queue, const Batch& batch, const float* frequencies,

@@ -10,7 +10,6 @@
 // merge, from shared memory, so no read of the cache has to wait for the kernel ahead.
 #include "backend/cuda/kernels/heads.cuh"
 #include "backend/cuda/kernels/launch.cuh"
-#include "backend/cuda/kernels/tune.h"
 
 namespace sapwood::cuda {
 namespace {
@@ -322,12 +321,10 @@ __global__ void __maxnreg__(kHeadSize == 64    ? 128
                             : kHeadSize == 128 ? 168
                                                : 255)
     decode_attention_kernel(const __grid_constant__ AttentionProblem problem,
-                            DecodeWorkspace workspace, bool hints, int early) {
+                            DecodeWorkspace workspace, bool hints) {
   extern __shared__ uint4 memory[];
   auto& shared = *reinterpret_cast<Shared<kHeadSize>*>(memory);
-  if (early) {
-    release_successor();
-  }
+  release_successor();
   const DecodePart part = workspace.parts[blockIdx.y];
   if (part.count == 0) {
     return;
@@ -346,7 +343,7 @@ __global__ void __maxnreg__(kHeadSize == 64    ? 128
     hint_tiles(problem, share, tile + warps);
   }
 
-  take_turn();
+  await_inputs();
   prepare_heads(problem, share, new_row, shared);
   __syncthreads();
   const auto& query = shared.heads[min(lane_index() / 4, share.heads - 1)];
@@ -378,7 +375,7 @@ void attend_single_rows(const Queue& queue, const AttentionProblem& problem,
   // The more blocks there are, the less each is worth dividing among warps.
   const int load = rows * head_blocks / queue.multiprocessors;
   const bool is_small = load < 1;
-  const int warps = tune("DECODE_WARPS", is_small ? kMaxWarps : load < 16 ? 4 : 2);
+  const int warps = is_small ? kMaxWarps : load < 16 ? 4 : 2;
   with_padded_head_size(problem.spec.head_size, [&](auto head_size) {
     using Layout = Shared<head_size>;
     const int states = warps * std::min(problem.group_size(), kBlockHeads);
@@ -389,8 +386,7 @@ void attend_single_rows(const Queue& queue, const AttentionProblem& problem,
             static_cast<int>(sizeof(Layout) + states * Layout::kStateStride * sizeof(float)),
         .shares_multiprocessor = is_small,
     };
-    launch(queue, decode_attention_kernel<head_size>, grid, problem, workspace,
-           is_small && tune("DECODE_HINTS", 1), tune("DECODE_EARLY", 0));
+    launch(queue, decode_attention_kernel<head_size>, grid, problem, workspace, is_small);
   });
 }
 

@@ -10,7 +10,6 @@
 #include "backend/cuda/kernels/hopper.cuh"
 #include "backend/cuda/kernels/launch.cuh"
 #include "backend/cuda/kernels/query_tile.cuh"
-#include "backend/cuda/kernels/tune.h"
 
 namespace sapwood::cuda {
 namespace {
@@ -223,7 +222,7 @@ void launch_attention(const Queue& queue, const AttentionProblem& problem) {
 }  // namespace
 
 bool hopper_attention_takes(const Queue& queue, const AttentionSpec& spec, int page_tokens) {
-  return tune("HOPPER_ATTENTION", 1) && queue.generation == 9 && page_tokens >= kMinPageTokens &&
+  return queue.generation == 9 && page_tokens >= kMinPageTokens &&
          (spec.head_size == 64 || spec.head_size == 128);
 }
 

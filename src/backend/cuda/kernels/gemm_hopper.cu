@@ -12,7 +12,6 @@
 #include "backend/cuda/kernels/gemm_hopper.h"
 #include "backend/cuda/kernels/hopper.cuh"
 #include "backend/cuda/kernels/launch.cuh"
-#include "backend/cuda/kernels/tune.h"
 
 namespace sapwood::cuda {
 namespace {
@@ -20,7 +19,7 @@ namespace {
 constexpr int kThreads = 3 * kWarpgroupSize;
 constexpr int kBlockRows = 128;
 constexpr int kTileSize = 256;
-constexpr int kStagedColumns = 128;
+constexpr int kStagedColumns = kTileSize / 2;
 
 struct Stage {
   Panel<kBlockRows> input;
@@ -47,19 +46,17 @@ struct Tiling {
 
   int row_tiles;
   int column_tiles;
-  int band_tiles;
 
   explicit Tiling(const Product& product)
       : row_tiles(ceil_div(product.input.rows, kTileSize)),
-        column_tiles(ceil_div(product.weights.rows, kTileSize)),
-        band_tiles(tune("GEMM_BAND", kBandTiles)) {}
+        column_tiles(ceil_div(product.weights.rows, kTileSize)) {}
 
   constexpr int count() const { return row_tiles * column_tiles; }
 
   // The first input row and the first weight row.
   __device__ int2 corner(int tile) const {
-    const int band_start = tile / (band_tiles * column_tiles) * band_tiles;
-    const int height = min(band_tiles, row_tiles - band_start);
+    const int band_start = tile / (kBandTiles * column_tiles) * kBandTiles;
+    const int height = min(int{kBandTiles}, row_tiles - band_start);
     const int within = tile - band_start * column_tiles;
     return {(band_start + within % height) * kTileSize, within / height * kTileSize};
   }
@@ -95,70 +92,6 @@ __device__ void store_gated(const Sums& sums, const Tensor& output, int2 corner,
     }
   }
   flush(staging, output, corner.x, corner.y / 2);
-}
-
-template <class Vector>
-__device__ Vector bias_at(const Product& product, int column) {
-  const bool present = product.bias != nullptr && column < product.output.columns;
-  return present ? __ldg(&vector_at<Vector>(product.bias + column)) : Vector{};
-}
-
-__device__ void store_narrow(const Sums& sums, const Product& product, int2 corner,
-                             Staging& staging) {
-#pragma unroll
-  for (int index = 0; index < kTileSize / 8; ++index) {
-    const int column = 8 * index % kStagedColumns;
-    const auto bias = bias_at<float2>(product, corner.y + 8 * index + lane_index() % 4 * 2);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      vector_at<uint32_t>(staging.at(lane_index() / 4 + 8 * half, column + lane_index() % 4 * 2)) =
-          pack_pair(sums[index][2 * half] + bias.x, sums[index][2 * half + 1] + bias.y);
-    }
-    if (column + 8 == kStagedColumns) {
-      flush(staging, product.output, corner.x, corner.y + 8 * index - column);
-    }
-  }
-}
-
-// Neighbours trade halves, so that each lane has four adjacent columns of one row.
-__device__ void store_wide(const Sums& sums, const Product& product, int2 corner) {
-  const Tensor& output = product.output;
-  const bool odd = lane_index() % 2 == 1;
-  const int row = corner.x + lane_index() / 4 + (odd ? 8 : 0);
-  const int first_column = corner.y + (lane_index() & 2) * 2;
-  float* target = static_cast<float*>(output.data) + row * output.stride + first_column;
-#pragma unroll
-  for (int index = 0; index < kTileSize / 8; ++index) {
-    const float(&own)[4] = sums[index];
-    const float first = __shfl_xor_sync(kAllLanes, odd ? own[0] : own[2], 1);
-    const float second = __shfl_xor_sync(kAllLanes, odd ? own[1] : own[3], 1);
-    const float4 values =
-        bias_at<float4>(product, first_column + 8 * index) +
-        (odd ? float4{first, second, own[2], own[3]} : float4{own[0], own[1], first, second});
-    if (row >= output.rows || first_column + 8 * index >= output.columns) {
-      continue;
-    }
-    if (product.accumulate) {
-      // The only writer; an atomic merely spares the round trip of a load.
-      atomicAdd(&vector_at<float4>(target + 8 * index), values);
-    } else {
-      vector_at<float4>(target + 8 * index) = values;
-    }
-  }
-}
-
-// `corner` is that of the warp's 16 rows.
-__device__ void finish_tile(const Sums& sums, const Product& product, int2 corner,
-                            Staging& staging) {
-  if (product.gate == Gate::kSilu) {
-    store_gated<Gate::kSilu>(sums, product.output, corner, staging);
-  } else if (product.gate == Gate::kGeluTanh) {
-    store_gated<Gate::kGeluTanh>(sums, product.output, corner, staging);
-  } else if (product.output.dtype == DType::kBF16) {
-    store_narrow(sums, product, corner, staging);
-  } else {
-    store_wide(sums, product, corner);
-  }
 }
 
 __device__ void sync_cluster() {
@@ -230,7 +163,12 @@ __global__ void __launch_bounds__(kThreads, 1)
       pin(sums);
       release(use - 1);
       const int2 corner = tiling.corner(tile);
-      finish_tile(sums, product, {corner.x + block_row + 16 * warp, corner.y}, staging[warp]);
+      const int2 own_corner{corner.x + block_row + 16 * warp, corner.y};
+      if (product.gate == Gate::kSilu) {
+        store_gated<Gate::kSilu>(sums, product.output, own_corner, staging[warp]);
+      } else {
+        store_gated<Gate::kGeluTanh>(sums, product.output, own_corner, staging[warp]);
+      }
     }
     sync_cluster();
   }
@@ -241,17 +179,13 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 bool hopper_gemm_wins(const Queue& queue, const Product& product) {
   const Tensor& output = product.output;
-  const bool aligned = output.columns % 8 == 0 && output.stride % 8 == 0;
-  if (queue.generation != 9 || !aligned ||
-      (product.gate != Gate::kNone && output.dtype != DType::kBF16)) {
+  if (queue.generation != 9 || product.gate == Gate::kNone || output.dtype != DType::kBF16) {
     return false;
   }
   const int slots = round_up(Tiling(product).count(), queue.multiprocessors / 2);
   const double filled = static_cast<double>(output.rows) * product.weights.rows /
                         (static_cast<double>(slots) * kTileSize * kTileSize);
-  return filled >=
-         (product.gate != Gate::kNone ? tune("GEMM_GATED_FILL", 88) : tune("GEMM_FILL", 95)) /
-             100.0;
+  return filled >= 0.85;
 }
 
 void hopper_gemm(const Queue& queue, const Product& product) {

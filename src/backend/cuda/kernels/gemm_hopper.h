@@ -1,4 +1,5 @@
-// Large matrix products on Hopper, with the gate, bias or residual sum in the epilogue.
+// Large gated products on Hopper. The gate runs in the epilogue, which saves writing and reading
+// both halves; a plain product has nothing to gain, and is faster in cuBLASLt.
 #pragma once
 
 #include "backend/cuda/kernels/product.h"

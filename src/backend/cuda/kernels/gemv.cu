@@ -9,6 +9,9 @@
 // ahead is still running. The input rows sit in shared memory too. A norm's scale is applied to
 // them on the way in, and its 1 / rms to the sums on the way out, so nothing waits for that
 // reduction.
+//
+// A large matrix gets a ring of more than half the shared memory. Besides its depth, that keeps two
+// blocks off one multiprocessor, where each would get half the bandwidth and all others would wait.
 #include <algorithm>
 
 #include "backend/cuda/kernels/gate.cuh"
@@ -20,6 +23,7 @@ namespace sapwood::cuda {
 namespace {
 
 constexpr int kMaxRows = 8;
+constexpr int kLeastStages = 4;
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kTileRows = 8;
@@ -82,21 +86,6 @@ class WeightStream {
     }
     commit_copies();
     advance();
-  }
-
-  // Asks L2 for the stages that come next, a row for each warp.
-  __device__ void hint(int stages, int skipped) const {
-    static_assert(kWarps == kTileRows);
-    WeightStream ahead = *this;
-    for (int stage = 0; stage < skipped + stages; ++stage, ahead.advance()) {
-      if (const int row = ahead.row_ + warp_index(); row < end_row_ && stage >= skipped) {
-        const int column = ahead.column_ + lane_index() * 32;
-        if (column < weights_.columns) {
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const Bf16*>(weights_.data) +
-                                                        row * weights_.stride + column));
-        }
-      }
-    }
   }
 
  private:
@@ -198,31 +187,19 @@ __device__ void finish_pair(const Product& product, const RowState& state, int r
   }
 }
 
-struct Pacing {
-  int ring_stages;
-  int lead;
-  int early;
-  int hint_before;
-  int hint_after;
-};
-
 template <int kStages>
 __global__ void __launch_bounds__(kThreads)
-    gemv_kernel(const __grid_constant__ Product product, Pacing pacing) {
+    gemv_kernel(const __grid_constant__ Product product, int ring_stages) {
   extern __shared__ uint4 memory[];
   Stage* ring = reinterpret_cast<Stage*>(memory);
-  void* row_states = ring + pacing.ring_stages;
+  void* row_states = ring + ring_stages;
   const int inputs = product.weights.columns;
   const int all_tiles = ceil_div(product.weights.rows, kTileRows);
   const int first_tile = all_tiles * blockIdx.x / gridDim.x;
   const int tiles = all_tiles * (blockIdx.x + 1) / gridDim.x - first_tile;
   const int end_row = min(product.weights.rows, (first_tile + tiles) * kTileRows);
 
-  // The successor starts its own reads as ours are about to run out.
-  int until_release = tiles * ceil_div(inputs, kStageColumns) - kStages - pacing.lead;
-  if (until_release <= 0 && pacing.early) {
-    release_successor();
-  }
+  release_successor();
   if (product.norm && threadIdx.x == 0 && blockIdx.x == 0) {
     prefetch_to_l2(product.norm.scale, inputs * sizeof(float));
   }
@@ -231,15 +208,8 @@ __global__ void __launch_bounds__(kThreads)
   for (int stage = 0; stage < kStages; ++stage) {
     stream.load_next(ring[stage][warp_index()]);
   }
-  stream.hint(pacing.hint_before, 0);
 
   await_inputs();
-  if (until_release <= 0) {
-    release_successor();
-  }
-  if (pacing.hint_after) {
-    stream.hint(pacing.hint_after, pacing.hint_before);
-  }
 #pragma unroll 1
   for (int row = 0; row < product.input.rows; ++row) {
     RowState& state = RowState::of(row_states, row, inputs);
@@ -272,9 +242,6 @@ __global__ void __launch_bounds__(kThreads)
       __syncwarp();
       stream.load_next(ring[stage][warp_index()]);
       stage = stage + 1 == kStages ? 0 : stage + 1;
-      if (--until_release == 0) {
-        release_successor();
-      }
     }
     const int round = tile / kWarps;
     if (has_input) {
@@ -292,41 +259,35 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+// Launches, unless the ring would leave no room for the input.
 template <int kStages>
-void launch_gemv(const Queue& queue, const Product& product) {
+bool try_launch(const Queue& queue, const Product& product) {
   const int inputs = product.weights.columns;
   const int tiles = ceil_div(product.weights.rows, kTileRows);
-  const int blocks = std::min(tiles, queue.multiprocessors * tune("GEMV_BLOCKS", 1));
+  const int blocks = std::min(tiles, queue.multiprocessors);
   const int ring_stages =
       std::min(kStages, ceil_div(tiles, blocks) * ceil_div(inputs, kStageColumns));
   const int shared_bytes =
       ring_stages * sizeof(Stage) + product.input.rows * RowState::bytes(inputs);
-  const bool after_attention = !product.norm && inputs <= 4096 && inputs != 3072;
-  launch(queue, gemv_kernel<kStages>, {dim3(blocks), kThreads, shared_bytes}, product,
-         Pacing{ring_stages, tune("GEMV_LEAD", 4), tune("GEMV_EARLY", 1),
-                after_attention ? tune("GEMV_HINT_O", 0) : tune("GEMV_HINT", 0),
-                tune("GEMV_HINT_AFTER", 0)});
+  if (shared_bytes > queue.max_shared_bytes) {
+    return false;
+  }
+  launch(queue, gemv_kernel<kStages>, {dim3(blocks), kThreads, shared_bytes}, product, ring_stages);
+  return true;
 }
 
 }  // namespace
 
 int gemv_max_rows(const Queue& queue, int inputs) {
-  const int room =
-      queue.max_shared_bytes - tune("GEMV_STAGES", 4) * static_cast<int>(sizeof(Stage));
-  return std::min(tune("GEMV_ROWS", kMaxRows), room / RowState::bytes(inputs));
+  const int room = queue.max_shared_bytes - kLeastStages * static_cast<int>(sizeof(Stage));
+  return std::min(kMaxRows, room / RowState::bytes(inputs));
 }
 
+// Narrow matrices belong to small models, which gain more from room for a second kernel.
 void gemv(const Queue& queue, const Product& product) {
-  const int stages = tune("GEMV_STAGES", 4);
-  if (stages == 6) {
-    launch_gemv<6>(queue, product);
-  } else if (stages == 5) {
-    launch_gemv<5>(queue, product);
-  } else if (stages == 3) {
-    launch_gemv<3>(queue, product);
-  } else {
-    launch_gemv<4>(queue, product);
-  }
+  const bool is_wide = product.weights.columns >= 4096;
+  SAPWOOD_CHECK((is_wide && try_launch<11>(queue, product)) || try_launch<8>(queue, product) ||
+                try_launch<kLeastStages>(queue, product));
 }
 
 }  // namespace sapwood::cuda

@@ -10,7 +10,6 @@
 #include <type_traits>
 
 #include "backend/cuda/kernels/queue.h"
-#include "backend/cuda/kernels/tune.h"
 
 namespace sapwood::cuda {
 
@@ -58,8 +57,8 @@ void launch(const Queue& queue, void (*kernel)(Parameters...), const Grid& grid,
   };
   if (queue.generation >= 9) {
     attribute(cudaLaunchAttributeProgrammaticStreamSerialization)
-        .programmaticStreamSerializationAllowed = tune("PDL", 1);
-    if (grid.shares_multiprocessor && tune("CARVEOUT", 1)) {
+        .programmaticStreamSerializationAllowed = 1;
+    if (grid.shares_multiprocessor) {
       attribute(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout =
           cudaSharedmemCarveoutMaxShared;
     }
