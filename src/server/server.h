@@ -24,7 +24,9 @@ struct ServerOptions {
   bool log_requests = false;
   SamplingDefaults sampling_defaults = SamplingDefaults::kModel;
   Json default_chat_template_kwargs = Json::object();
-  Json flags = Json::object();  // every resolved flag in snake_case, for /server_info
+  std::string tool_call_parser;  // empty or "auto": chosen from the chat template
+  std::string reasoning_parser;  // likewise
+  Json flags = Json::object();   // every resolved flag in snake_case, for /server_info
 };
 
 class Server {
