@@ -11,6 +11,14 @@
 
 namespace sapwood {
 
+// The language that an output must belong to.
+struct Constraint {
+  enum class Kind : uint8_t { kNone, kJsonSchema, kRegex, kEbnf, kStructuralTag };
+  Kind kind = Kind::kNone;
+  // A structural tag is XGrammar's: {"type": "structural_tag", "format": {...}}.
+  std::string text;
+};
+
 struct Generation {
   // The engine sets the id, adds the model's EOS tokens, and clamps `max_new_tokens` to what fits.
   Request request;
@@ -20,6 +28,8 @@ struct Generation {
   bool keep_stop = false;  // leave the stop string or stop token in the text
   bool skip_special_tokens = true;
   bool continues_prompt = true;  // false for a chat reply, whose text starts afresh
+  Constraint constraint{};
+  std::vector<std::string> stop_patterns{};  // regular expressions that end the text
 };
 
 struct Finish {
