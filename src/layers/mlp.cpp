@@ -1,20 +1,39 @@
 #include "layers/mlp.h"
 
 namespace sapwood {
+namespace {
+
+LinearSettings projections(const MlpSettings& settings) {
+  const Activation activation = settings.activation.value_or(Activation{});
+  return {
+      .modules =
+          activation.gated() ? settings.gate_up_modules : std::vector<std::string>{"up_proj"},
+      .inputs = settings.width,
+      .outputs = std::vector(activation.projections(), settings.inner_width),
+      .sharding = Sharding::by_outputs(),
+      .gate = settings.activation ? Gate::kNone : settings.gate,
+  };
+}
+
+}  // namespace
 
 Mlp::Mlp(const Builder& builder, const MlpSettings& settings)
-    : gate_up_proj_(builder, {.modules = settings.gate_up_modules,
-                              .inputs = settings.width,
-                              .outputs = {settings.inner_width, settings.inner_width},
-                              .sharding = Sharding::by_outputs(),
-                              .gate = settings.gate}),
+    : gate_up_proj_(builder, projections(settings)),
+      activation_(settings.activation ? builder.bind_activation(*settings.activation) : nullptr),
       down_proj_(builder, {.modules = {"down_proj"},
                            .inputs = settings.inner_width,
                            .outputs = {settings.width},
-                           .sharding = Sharding::by_inputs()}) {}
+                           .sharding = Sharding::by_inputs()}),
+      inner_width_(settings.inner_width) {}
 
 PendingProduct Mlp::operator()(Step& step, const Normed& input) const {
-  return down_proj_.deferred(gate_up_proj_(step, input));
+  const Tensor projected = gate_up_proj_(step, input);
+  if (!activation_) {
+    return down_proj_.deferred(projected);
+  }
+  const Tensor inner = step.activations(inner_width_);
+  step.run(*activation_, projected, inner);
+  return down_proj_.deferred(inner);
 }
 
 }  // namespace sapwood

@@ -1,0 +1,7 @@
+  std::unique_ptr<ActivationOp> bind_activation(const Activation& activation) override {
+    return ref::make_activation(activation);
+  }
+  std::unique_ptr<RouteOp> bind_route(const RouteSpec& spec) override { return ref::make_route(spec); }
+  std::unique_ptr<ExpertsOp> bind_experts(const ExpertsSpec& spec) override {
+    return ref::make_experts(*this, spec);
+  }

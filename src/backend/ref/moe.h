@@ -1,0 +1,20 @@
+// The reference ops for mixtures of experts, and the formulas that the CPU back end shares.
+#pragma once
+
+#include <memory>
+
+#include "ops/backend.h"
+#include "ops/moe.h"
+
+namespace sapwood::ref {
+
+// `input` holds the projections side by side, and may be `output`.
+void activate_row(const Activation& activation, const float* input, int width, float* output);
+void route_token(const RouteSpec& spec, Tensor logits, int token, Routing routing);
+
+std::unique_ptr<ActivationOp> make_activation(const Activation& activation);
+std::unique_ptr<RouteOp> make_route(const RouteSpec& spec);
+// Built from the products of `backend`.
+std::unique_ptr<ExpertsOp> make_experts(Backend& backend, const ExpertsSpec& spec);
+
+}  // namespace sapwood::ref

@@ -1,0 +1,24 @@
+// Finds a layer's experts in a checkpoint, which may store them in one of three ways:
+//
+//   apart       experts.<n>.{gate,up,down}_proj.weight   [output, input]
+//   stacked     experts.{gate_up,down}_proj              [expert, output, input], gate before up
+//   transposed  experts.{gate_up,down}_proj              [expert, input, output], gate and up in
+//   turn
+#pragma once
+
+#include <vector>
+
+#include "layers/builder.h"
+#include "layers/moe_settings.h"
+
+namespace sapwood {
+
+// The routed experts, then the parts of the shared one. An activation works on each inner column
+// alone, so cutting a wide expert into narrow ones, the last padded with zeros, changes nothing.
+std::vector<ExpertWeights> find_experts(const Builder& builder, const MoeSettings& settings);
+
+// The biases of transposed experts, in the order that ExpertsSpec wants.
+const float* load_projection_bias(const Builder& builder, const MoeSettings& settings);
+const float* load_down_bias(const Builder& builder, const MoeSettings& settings);
+
+}  // namespace sapwood

@@ -1,0 +1,39 @@
+// The mixture-of-experts sublayer: a router picks a few small feed-forward networks for each token,
+// and their outputs are summed by weight.
+#pragma once
+
+#include <memory>
+
+#include "layers/builder.h"
+#include "layers/moe_settings.h"
+#include "layers/residual.h"
+
+namespace sapwood {
+
+class PendingExperts final : public Pending {
+ public:
+  PendingExperts(const ExpertsOp& op, const Normed& input, Routing routing)
+      : op_(op), input_(input), routing_(routing) {}
+
+  void finish(Step& step, Tensor output, bool accumulate) const override;
+
+ private:
+  const ExpertsOp& op_;
+  Normed input_;
+  Routing routing_;
+};
+
+class Moe {
+ public:
+  Moe(const Builder& builder, const MoeSettings& settings);
+
+  PendingExperts operator()(Step& step, const Normed& input) const;
+
+ private:
+  RouteSpec route_spec_;
+  std::unique_ptr<LinearOp> router_;
+  std::unique_ptr<RouteOp> route_;
+  std::unique_ptr<ExpertsOp> experts_;
+};
+
+}  // namespace sapwood
