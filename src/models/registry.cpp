@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "models/families.h"
 
 namespace sapwood {
@@ -30,7 +31,7 @@ constexpr Family kFamilies[] = {
 #include "wiring/moe/family_rows.inc"
 #include "wiring/latent/family_rows.inc"
 #include "wiring/hybrid/family_rows.inc"
-// clang-format on
+    // clang-format on
 };
 
 // The model type picks the family, as in transformers. The architecture has to be known too, since
@@ -56,6 +57,27 @@ const Family& find_family(const std::string& model_type,
       join(architectures, ", "), model_type, join(supported, ", "));
 }
 
+// Within its first chunk and local window, dual-chunk attention gives every key its true distance,
+// and so is plain attention. Longer sequences would differ, so the context ends there.
+int limit_dual_chunk_context(const Config& config, int context_tokens) {
+  constexpr std::string_view kKey = "dual_chunk_attention_config";
+  if (!config.has(kKey)) {
+    return context_tokens;
+  }
+  const Config chunks = config.section(kKey);
+  int exact_tokens = chunks.size("chunk_size", 8192);
+  if (const int original = chunks.integer("original_max_position_embeddings", 0); original > 0) {
+    exact_tokens = std::min(exact_tokens, original);  // logits are scaled from there on
+  }
+  if (exact_tokens < context_tokens) {
+    log_warning(
+        "config.json: {} is followed only as far as it equals plain attention, so the context is "
+        "{} tokens",
+        kKey, exact_tokens);
+  }
+  return std::min(context_tokens, exact_tokens);
+}
+
 }  // namespace
 
 ModelDescription describe_model(const Config& config) {
@@ -70,7 +92,7 @@ ModelDescription describe_model(const Config& config) {
       .model_type = std::string(family.model_type),
       .architectures = std::move(architectures),
       .vocabulary = blueprint.vocabulary,
-      .context_tokens = blueprint.context_tokens,
+      .context_tokens = limit_dual_chunk_context(config, blueprint.context_tokens),
       .build = std::move(blueprint.build),
   };
 }

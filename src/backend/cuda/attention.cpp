@@ -33,7 +33,8 @@ class Attention : public AttentionOp {
   Attention(Context& context, const AttentionSpec& spec)
       : context_(context),
         spec_(spec),
-        uses_hopper_(hopper_attention_takes(context.queue(), spec, context.options.page_tokens)) {
+        uses_hopper_(!context.options.fp8_cache &&
+                     hopper_attention_takes(context.queue(), spec, context.options.page_tokens)) {
     const int64_t rows = context.options.max_rows;
     const int64_t part_heads =
         int64_t{decode_part_count(context.options.max_rows)} * spec.query_heads;
@@ -47,8 +48,9 @@ class Attention : public AttentionOp {
   }
 
   std::vector<Plane> planes() const override {
-    constexpr const char* kFormat = "bfloat16 [head, token, dimension]";
-    return {{"keys", kFormat, page_bytes(), 1}, {"values", kFormat, page_bytes(), 1}};
+    const std::string codec =
+        sapwood::format("{} rows", context_.options.fp8_cache ? "e4m3" : "bfloat16");
+    return {{"keys", codec, page_bytes(), 1}, {"values", codec, page_bytes(), 1}};
   }
 
   void run(const AttentionArguments& arguments) const override {
@@ -66,6 +68,7 @@ class Attention : public AttentionOp {
         .angles = arguments.angles,
         .qkv = arguments.qkv,
         .output = arguments.output,
+        .fp8_cache = context_.options.fp8_cache,
     };
     if (shape.rows > shape.single_rows) {
       cache_long_rows(queue, problem);
@@ -80,7 +83,8 @@ class Attention : public AttentionOp {
 
  private:
   int64_t page_bytes() const {
-    return int64_t{2} * spec_.kv_heads * context_.options.page_tokens * spec_.head_size;
+    const int64_t value_bytes = context_.options.fp8_cache ? 1 : 2;
+    return value_bytes * spec_.kv_heads * context_.options.page_tokens * spec_.head_size;
   }
 
   Context& context_;
@@ -104,6 +108,11 @@ std::unique_ptr<AttentionOp> bind_attention(Context& context, const AttentionSpe
         "16 "
         "rotated dimensions, not {} and {}; try --device cpu",
         kMaxHeadSize, spec.head_size, spec.rotary_size);
+  }
+  if (context.options.fp8_cache && spec.head_size % 16 != 0) {
+    throw StartupError(
+        "--kv-cache-dtype fp8_e4m3 needs a head size that is a multiple of 16, not {}",
+        spec.head_size);
   }
   return std::make_unique<Attention>(context, spec);
 }

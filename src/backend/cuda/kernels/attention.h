@@ -1,4 +1,4 @@
-// Attention over a paged bfloat16 cache whose pages are [kv_heads, page_tokens, head_size].
+// Attention over a paged cache whose pages are [kv_heads, page_tokens, head_size].
 #pragma once
 
 #include "backend/cuda/kernels/queue.h"
@@ -19,6 +19,7 @@ struct AttentionProblem {
   Tensor angles;
   Tensor qkv;
   Tensor output;
+  bool fp8_cache = false;
 
   constexpr int group_size() const { return spec.query_heads / spec.kv_heads; }
 };

@@ -1,6 +1,6 @@
 // Writes the keys and values of rows that feed several tokens to the cache: one block for each
 // token, bound by memory bandwidth.
-#include "backend/cuda/kernels/heads.cuh"
+#include "backend/cuda/kernels/cache_codec.cuh"
 #include "backend/cuda/kernels/launch.cuh"
 
 namespace sapwood::cuda {
@@ -10,20 +10,21 @@ constexpr int kThreads = 128;
 
 // The copy engine reads whole pages, and a weight of zero does not cancel a NaN. So a row's last
 // token clears the values from there to the end of its page.
+template <class Cached>
 __device__ void clear_page_end(const AttentionProblem& problem, int slot, int position) {
   const int unused = ~position & ((1 << problem.page_shift) - 1);
   for (int kv_head = warp_index(); kv_head < problem.spec.kv_heads;
        kv_head += kThreads / kWarpSize) {
-    Bf16* first =
-        cached_head(problem, problem.values, cache_row(problem, slot, kv_head, position) + 1);
-    for (int offset = 8 * lane_index(); offset < unused * problem.spec.head_size;
-         offset += 8 * kWarpSize) {
-      vector_at<uint4>(first + offset) = {};
+    Cached* first = cached_vectors<Cached>(problem, problem.values,
+                                           cache_row(problem, slot, kv_head, position) + 1);
+    for (int index = lane_index(); index < unused * problem.spec.head_size / 8;
+         index += kWarpSize) {
+      first[index] = {};
     }
   }
 }
 
-template <int kHeadSize>
+template <int kHeadSize, class Cached>
 __global__ void __launch_bounds__(kThreads)
     cache_rows_kernel(const __grid_constant__ AttentionProblem problem) {
   constexpr int kLanes = kHeadSize / 8;
@@ -42,11 +43,11 @@ __global__ void __launch_bounds__(kThreads)
             .finish(spec);
     if (present && dimension < spec.head_size) {
       void* plane = index < spec.kv_heads ? problem.keys : problem.values;
-      vector_at<uint4>(cached_head(problem, plane, row) + dimension) = vector;
+      cached_vectors<Cached>(problem, plane, row)[dimension / 8] = encode<Cached>(vector);
     }
   }
   if (position + 1 == problem.batch.state.lengths[slot]) {
-    clear_page_end(problem, slot, position);
+    clear_page_end<Cached>(problem, slot, position);
   }
 }
 
@@ -57,8 +58,8 @@ void cache_long_rows(const Queue& queue, const AttentionProblem& problem) {
   const Grid grid{.blocks = dim3(shape.tokens - shape.single_rows),
                   .threads = kThreads,
                   .shares_multiprocessor = false};
-  with_padded_head_size(problem.spec.head_size, [&](auto head_size) {
-    launch(queue, cache_rows_kernel<head_size>, grid, problem);
+  with_cache_format(problem, [&](auto head_size, auto cached) {
+    launch(queue, cache_rows_kernel<head_size, decltype(cached)>, grid, problem);
   });
 }
 

@@ -8,7 +8,7 @@
 // Memory: keys and values go straight from the cache to registers, as the wide operand of
 // transposed products: scores^T = K Q^T and output^T = V^T P^T. The new token joins only in the
 // merge, from shared memory, so no read of the cache has to wait for the kernel ahead.
-#include "backend/cuda/kernels/heads.cuh"
+#include "backend/cuda/kernels/cache_codec.cuh"
 #include "backend/cuda/kernels/launch.cuh"
 
 namespace sapwood::cuda {
@@ -69,21 +69,16 @@ struct Shared {
 };
 
 // Loads a lane's vectors, `kStep` dimensions apart, of the tile's position `token`.
-template <int kStep, int kCount>
+template <int kStep, class Cached, int kCount>
 __device__ void load_head(const AttentionProblem& problem, void* plane, int rows, int token,
-                          int dimension, uint4 (&vectors)[kCount]) {
+                          int dimension, Cached (&vectors)[kCount]) {
   const int row = __shfl_sync(kAllLanes, rows, token);
-  const Bf16* source = cached_head(problem, plane, row) + dimension;
+  const Cached* source = cached_vectors<Cached>(problem, plane, row) + dimension / 8;
 #pragma unroll
   for (int index = 0; index < kCount; ++index) {
     const bool present = row >= 0 && dimension + index * kStep < problem.spec.head_size;
     vectors[index] = {};
-    asm volatile(
-        "{ .reg .pred present; setp.ne.b32 present, %5, 0;"
-        "  @present ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4]; }"
-        : "+r"(vectors[index].x), "+r"(vectors[index].y), "+r"(vectors[index].z),
-          "+r"(vectors[index].w)
-        : "l"(source + index * kStep), "r"(static_cast<int>(present)));
+    load_once(vectors[index], source + index * kStep / 8, present);
   }
 }
 
@@ -93,10 +88,10 @@ __device__ uint32_t transpose_8x8(uint32_t pair) {
 }
 
 // One warp's running attention. Lane (g, t) keeps heads 2t and 2t + 1.
-template <int kHeadSize>
+template <int kHeadSize, class Cached>
 struct WarpAttention {
-  uint4 keys[2][kHeadSize / 32];    // positions g and g + 8; dimensions 32i + 8t on
-  uint4 values[4][kHeadSize / 64];  // positions 2t, 2t + 1, 2t + 8, 2t + 9; dimensions 64i + 8g on
+  Cached keys[2][kHeadSize / 32];    // positions g and g + 8; dimensions 32i + 8t on
+  Cached values[4][kHeadSize / 64];  // positions 2t, 2t + 1, 2t + 8, 2t + 9; dimensions 64i + 8g on
   float outputs[kHeadSize / 64][4][4] = {};  // [i][j]: dimensions 64i + 8g + 2j and the next
   float peaks[2] = {kNoScore, kNoScore};
   float masses[2] = {};
@@ -121,8 +116,8 @@ struct WarpAttention {
 #pragma unroll
     for (int index = 0; index < kHeadSize / 32; ++index) {
       const uint4 part = query[4 * index + lane_index() % 4];
-      const uint4 upper = keys[0][index];
-      const uint4 lower = keys[1][index];
+      const uint4 upper = decode(keys[0][index]);
+      const uint4 lower = decode(keys[1][index]);
       multiply_add(scores, {upper.x, lower.x, upper.y, lower.y}, {part.x, part.y});
       multiply_add(scores, {upper.z, lower.z, upper.w, lower.w}, {part.z, part.w});
     }
@@ -146,9 +141,11 @@ struct WarpAttention {
                         transpose_8x8(pack_pair(scores[2], scores[3]))};
 #pragma unroll
     for (int index = 0; index < kHeadSize / 64; ++index) {
+      const uint4 vectors[] = {decode(values[0][index]), decode(values[1][index]),
+                               decode(values[2][index]), decode(values[3][index])};
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
-        const auto of = [&](int token) { return (&values[token][index].x)[word]; };
+        const auto of = [&](int token) { return (&vectors[token].x)[word]; };
         float(&sums)[4] = outputs[index][word];
 #pragma unroll
         for (int element = 0; element < 4; ++element) {
@@ -204,7 +201,7 @@ struct Merged {
 };
 
 // Brings the block's query heads and the new key and value to shared memory, and caches the latter.
-template <int kHeadSize>
+template <class Cached, int kHeadSize>
 __device__ void prepare_heads(const AttentionProblem& problem, const Share& share, int new_row,
                               Shared<kHeadSize>& shared) {
   constexpr int kLanes = kHeadSize / 8;
@@ -222,10 +219,15 @@ __device__ void prepare_heads(const AttentionProblem& problem, const Share& shar
     if (index >= vectors) {
       continue;
     }
-    shared.heads[plane < 0 ? index : kBlockHeads + plane][dimension / 8] = vector;
-    if (plane >= 0 && share.has_new_token() && dimension < spec.head_size) {
-      vector_at<uint4>(cached_head(problem, plane == 0 ? problem.keys : problem.values, new_row) +
-                       dimension) = vector;
+    if (plane < 0) {
+      shared.heads[index][dimension / 8] = vector;
+      continue;
+    }
+    const Cached cached = encode<Cached>(vector);
+    shared.heads[kBlockHeads + plane][dimension / 8] = decode(cached);
+    if (share.has_new_token() && dimension < spec.head_size) {
+      void* target = plane == 0 ? problem.keys : problem.values;
+      cached_vectors<Cached>(problem, target, new_row)[dimension / 8] = cached;
     }
   }
 }
@@ -303,6 +305,7 @@ __device__ void merge_parts(const AttentionProblem& problem, const Share& share,
 }
 
 // At small batches memory is idle while a block waits, so it asks for its later tiles too.
+template <class Cached>
 __device__ void hint_tiles(const AttentionProblem& problem, const Share& share, int first_tile) {
   const int warps = blockDim.x / kWarpSize;
   const int run = min(kTileTokens, 1 << problem.page_shift);
@@ -311,12 +314,13 @@ __device__ void hint_tiles(const AttentionProblem& problem, const Share& share, 
     const int row = share.tile_rows(problem, tile);
     if (row >= 0 && lane_index() % run == 0) {
       void* plane = lane_index() < kTileTokens ? problem.keys : problem.values;
-      prefetch_to_l2(cached_head(problem, plane, row), run * problem.spec.head_size * sizeof(Bf16));
+      prefetch_to_l2(cached_vectors<Cached>(problem, plane, row),
+                     run * problem.spec.head_size / 8 * sizeof(Cached));
     }
   }
 }
 
-template <int kHeadSize>
+template <int kHeadSize, class Cached>
 __global__ void __maxnreg__(kHeadSize == 64    ? 128
                             : kHeadSize == 128 ? 168
                                                : 255)
@@ -335,16 +339,16 @@ __global__ void __maxnreg__(kHeadSize == 64    ? 128
   int rows = share.tile_rows(problem, tile);
   int next_rows = share.tile_rows(problem, tile + warps);
   const int new_row = cache_row(problem, part.slot, share.kv_head, part.length - 1);
-  WarpAttention<kHeadSize> attention;
+  WarpAttention<kHeadSize, Cached> attention;
   attention.load_keys(problem, rows);
   attention.load_values(problem, rows);
   hint_head_norms(problem.spec);
   if (hints) {
-    hint_tiles(problem, share, tile + warps);
+    hint_tiles<Cached>(problem, share, tile + warps);
   }
 
   await_inputs();
-  prepare_heads(problem, share, new_row, shared);
+  prepare_heads<Cached>(problem, share, new_row, shared);
   __syncthreads();
   const auto& query = shared.heads[min(lane_index() / 4, share.heads - 1)];
   for (; tile < share.end_tile; tile += warps) {
@@ -376,7 +380,7 @@ void attend_single_rows(const Queue& queue, const AttentionProblem& problem,
   const int load = rows * head_blocks / queue.multiprocessors;
   const bool is_small = load < 1;
   const int warps = is_small ? kMaxWarps : load < 16 ? 4 : 2;
-  with_padded_head_size(problem.spec.head_size, [&](auto head_size) {
+  with_cache_format(problem, [&](auto head_size, auto cached) {
     using Layout = Shared<head_size>;
     const int states = warps * std::min(problem.group_size(), kBlockHeads);
     const Grid grid{
@@ -386,7 +390,8 @@ void attend_single_rows(const Queue& queue, const AttentionProblem& problem,
             static_cast<int>(sizeof(Layout) + states * Layout::kStateStride * sizeof(float)),
         .shares_multiprocessor = is_small,
     };
-    launch(queue, decode_attention_kernel<head_size>, grid, problem, workspace, is_small);
+    launch(queue, decode_attention_kernel<head_size, decltype(cached)>, grid, problem, workspace,
+           is_small);
   });
 }
 

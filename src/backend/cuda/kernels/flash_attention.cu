@@ -3,6 +3,7 @@
 //
 // Work: a block takes a QueryTile of 64 queries, 16 for each warp, through all the keys they see.
 // Memory: one tile each of keys and values in shared memory; one loads while the other is in use.
+#include "backend/cuda/kernels/cache_codec.cuh"
 #include "backend/cuda/kernels/launch.cuh"
 #include "backend/cuda/kernels/query_tile.cuh"
 
@@ -40,14 +41,44 @@ __device__ uint4 load_matrices(const Bf16* row) {
   return matrices;
 }
 
-template <int kHeadSize>
+// Fills a tile with the positions from `first` on, and with zeros from `end` on. Codes have to pass
+// through registers; bfloat16 is copied in the background.
+template <int kHeadSize, class Cached, class Head, int kTileKeys>
+__device__ void load_positions(const AttentionProblem& problem, const QueryTile& tile, void* plane,
+                               int first, int end, Head (&target)[kTileKeys]) {
+  constexpr int kLanes = kHeadSize / 8;
+  constexpr int kStep = kThreads / kLanes;
+  constexpr bool kIsCoded = sizeof(Cached) < sizeof(uint4);
+  const int dimension = threadIdx.x % kLanes * 8;
+  const int own = threadIdx.x / kLanes;
+  [[maybe_unused]] Cached codes[kTileKeys / kStep] = {};
+#pragma unroll
+  for (int offset = 0; offset < kTileKeys; offset += kStep) {
+    const int position = first + own + offset;
+    const bool present = position < end && dimension < problem.spec.head_size;
+    const int row = cache_row(problem, tile.row.slot, tile.kv_head, min(position, end - 1));
+    const Cached* source =
+        cached_vectors<Cached>(problem, plane, row) + (present ? dimension / 8 : 0);
+    if constexpr (kIsCoded) {
+      load_once(codes[offset / kStep], source, present);
+    } else {
+      copy_async(&target[own + offset][dimension], source, present);
+    }
+  }
+#pragma unroll
+  for (int offset = 0; kIsCoded && offset < kTileKeys; offset += kStep) {
+    vector_at<uint4>(&target[own + offset][dimension]) = decode(codes[offset / kStep]);
+  }
+  commit_copies();
+}
+
+template <int kHeadSize, class Cached>
 __global__ void __launch_bounds__(kThreads)
     flash_attention_kernel(const __grid_constant__ AttentionProblem problem) {
   constexpr int kTileKeys = Shared<kHeadSize>::kTileKeys;
-  constexpr int kLanes = kHeadSize / 8;
   extern __shared__ uint4 memory[];
   auto& shared = *reinterpret_cast<Shared<kHeadSize>*>(memory);
-  const QueryTile tile(problem, kTileQueries);
+  const QueryTile tile(problem, kTileQueries, blockIdx.x);
   take_turn();
   if (tile.count <= 0) {
     return;
@@ -55,17 +86,7 @@ __global__ void __launch_bounds__(kThreads)
   const int first_key = first_visible(problem.spec, tile.first_position());
   const int end_key = tile.last_position() + 1;
   const auto load_tile = [&](void* plane, int first, auto& target) {
-    const int dimension = threadIdx.x % kLanes * 8;
-#pragma unroll
-    for (int turn = 0; turn < kTileKeys * kLanes / kThreads; ++turn) {
-      const int index = (turn * kThreads + threadIdx.x) / kLanes;
-      const bool present = first + index < end_key && dimension < problem.spec.head_size;
-      const int row =
-          cache_row(problem, tile.row.slot, tile.kv_head, min(first + index, end_key - 1));
-      copy_async(&target[index][dimension],
-                 cached_head(problem, plane, row) + (present ? dimension : 0), present);
-    }
-    commit_copies();
+    load_positions<kHeadSize, Cached>(problem, tile, plane, first, end_key, target);
   };
 
   load_tile(problem.keys, first_key, shared.keys);
@@ -121,10 +142,10 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void attend_long_rows(const Queue& queue, const AttentionProblem& problem) {
-  with_padded_head_size(problem.spec.head_size, [&](auto head_size) {
-    const Grid grid{query_tile_blocks(problem, kTileQueries), kThreads, sizeof(Shared<head_size>),
-                    false};
-    launch(queue, flash_attention_kernel<head_size>, grid, problem);
+  with_cache_format(problem, [&](auto head_size, auto cached) {
+    const Grid grid{dim3(query_tile_count(problem, kTileQueries)), kThreads,
+                    sizeof(Shared<head_size>), false};
+    launch(queue, flash_attention_kernel<head_size, decltype(cached)>, grid, problem);
   });
 }
 

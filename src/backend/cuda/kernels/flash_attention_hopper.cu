@@ -1,12 +1,13 @@
 // Flash attention on Hopper, for rows that feed several tokens. Bound by the tensor cores, so the
 // aim is to hide the softmax behind them.
 //
-// Work: a block takes a QueryTile of 128 queries, 64 for each of two warpgroups, through tiles of
-// 128 keys. A warpgroup issues one tile's scores together with the previous tile's outputs, and
-// works on the softmax while those and the other warpgroup's products run.
+// Work: a persistent block takes one QueryTile after another, each of 128 queries, 64 for each of
+// two warpgroups, through tiles of 128 keys. A warpgroup issues one tile's scores together with the
+// previous tile's outputs, and works on the softmax while those and the other warpgroup's products
+// run.
 //
 // Memory: one more warp feeds rings of keys and values through the copy engine, a lane for each
-// page and panel.
+// page and panel. It runs ahead into the next QueryTile, and hints its queries into L2.
 #include "backend/cuda/kernels/hopper.cuh"
 #include "backend/cuda/kernels/launch.cuh"
 #include "backend/cuda/kernels/query_tile.cuh"
@@ -39,6 +40,7 @@ constexpr int box_tokens(int page_shift) {
 struct KeyRange {
   int first;
   int last;
+  int first_use;  // of the rings
 
   __device__ int tiles() const { return last / kTileKeys - first / kTileKeys + 1; }
   __device__ int tile_start(int tile) const { return (first / kTileKeys + tile) * kTileKeys; }
@@ -57,6 +59,7 @@ __device__ void produce(const AttentionProblem& problem, const QueryTile& tile, 
     return cache_row(problem, tile.row.slot, tile.kv_head, position & -box);
   };
   const auto copy = [&](auto& ring, const CUtensorMap& map, int use, int row) {
+    use += range.first_use;
     auto& target = ring.await_empty(use);
     if (lane_index() == 0) {
       ring.fill_of(use).arrive_expecting(sizeof(target));
@@ -66,6 +69,7 @@ __device__ void produce(const AttentionProblem& problem, const QueryTile& tile, 
       copy_box(target[panel].vectors[offset], map, row, panel * kPanelColumns, ring.fill_of(use));
     }
   };
+  tile.hint(problem);
   int row = row_of(0);
   copy(shared.keys, key_map, 0, row);
   for (int use = 0; use < range.tiles(); ++use) {
@@ -104,7 +108,7 @@ __device__ void consume(const AttentionProblem& problem, const QueryTile& tile, 
   uint4 weights[kTileKeys / 16];
   const uint64_t queries = describe_operand(shared.queries[0].vectors[64 * consumer]);
   const auto issue_scores = [&](int use) {
-    const uint64_t keys = describe_operand(shared.keys.await_full(use));
+    const uint64_t keys = describe_operand(shared.keys.await_full(range.first_use + use));
     begin_products();
 #pragma unroll
     for (int step = 0; step < kHeadSize / 16; ++step) {
@@ -116,7 +120,7 @@ __device__ void consume(const AttentionProblem& problem, const QueryTile& tile, 
   };
   const auto issue_outputs = [&](int use) {
     const uint64_t values =
-        describe_operand(shared.values.await_full(use), sizeof(Panel<kTileKeys>));
+        describe_operand(shared.values.await_full(range.first_use + use), sizeof(Panel<kTileKeys>));
     begin_products();
 #pragma unroll
     for (int step = 0; step < kTileKeys / 16; ++step) {
@@ -124,9 +128,9 @@ __device__ void consume(const AttentionProblem& problem, const QueryTile& tile, 
     }
     commit_products();
   };
-  const auto release = [](auto& ring, int use) {
+  const auto release = [&](auto& ring, int use) {
     if (lane_index() == 0) {
-      ring.drain_of(use).arrive();
+      ring.drain_of(range.first_use + use).arrive();
     }
   };
   const auto weigh_scores = [&](int use) {
@@ -173,6 +177,26 @@ __device__ void consume(const AttentionProblem& problem, const QueryTile& tile, 
   store_outputs<kHeadSize>(problem, tile, first_query, place);
 }
 
+// Tiles get shorter as they go, so blocks take them to and fro.
+template <class Work>
+__device__ void for_each_tile(const AttentionProblem& problem, Work work) {
+  const int count = query_tile_count(problem, kTileQueries);
+  int uses = 0;
+  for (int round = 0; round * gridDim.x < count; ++round) {
+    const int number =
+        round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+    if (number >= count) {
+      break;
+    }
+    if (const QueryTile tile(problem, kTileQueries, number); tile.count > 0) {
+      const KeyRange range{first_visible(problem.spec, tile.first_position()), tile.last_position(),
+                           uses};
+      work(tile, range);
+      uses += range.tiles();
+    }
+  }
+}
+
 #endif
 
 template <int kHeadSize>
@@ -183,7 +207,6 @@ __global__ void __launch_bounds__(kThreads, 1)
 #ifdef SAPWOOD_HOPPER
   extern __shared__ __align__(kPanelAlignment) uint4 memory[];
   auto& shared = *reinterpret_cast<Shared<kHeadSize>*>(memory);
-  const QueryTile tile(problem, kTileQueries);
   if (threadIdx.x == 0) {
     constexpr int kConsumerWarps = 8;
     shared.keys.reset(kConsumerWarps);
@@ -191,18 +214,18 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   __syncthreads();
   take_turn();
-  if (tile.count <= 0) {
-    return;
-  }
-  const KeyRange range{first_visible(problem.spec, tile.first_position()), tile.last_position()};
   if (const int warpgroup = warpgroup_index(); warpgroup == 0) {
     become_producer();
     if (warp_index() == 0) {
-      produce(problem, tile, range, key_map, value_map, shared);
+      for_each_tile(problem, [&](const QueryTile& tile, KeyRange range) {
+        produce(problem, tile, range, key_map, value_map, shared);
+      });
     }
   } else {
     become_consumer();
-    consume(problem, tile, range, warpgroup - 1, shared);
+    for_each_tile(problem, [&](const QueryTile& tile, KeyRange range) {
+      consume(problem, tile, range, warpgroup - 1, shared);
+    });
   }
 #endif
 }
@@ -213,8 +236,8 @@ void launch_attention(const Queue& queue, const AttentionProblem& problem) {
   const auto map_of = [&](const void* plane) {
     return make_tensor_map(plane, INT32_MAX, kHeadSize, kHeadSize, box_tokens(problem.page_shift));
   };
-  const Grid grid{query_tile_blocks(problem, kTileQueries), kThreads, sizeof(Shared<kHeadSize>),
-                  false};
+  const int blocks = std::min(query_tile_count(problem, kTileQueries), queue.multiprocessors);
+  const Grid grid{dim3(blocks), kThreads, sizeof(Shared<kHeadSize>), false};
   launch(queue, hopper_attention_kernel<kHeadSize>, grid, problem, map_of(problem.keys),
          map_of(problem.values));
 }

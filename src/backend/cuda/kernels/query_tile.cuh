@@ -8,12 +8,12 @@
 
 namespace sapwood::cuda {
 
-// Key heads along x, and tiles along y. Each row is given one tile more than it may need, which
-// lets a block find its row by counting, with no plan.
-inline dim3 query_tile_blocks(const AttentionProblem& problem, int tile_queries) {
+// Each row is given one tile more than it may need, which lets a block find its row by counting,
+// with no plan.
+constexpr int query_tile_count(const AttentionProblem& problem, int tile_queries) {
   const BatchShape& shape = problem.batch.shape;
   const int queries = (shape.tokens - shape.single_rows) * problem.group_size();
-  return dim3(problem.spec.kv_heads, queries / tile_queries + shape.rows - shape.single_rows);
+  return problem.spec.kv_heads * (queries / tile_queries + shape.rows - shape.single_rows);
 }
 
 struct QueryTile {
@@ -29,12 +29,12 @@ struct QueryTile {
   int first;
   int count;  // not positive for a spare tile
 
-  // Later tiles see more keys, so they go first.
-  __device__ QueryTile(const AttentionProblem& problem, int tile_queries)
-      : kv_head(blockIdx.x), group_size(problem.group_size()) {
+  // Later queries see more keys, so their tiles have the lower numbers and go first.
+  __device__ QueryTile(const AttentionProblem& problem, int tile_queries, int number)
+      : kv_head(number % problem.spec.kv_heads), group_size(problem.group_size()) {
     const Batch& batch = problem.batch;
     const int singles = batch.shape.single_rows;
-    const int tile = gridDim.y - 1 - blockIdx.y;
+    const int tile = (query_tile_count(problem, tile_queries) - 1 - number) / problem.spec.kv_heads;
     const auto first_tile_of = [&](int index) {
       return (batch.rows[index].first_token - singles) * group_size / tile_queries + index -
              singles;
@@ -55,6 +55,17 @@ struct QueryTile {
     const int offset = number / group_size;
     const int head = kv_head * group_size + number % group_size;
     return {row.first_token + offset, index < count ? head : -1, row.start + offset};
+  }
+
+  // Asks L2 for the tile's queries, a lane for each line.
+  __device__ void hint(const AttentionProblem& problem) const {
+    const int lines = problem.spec.head_size / 64;
+    for (int index = lane_index(); index < count * lines; index += kWarpSize) {
+      const Query wanted = query(index / lines);
+      const Bf16* head = static_cast<const Bf16*>(problem.qkv.data) +
+                         wanted.token * problem.qkv.stride + wanted.head * problem.spec.head_size;
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(head + index % lines * 64));
+    }
   }
 
   __device__ int first_position() const { return query(0).position; }
