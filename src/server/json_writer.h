@@ -1,6 +1,7 @@
 // Appends JSON to a string with no tree in between, for replies that are written once per token.
 #pragma once
 
+#include <algorithm>
 #include <concepts>
 #include <span>
 #include <string>

@@ -59,7 +59,8 @@ const Route* find_route(std::string_view path) {
 }
 
 bool allows(const Route& route, const std::string& method) {
-  return sapwood::format(" {},", route.methods).find(" " + method + ",") != std::string::npos;
+  return sapwood::format(" {},", route.methods).find(sapwood::format(" {},", method)) !=
+         std::string::npos;
 }
 
 // Pages from any origin may use the API. Keys and the admin rule are what guard it.

@@ -88,8 +88,8 @@ class HttpServer final : public Server {
  private:
   std::string url() const {
     const bool is_ipv6 = options_.host.find(':') != std::string::npos;
-    return sapwood::format("http://{}:{}", is_ipv6 ? "[" + options_.host + "]" : options_.host,
-                           options_.port);
+    const std::string host = is_ipv6 ? sapwood::format("[{}]", options_.host) : options_.host;
+    return sapwood::format("http://{}:{}", host, options_.port);
   }
 
   ServerOptions options_;
