@@ -302,6 +302,20 @@ TEST_P(Attention, MatchesTheReference) {
                         target().dtype == DType::kF32 ? 1e-4 : 3e-2));
 }
 
+using CpuAttention = TargetTest;
+INSTANTIATE_TEST_SUITE_P(, CpuAttention, testing::ValuesIn(cpu_targets()), TestName());
+
+TEST_P(CpuAttention, IsTheSameInAnyBatchAndAnyChunks) {
+  const auto run = [&](const std::vector<Sequence>& sequences) {
+    return run_attention({"", 6, 2, 64, sequences, {.window = 600}}, GetParam());
+  };
+  const Floats whole = run({{0, 700}});
+  const Floats last_chunk = run({{555, 145}});
+  EXPECT_TRUE(std::equal(last_chunk.rbegin(), last_chunk.rend(), whole.rbegin()));
+  const Floats in_a_batch = run({{700, 1}, {3, 1}, {20, 30}});
+  EXPECT_TRUE(std::equal(whole.end() - 6 * 64, whole.end(), in_a_batch.begin()));
+}
+
 // One query or key head, normalized and rotated.
 std::vector<double> dense_head(const AttentionCase& test, const float* raw, const Floats& scale,
                                int position) {

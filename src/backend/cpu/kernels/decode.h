@@ -26,14 +26,17 @@ class Decode {
   static constexpr int kRun = 32;
   static constexpr int kMaxHeads = AttentionTask::kMaxQueries;
 
+  struct Run {
+    const Word* keys[kRun];
+    const Word* values[kRun];
+  };
+
   explicit Decode(const AttentionTask& task)
       : task_(task), heads_(task.group_size()), blocks_(ceil_div(task.spec.head_size, kBlock)) {}
 
   void attend() {
     const int size = task_.spec.head_size;
-    for (int position = task_.begin; position < task_.begin + kRun; ++position) {
-      fetch(position);
-    }
+    locate(task_.cache, task_.begin, *next_);
     for (int head = 0; head < heads_; ++head) {
       pack_row<Input>(task_.queries.template row<float>(0) + head * size, size, task_.spec.scale,
                       nullptr, query(head));
@@ -51,32 +54,44 @@ class Decode {
     }
   }
 
-  void attend_run(int start, int count) {
+  // The last position fills a short run.
+  void locate(const CachedHead& cache, int start, Run& run) const {
+    const CachedHead local = cache;
     for (int index = 0; index < kRun; ++index) {
-      const int position = start + std::min(index, count - 1);  // the last fills a short run
-      keys_[index] = task_.cache.key(position);
-      values_[index] = task_.cache.value(position);
-      fetch(start + kRun + index);
+      const int position = std::min(start + index, task_.end - 1);
+      run.keys[index] = local.key(position);
+      run.values[index] = local.value(position);
+    }
+  }
+
+  void attend_run(int start, int count) {
+    std::swap(current_, next_);
+    if (start + kRun < task_.end) {
+      locate(task_.cache, start + kRun, *next_);
+    } else {  // the next head is most likely this thread's next task
+      CachedHead neighbor = task_.cache;
+      neighbor.head = std::min(neighbor.head + 1, task_.spec.kv_heads - 1);
+      locate(neighbor, task_.begin, *next_);
     }
     const int padded_count = round_up(count, kLanes);
+    int fetched = 0;
     for (int head = 0; head < heads_; ++head) {
-      for (int index = 0; index < padded_count; index += kLanes) {
-        store(weights_[head] + index, scores(query(head), keys_ + index));
+      for (int index = 0; index < kRun; index += kLanes) {
+        for (; fetched * heads_ < head * kRun + index + kLanes; ++fetched) {
+          fetch(next_->keys[fetched], blocks_);
+        }
+        if (index < count) {
+          store(weights_[head] + index, scores(query(head), current_->keys + index));
+        }
       }
       softmaxes_[head].weigh(weights_[head], padded_count, 0, count, task_.spec.soft_cap);
     }
     add_values<kLanes / 4>(0, count);
   }
 
-  // Always inlined, since g++ takes a function that only prefetches for one that does nothing.
-  [[gnu::always_inline]] void fetch(int position) const {
-    if (position < task_.end) {
-      const Word* key = task_.cache.key(position);
-      const Word* value = task_.cache.value(position);
-      for (int word = 0; word < blocks_ * Stored::kWords; word += kLineBytes / sizeof(Word)) {
-        prefetch(key + word);
-        prefetch(value + word);
-      }
+  static void fetch(const Word* words, int blocks) {
+    for (int word = 0; word < blocks * Stored::kWords; word += kLineBytes / sizeof(Word)) {
+      prefetch(words + word);
     }
   }
 
@@ -119,8 +134,12 @@ class Decode {
   void add_block_of_values(int first_head, int block, int count) {
     constexpr int kVectors = kBlock / kLanes;
     Floats added[kHeads * kVectors] = {};
-    for (int index = 0; index < count; ++index) {
-      const Word* words = values_[index] + block * Stored::kWords;
+    for (int index = 0; index < kRun; ++index) {
+      fetch(next_->values[index] + block * Stored::kWords, 1);
+      if (index >= count) {
+        continue;
+      }
+      const Word* words = current_->values[index] + block * Stored::kWords;
       SAPWOOD_UNROLL
       for (int sum = 0; sum < kHeads * kVectors; ++sum) {
         const int offset = sum / kHeads * kLanes;
@@ -141,8 +160,9 @@ class Decode {
   const AttentionTask& task_;
   int heads_;
   int blocks_;  // in a head
-  const Word* keys_[kRun];
-  const Word* values_[kRun];
+  Run runs_[2];
+  Run* current_ = &runs_[0];
+  Run* next_ = &runs_[1];
   RunningSoftmax softmaxes_[kMaxHeads];
   alignas(kLineBytes) float weights_[kMaxHeads][kRun];
   alignas(kLineBytes) Word queries_[kMaxHeads * AttentionTask::kMaxHeadSize];

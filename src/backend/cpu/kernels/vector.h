@@ -195,8 +195,9 @@ inline Floats capped(Floats x, float cap) {
   return fma(sigmoid(x * (2 / cap)), splat(2 * cap), splat(-cap));
 }
 
+// In assembly, because g++ deletes a loop that holds nothing but __builtin_prefetch.
 inline void prefetch(const void* address) {
-  __builtin_prefetch(address, 0, 2);  // into the second-level cache
+  asm volatile("prefetcht1 %a0" ::"p"(address));
 }
 
 SAPWOOD_END_KERNELS

@@ -1,0 +1,149 @@
+// Times the CPU's products and attention at the shapes of SmolLM2-1.7B, out of cache.
+//
+//     [SAPWOOD_CPU_ISA=avx2] bench_cpu_kernels [THREADS]
+//
+// One thread is timed by its own clock, so that other work on the machine disturbs it less.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <ctime>
+#include <numeric>
+#include <vector>
+
+#include "backend/cpu/backend.h"
+#include "base/strings.h"
+
+namespace sapwood {
+namespace {
+
+constexpr int kWidth = 2048;
+constexpr int kHidden = 8192;
+constexpr int kMaxTokens = 512;
+constexpr int kPageTokens = 16;
+constexpr int64_t kColdBytes = 400 << 20;  // more than a last-level cache holds
+
+class Bench {
+ public:
+  explicit Bench(int threads)
+      : options_{
+            .max_rows = 64, .max_tokens = kMaxTokens, .context_tokens = 8192, .threads = threads} {}
+
+  void run() {
+    std::puts(cpu::make_backend(options_)->description().c_str());
+    linear("gate and up", kWidth, kHidden, Gate::kSilu);
+    linear("down", kHidden, kWidth, Gate::kNone);
+    attention({32, 32, 64, 64, 0.125F}, 16, 160, 1);
+    attention({32, 8, 128, 128, 0.09F}, 1, 4000, 1);
+    attention({32, 32, 64, 64, 0.125F}, 1, 0, 512);
+    attention({32, 8, 128, 128, 0.09F}, 1, 2048, 256);
+  }
+
+ private:
+  // The fastest of a few passes over all layers.
+  void report(const std::string& name, int layers, double layer_bytes, double layer_flops,
+              const std::function<void(int)>& run_layer) const {
+    const auto now = [&] {
+      timespec time = {};
+      clock_gettime(options_.threads == 1 ? CLOCK_THREAD_CPUTIME_ID : CLOCK_MONOTONIC, &time);
+      return time.tv_sec + time.tv_nsec * 1e-9;
+    };
+    const int timed_layers = std::clamp(static_cast<int>(2e10 / layer_flops), 1, layers);
+    double seconds = INFINITY;
+    for (int pass = 0; pass < 4; ++pass) {
+      const double start = now();
+      for (int layer = 0; layer < timed_layers; ++layer) {
+        run_layer((pass * timed_layers + layer) % layers);
+      }
+      seconds = std::min(seconds, (now() - start) / timed_layers);
+    }
+    std::printf("%-52s %9.1f us %7.1f GB/s %8.0f GFLOP/s\n", name.c_str(), seconds * 1e6,
+                layer_bytes / seconds * 1e-9, layer_flops / seconds * 1e-9);
+  }
+
+  Tensor activations(Backend& backend, int rows, int columns, RandomFill fill = {1, 0, 1}) {
+    const int64_t count = int64_t{rows} * columns;
+    void* data = buffers_.emplace_back(backend.allocate(count * sizeof(float))).get();
+    WeightSource::from_noise("activations", {count}, fill).read_as(DType::kF32, 0, count, data);
+    return Tensor::dense(data, DType::kF32, rows, columns);
+  }
+
+  void linear(const char* name, int inputs, int outputs, Gate gate) {
+    const auto backend = cpu::make_backend(options_);
+    const auto fill = [](int64_t, std::span<std::byte> out) {
+      std::memset(out.data(), 0x3c, out.size());
+    };
+    MatrixSpec spec = {.gate = gate};
+    spec.parts.assign(gate == Gate::kNone ? 1 : 2, {name, DType::kBF16, {outputs, inputs}, fill});
+    const double bytes = 2.0 * spec.rows() * inputs;
+    std::vector<std::unique_ptr<LinearOp>> layers(kColdBytes / bytes);
+    for (auto& layer : layers) {
+      layer = backend->bind_linear({backend->load_matrix(spec), nullptr, kMaxTokens});
+    }
+    backend->finish_loading();
+    for (const int rows : {1, 4, 16, 64, kMaxTokens}) {
+      const LinearArguments arguments = {.input = activations(*backend, rows, inputs),
+                                         .output = activations(*backend, rows, outputs),
+                                         .accumulate = gate == Gate::kNone};
+      report(sapwood::format("{}, {} rows", name, rows), layers.size(), bytes, bytes * rows,
+             [&](int layer) { layers[layer]->run(arguments); });
+    }
+  }
+
+  void attention(const AttentionSpec& spec, int rows, int cached, int fed) {
+    const auto backend = cpu::make_backend(options_);
+    const auto op = backend->bind_attention(spec);
+    backend->finish_loading();
+
+    const int table_pages = ceil_div(cached + fed, kPageTokens);
+    std::vector<int32_t> pages(int64_t{rows} * table_pages);
+    std::iota(pages.begin(), pages.end(), 0);
+    std::vector<BatchRow> batch_rows;
+    std::vector<int32_t> positions;
+    std::vector<int32_t> slots;
+    for (int row = 0; row < rows; ++row) {
+      batch_rows.push_back({row, row * fed, fed, cached});
+      for (int offset = 0; offset < fed; ++offset) {
+        positions.push_back(cached + offset);
+        slots.push_back(row);
+      }
+    }
+    const Batch batch = {.shape = {rows, rows * fed, fed == 1 ? rows : 0, fed},
+                         .state = {nullptr, nullptr, pages.data(), rows, table_pages},
+                         .rows = batch_rows.data(),
+                         .positions = positions.data(),
+                         .token_slots = slots.data()};
+
+    const int64_t page_bytes = op->planes()[0].page_bytes;
+    const int64_t plane_bytes = page_bytes * pages.size();
+    const Buffer cache = backend->allocate(kColdBytes);
+    std::memset(cache.get(), 0x3c, kColdBytes);
+    const Tensor qkv = activations(*backend, rows * fed, spec.qkv_size());
+    const Tensor output = activations(*backend, rows * fed, spec.query_heads * spec.head_size);
+    const Tensor angles = activations(*backend, rows * fed, spec.rotary_size, {1, 0.707F, 0});
+    report(sapwood::format("attention {}/{} x {}, {} rows of {} after {}", spec.query_heads,
+                           spec.kv_heads, spec.head_size, rows, fed, cached),
+           kColdBytes / plane_bytes / 2, 2.0 * plane_bytes,
+           4.0 * output.rows * output.columns * (cached + fed / 2.0), [&](int layer) {
+             std::byte* keys = cache.get() + 2 * plane_bytes * layer;
+             op->run({batch,
+                      0,
+                      {keys, page_bytes},
+                      {keys + plane_bytes, page_bytes},
+                      angles,
+                      qkv,
+                      output});
+           });
+  }
+
+  BackendOptions options_;
+  std::vector<Buffer> buffers_;
+};
+
+}  // namespace
+}  // namespace sapwood
+
+int main(int count, char** arguments) {
+  sapwood::Bench(count > 1 ? std::atoi(arguments[1]) : 0).run();
+}
