@@ -36,6 +36,26 @@ struct SampledRow {
   Sampling sampling;
 };
 
+// How the logits of a sampled row change before the draw; ops/adjustment.h has the arithmetic.
+struct AdjustedRow {
+  int32_t mask = -1;  // which of the masks, if any
+  int32_t first_bias = 0;
+  int32_t bias_count = 0;
+  int32_t counts_last_token = 0;  // if not 0, the slot's last token is not in its tallies yet
+};
+
+// How often a slot's sequence has had one token.
+using Tally = uint16_t;
+
+struct Adjustments {
+  const AdjustedRow* rows = nullptr;  // [sampled_rows]
+  const TokenBias* biases = nullptr;  // a row names no token twice
+  const uint32_t* masks = nullptr;    // [masks, mask_words] bit t % 32 of word t / 32 allows t
+  Tally* tallies = nullptr;           // [slots, tally_stride]
+  int mask_words = 0;
+  int tally_stride = 0;
+};
+
 // What outlives a step. True lengths and last tokens live here, and nowhere on the host.
 struct SlotState {
   int32_t* lengths = nullptr;      // [slots] positions cached

@@ -25,6 +25,11 @@ class StepOps : public Op {
   // logits = cap * tanh(logits / cap), in float32.
   virtual void soft_cap(Tensor logits, float cap) const = 0;
 
+  // Writes each sampled row's logits to `adjusted`, with its penalties, then its biases, then its
+  // mask applied. First adds the last tokens that the rows ask for to their slots' tallies.
+  virtual void adjust(const Batch& batch, const Adjustments& adjustments, Tensor logits,
+                      Tensor adjusted) const = 0;
+
   // Draws `tokens[i]` from float32 row i as ops/sampling_noise.h describes, and stores it as its
   // slot's last token. The logits stay as they are. The result is a valid id even if they are NaN.
   virtual void sample(const Batch& batch, Tensor logits, TokenId* tokens) const = 0;
@@ -33,6 +38,10 @@ class StepOps : public Op {
   // tokens in order, the lower id first among equals. `top_count` is at most the vocabulary.
   virtual void score(Tensor logits, const TokenId* targets, int top_count,
                      Candidate* scores) const = 0;
+
+  // Writes the logprobs of `width` more tokens for each row of logits, given what `score` wrote.
+  virtual void score_watched(Tensor logits, const Candidate* scores, int top_count,
+                             const TokenId* watched, int width, float* logprobs) const = 0;
 };
 
 }  // namespace sapwood

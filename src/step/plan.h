@@ -49,6 +49,23 @@ struct StepRow {
   bool wants_logprob = false;  // of the sampled tokens
   int32_t top_count = 0;
   Sampling sampling;
+
+  RequestId request{};
+  int32_t watched_count = 0;  // from `StepPlan::watched`, to report with each of the row's scores
+
+  // The rest concerns only a row that samples.
+  int32_t bias_count = 0;  // from `StepPlan::biases`
+  // The executor keeps what penalties need for each slot. A tenant's first sample starts that
+  // afresh from its tokens so far, which come from `StepPlan::histories`: prompt, then output.
+  int32_t history_count = 0;
+  int32_t history_prompt_count = 0;
+  bool masked = false;
+  bool wants_state = false;
+
+  // Whether the sample comes from logits other than the model's own.
+  bool is_adjusted() const {
+    return samples && (masked || bias_count > 0 || sampling.penalties.any());
+  }
 };
 
 // Steps run in the order of their ids. Rows come in any order.
@@ -59,6 +76,11 @@ struct StepPlan {
   std::vector<StepRow> rows;
   std::vector<TokenId> tokens;         // of all rows, in the order of the rows
   std::vector<PageCopy> copies_after;  // take snapshots
+
+  // Of all rows, in the order of the rows.
+  std::vector<TokenId> watched{};
+  std::vector<TokenBias> biases{};
+  std::vector<TokenId> histories{};
 };
 
 struct Candidate {
@@ -69,7 +91,8 @@ struct Candidate {
 struct TokenScore {
   TokenId token = 0;
   float logprob = 0;
-  std::vector<Candidate> top;  // most likely first
+  std::vector<Candidate> top;    // most likely first
+  std::vector<float> watched{};  // the logprobs of the request's watched tokens
 };
 
 struct RowResult {
@@ -78,6 +101,7 @@ struct RowResult {
   int32_t token_count = 0;         // sampled: 0, 1, or more when a continuing row speculates
   std::vector<TokenScore> prompt;  // `scored_count` of them
   std::vector<TokenScore> output;  // one for each sampled token, if wanted
+  std::vector<float> states{};     // [sampled tokens, width], if wanted
 };
 
 struct StepResult {

@@ -21,6 +21,7 @@ struct Progress {
   int cached_tokens = 0;  // of the prompt, when it was first admitted
   int retractions = 0;
   std::optional<FinishReason> finish;
+  std::vector<float> states{};  // [tokens, width], if wanted
 };
 
 }  // namespace sapwood

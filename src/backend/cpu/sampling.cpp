@@ -151,6 +151,13 @@ class PooledStepOps final : public ref::HostStepOps {
     });
   }
 
+  void adjust(const Batch& batch, const Adjustments& adjustments, Tensor logits,
+              Tensor adjusted) const override {
+    workers_.pool.run(logits.rows, [&](int index, int /*thread*/) {
+      adjust_row(batch, adjustments, index, logits, adjusted);
+    });
+  }
+
   void sample(const Batch& batch, Tensor logits, TokenId* tokens) const override {
     const std::span sampled(batch.sampled, batch.shape.sampled_rows);
     workers_.pool.run(batch.shape.sampled_rows, [&](int index, int thread) {

@@ -26,6 +26,11 @@ class DeviceStepOps : public StepOps {
     cuda::soft_cap(context_.queue(), logits, cap);
   }
 
+  void adjust(const Batch& batch, const Adjustments& adjustments, Tensor logits,
+              Tensor adjusted) const override {
+    cuda::adjust(context_.queue(), batch, adjustments, logits, adjusted);
+  }
+
   void sample(const Batch& batch, Tensor logits, TokenId* tokens) const override {
     cuda::sample(context_.queue(), batch, logits, reinterpret_cast<DrawState*>(draws_.get()),
                  tokens);
@@ -34,6 +39,11 @@ class DeviceStepOps : public StepOps {
   void score(Tensor logits, const TokenId* targets, int top_count,
              Candidate* scores) const override {
     cuda::score(context_.queue(), logits, targets, top_count, scores);
+  }
+
+  void score_watched(Tensor logits, const Candidate* scores, int top_count, const TokenId* watched,
+                     int width, float* logprobs) const override {
+    cuda::score_watched(context_.queue(), logits, scores, top_count, watched, width, logprobs);
   }
 
  private:

@@ -6,6 +6,8 @@
 //
 // `draw` splits each row over many blocks, which meet in one atomic maximum. All sums that order
 // could affect are over integers, so a draw repeats exactly.
+#include <cfloat>
+
 #include "backend/cuda/kernels/launch.cuh"
 #include "backend/cuda/kernels/logits.cuh"
 #include "backend/cuda/kernels/step.h"
@@ -90,7 +92,7 @@ __global__ void __launch_bounds__(kSelectThreads)
   const Sampling sampling = rows[blockIdx.x].sampling;
   Values values = Values::row(logits, blockIdx.x);
   const bool has_top_k = sampling.top_k > 0 && sampling.top_k < values.count;
-  float threshold = -INFINITY;
+  float threshold = -FLT_MAX;  // masked tokens, which may be nearly all, then cost no more work
   if (sampling.temperature > 0 && (has_top_k || sampling.top_p < 1 || sampling.min_p > 0)) {
     float own_peak = -INFINITY;
     values.for_each([&](float value, int) { own_peak = fmaxf(own_peak, value); });
@@ -101,7 +103,7 @@ __global__ void __launch_bounds__(kSelectThreads)
       const auto one = [](float) { return 1U; };
       candidates[threadIdx.x] = own_peak;
       const float bound =
-          select({candidates, kSelectThreads}, -INFINITY, peak, sampling.top_k, one);
+          select({candidates, kSelectThreads}, fminf(threshold, peak), peak, sampling.top_k, one);
       values = narrow_to(values, bound, candidates);
       threshold = select(values, bound, peak, sampling.top_k, one);
     }

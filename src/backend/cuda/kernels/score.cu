@@ -44,12 +44,29 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+__global__ void score_watched_kernel(Tensor logits, const Candidate* scores, int top_count,
+                                     const TokenId* watched, int width, float* logprobs) {
+  take_turn();
+  const Values values = Values::row(logits, blockIdx.x);
+  const Candidate known = scores[blockIdx.x * (1 + top_count)];
+  for (int column = threadIdx.x; column < width; column += kWarpSize) {
+    const int entry = blockIdx.x * width + column;
+    logprobs[entry] = known.logprob + (values[watched[entry]] - values[known.token]);
+  }
+}
+
 }  // namespace
 
 void score(const Queue& queue, Tensor logits, const TokenId* targets, int top_count,
            Candidate* scores) {
   const Grid grid{.blocks = dim3(logits.rows), .threads = kThreads, .shares_multiprocessor = false};
   launch(queue, score_kernel, grid, logits, targets, top_count, scores);
+}
+
+void score_watched(const Queue& queue, Tensor logits, const Candidate* scores, int top_count,
+                   const TokenId* watched, int width, float* logprobs) {
+  launch(queue, score_watched_kernel, {dim3(logits.rows), kWarpSize}, logits, scores, top_count,
+         watched, width, logprobs);
 }
 
 }  // namespace sapwood::cuda

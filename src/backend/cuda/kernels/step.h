@@ -31,6 +31,9 @@ void begin_step(const Queue& queue, const Batch& batch, DecodePart* parts);
 void rotary_angles(const Queue& queue, const Batch& batch, const float* frequencies,
                    float magnitude, Tensor angles);
 
+void adjust(const Queue& queue, const Batch& batch, const Adjustments& adjustments, Tensor logits,
+            Tensor adjusted);
+
 // For each row of logits. `best` and `arrivals` are zero between launches.
 struct DrawState {
   unsigned long long best = 0;
@@ -43,5 +46,8 @@ void sample(const Queue& queue, const Batch& batch, Tensor logits, DrawState* st
 
 void score(const Queue& queue, Tensor logits, const TokenId* targets, int top_count,
            Candidate* scores);
+
+void score_watched(const Queue& queue, Tensor logits, const Candidate* scores, int top_count,
+                   const TokenId* watched, int width, float* logprobs);
 
 }  // namespace sapwood::cuda
