@@ -36,6 +36,8 @@ struct Assembly {
   std::vector<Claim> claims;     // by ClaimId
   std::vector<Rotary> rotaries;  // by RotaryId
   std::vector<LabeledOp> ops;
+  std::shared_ptr<std::byte> selection_memory;  // of sparse attention; it outlives a sublayer
+  int selection_columns = 0;
 };
 
 }  // namespace sapwood

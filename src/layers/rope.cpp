@@ -72,10 +72,12 @@ Rope llama3(const RopeSettings& rope) {
   return {{rope.frequencies(frequency_of)}, rope.max_positions};
 }
 
+double yarn_growth(double factor, double rate) {
+  return factor <= 1 ? 1 : 1 + 0.1 * rate * std::log(factor);
+}
+
 double yarn_magnitude(const Config& scaling, double factor) {
-  const auto growth = [&](double rate) {
-    return factor <= 1 ? 1 : 1 + 0.1 * rate * std::log(factor);
-  };
+  const auto growth = [&](double rate) { return yarn_growth(factor, rate); };
   const double mscale = scaling.number("mscale", 0);
   const double mscale_all_dim = scaling.number("mscale_all_dim", 0);
   const bool has_both = mscale != 0 && mscale_all_dim != 0;
@@ -190,6 +192,10 @@ Rope read_rope(const Config& config, std::string_view layer_type, int head_size)
   const std::string type =
       settings.scaling.text("rope_type", settings.scaling.text("type", "default"));
   Rope rope = find_scaling(type).apply(settings);
+  if (const double rate = settings.scaling.number("mscale_all_dim", 0);
+      rate != 0 && type != "default") {
+    rope.all_dimension_scale = std::pow(yarn_growth(settings.factor_or_ratio(), rate), 2);
+  }
 
   const auto is_usable = [](float value) { return std::isfinite(value) && value > 0; };
   if (!std::ranges::all_of(rope.spec.frequencies, is_usable) || !is_usable(rope.spec.magnitude)) {

@@ -15,6 +15,8 @@ inline constexpr std::string_view kSlidingAttention = "sliding_attention";
 struct Rope {
   RotarySpec spec;
   int context_tokens = 0;  // what the model was trained for, or what the scaling extends that to
+  // What YaRN's `mscale_all_dim` has latent attention multiply whole query-key products by.
+  double all_dimension_scale = 1;
 
   int rotary_size() const { return 2 * static_cast<int>(spec.frequencies.size()); }
 };

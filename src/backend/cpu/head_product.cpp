@@ -1,0 +1,84 @@
+// Products with one small matrix for each head. A task is one head for a run of tokens.
+#include "backend/cpu/latent.h"
+#include "backend/cpu/packed_matrix.h"
+
+namespace sapwood::cpu {
+namespace {
+
+class HeadProduct final : public HeadProductOp {
+ public:
+  HeadProduct(Backend& backend, Workers& workers, const MatrixSpec& spec)
+      : workers_(workers), product_(workers, spec.inputs()) {
+    for (const WeightSource& part : spec.parts) {
+      heads_.push_back(backend.load_matrix({{part}}));
+    }
+  }
+
+  std::string kernels() const override { return workers_.kernels.name; }
+
+  void run(Tensor input, Tensor output) const override {
+    const int runs = ceil_div(input.rows, SmallProduct::kMaxRows);
+    workers_.pool.run(static_cast<int>(heads_.size()) * runs, [&](int task, int thread) {
+      const int head = task / runs;
+      const int first = task % runs * SmallProduct::kMaxRows;
+      const int rows = std::min(SmallProduct::kMaxRows, input.rows - first);
+      const auto& matrix = static_cast<const PackedMatrix&>(*heads_[head]);
+      for (int row = 0; row < rows; ++row) {
+        product_.pack(thread, row, input.row<float>(first + row) + head * matrix.inputs());
+      }
+      product_.multiply(
+          thread, matrix.panel(0), matrix.panel(1) - matrix.panel(0),
+          output.row_range(first, rows).column_range(head * matrix.outputs(), matrix.outputs()));
+    });
+  }
+
+ private:
+  Workers& workers_;
+  SmallProduct product_;
+  std::vector<std::shared_ptr<const Matrix>> heads_;
+};
+
+}  // namespace
+
+SmallProduct::SmallProduct(Workers& workers, int inputs, int64_t spare_bytes)
+    : workers_(workers),
+      inputs_(inputs),
+      packed_bytes_(sizeof(Word) * kMaxRows * ceil_div(inputs, kBlock) *
+                    workers.kernels.input_words) {
+  static_assert(kMaxRows <= ProductTask::kMaxRows);
+  SAPWOOD_CHECK(kMaxRows % workers.kernels.tile_rows == 0);
+  workers.own.reserve(ProductTask::kScratchBytes + packed_bytes_ + spare_bytes);
+}
+
+PackedRows SmallProduct::packed(int thread) const {
+  return {reinterpret_cast<Word*>(workers_.scratch_of(thread) + ProductTask::kScratchBytes),
+          workers_.kernels.tile_rows, ceil_div(inputs_, kBlock), workers_.kernels.input_words};
+}
+
+std::byte* SmallProduct::spare(int thread) const {
+  return workers_.scratch_of(thread) + ProductTask::kScratchBytes + packed_bytes_;
+}
+
+void SmallProduct::pack(int thread, int row, const float* values) const {
+  workers_.kernels.pack_input({}, values, inputs_, packed(thread), row);
+}
+
+void SmallProduct::multiply(int thread, const Word* panels, int64_t panel_words,
+                            Tensor output) const {
+  constexpr int kTaskColumns = ProductTask::kMaxPanels * kPanelColumns;
+  for (int column = 0; column < output.columns; column += kTaskColumns) {
+    const int columns = std::min(kTaskColumns, output.columns - column);
+    workers_.kernels.multiply({.input = packed(thread),
+                               .panels = panels + column / kPanelColumns * panel_words,
+                               .panel_count = ceil_div(columns, kPanelColumns),
+                               .output = output.column_range(column, columns)},
+                              workers_.scratch_of(thread));
+  }
+}
+
+std::unique_ptr<HeadProductOp> make_head_product(Backend& backend, Workers& workers,
+                                                 const MatrixSpec& spec) {
+  return std::make_unique<HeadProduct>(backend, workers, spec);
+}
+
+}  // namespace sapwood::cpu

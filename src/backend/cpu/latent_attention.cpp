@@ -1,0 +1,168 @@
+// Latent attention as attention with one key-value head, whose keys are also its values. A sparse
+// token's selection serves as its page table, for pages of one position.
+//
+// All heads read the same rows, so arithmetic bounds even decoding. A token is therefore divided
+// among threads by head, which needs no merge and changes no result.
+#include <algorithm>
+#include <span>
+
+#include "backend/cpu/latent.h"
+#include "backend/ref/latent.h"
+#include "base/strings.h"
+
+namespace sapwood::cpu {
+namespace {
+
+constexpr int kMaxQueries = AttentionTask::kMaxQueries;
+constexpr int kLeastTaskHeads = 4;
+
+// Some heads of adjacent tokens of one row.
+struct Piece {
+  int first_token = 0;
+  int tokens = 0;
+  int first_head = 0;
+  int heads = 0;
+};
+
+class LatentAttention final : public LatentAttentionOp {
+ public:
+  LatentAttention(Workers& workers, const LatentAttentionSpec& spec, const BackendOptions& options)
+      : workers_(workers), spec_(spec), dtype_(options.dtype), page_tokens_(options.page_tokens) {
+    workers.own.reserve(AttentionTask::kScratchBytes +
+                        sizeof(float) * kMaxQueries * spec.row_size());
+  }
+
+  std::string kernels() const override {
+    return sapwood::format("{}, flash prefill and decode by head", workers_.kernels.name);
+  }
+
+  Plane plane() const override {
+    return {"latents", sapwood::format("{} rows in blocks of 32", dtype_name(dtype_)),
+            row_bytes() * page_tokens_, 1};
+  }
+
+  void run(const LatentCacheArguments& arguments) const override {
+    const int rotary_size = spec_.rotary_size;
+    const int query_size = spec_.heads * rotary_size;
+    workers_.for_each_row(arguments.rows.rows, spec_.row_size() + query_size, [&](int token) {
+      ref::rotate_heads(std::span(arguments.rotary_queries.row<float>(token), query_size),
+                        rotary_size, rotary_size, arguments.angles, token);
+      cache(arguments, token);
+    });
+  }
+
+  void run(const LatentAttentionArguments& arguments) const override {
+    const Batch& batch = arguments.batch;
+    const int singles = batch.shape.single_rows;
+    if (singles > 0) {
+      const int wanted_parts = ceil_div(workers_.pool.size(), singles);
+      const int heads =
+          std::clamp(ceil_div(spec_.heads, wanted_parts), kLeastTaskHeads, kMaxQueries);
+      attend_tokens(arguments, 0, singles, 1, heads);
+    }
+    const int heads = std::min(spec_.heads, kMaxQueries);
+    for (const BatchRow& row : std::span(batch.rows, batch.shape.rows).subspan(singles)) {
+      attend_tokens(arguments, row.first_token, row.token_count,
+                    spec_.sparsity ? 1 : kMaxQueries / heads, heads);
+    }
+  }
+
+ private:
+  int64_t row_bytes() const { return round_up(spec_.row_size(), kBlock) * element_bytes(dtype_); }
+
+  AttentionSpec as_plain(int heads) const {
+    return {
+        .query_heads = heads, .kv_heads = 1, .head_size = spec_.row_size(), .scale = spec_.scale};
+  }
+
+  CachedHead all_positions(const Batch& batch, int group, PlaneView plane, int token) const {
+    const CacheRows rows = ref::cache_rows(batch, group, token, page_tokens_);
+    return {plane, plane, rows.pages, rows.page_shift, row_bytes()};
+  }
+
+  void cache(const LatentCacheArguments& arguments, int token) const {
+    const int size = spec_.row_size();
+    const auto* given = arguments.rows.row<float>(token);
+    float key_and_value[2 * AttentionTask::kMaxHeadSize];
+    float* rotary_key = key_and_value + spec_.latent_size;
+    workers_.kernels.normalize(spec_.latent_norm, given, spec_.latent_size, key_and_value, false);
+    std::copy_n(given + spec_.latent_size, spec_.rotary_size, rotary_key);
+    ref::rotate_heads(std::span(rotary_key, spec_.rotary_size), spec_.rotary_size,
+                      spec_.rotary_size, arguments.angles, token);
+    std::copy_n(key_and_value, size, key_and_value + size);
+    workers_.kernels.cache_token(
+        as_plain(0), key_and_value, nullptr,
+        all_positions(arguments.batch, arguments.group, arguments.plane, token),
+        arguments.batch.positions[token]);
+  }
+
+  void attend_tokens(const LatentAttentionArguments& arguments, int first_token, int tokens,
+                     int piece_tokens, int piece_heads) const {
+    const int head_parts = ceil_div(spec_.heads, piece_heads);
+    workers_.pool.run(ceil_div(tokens, piece_tokens) * head_parts, [&](int task, int thread) {
+      const int offset = task / head_parts * piece_tokens;
+      const int head = task % head_parts * piece_heads;
+      attend(arguments,
+             {first_token + offset, std::min(piece_tokens, tokens - offset), head,
+              std::min(piece_heads, spec_.heads - head)},
+             workers_.scratch_of(thread));
+    });
+  }
+
+  void attend(const LatentAttentionArguments& arguments, const Piece& piece,
+              std::byte* scratch) const {
+    const Batch& batch = arguments.batch;
+    const int size = spec_.row_size();
+    const Tensor queries = Tensor::dense(scratch + AttentionTask::kScratchBytes, DType::kF32,
+                                         piece.tokens, piece.heads * size);
+    const auto for_each_query = [&](const auto& body) {
+      for (int index = 0; index < piece.tokens * piece.heads; ++index) {
+        const int token = piece.first_token + index / piece.heads;
+        const int head = piece.first_head + index % piece.heads;
+        body(queries.row<float>(0) + index * size,
+             arguments.latents.row<float>(token) + head * spec_.latent_size,
+             arguments.rotary_queries.row<float>(token) + head * spec_.rotary_size);
+      }
+    };
+    for_each_query([&](float* query, const float* latent, const float* rotary) {
+      std::copy_n(rotary, spec_.rotary_size, std::copy_n(latent, spec_.latent_size, query));
+    });
+
+    CachedHead cache = all_positions(batch, arguments.group, arguments.plane, piece.first_token);
+    if (spec_.sparsity) {
+      const PlaneView rows{arguments.plane.data, row_bytes()};
+      cache = {rows, rows, arguments.selection.row<int32_t>(piece.first_token), 0, row_bytes()};
+    }
+    const AttentionSpec plain = as_plain(piece.heads);
+    const int own_entry = spec_.sparsity.attended(batch.positions[piece.first_token]) - 1;
+    const bool decodes = piece.first_token < batch.shape.single_rows;
+    (decodes ? workers_.kernels.decode : workers_.kernels.prefill)({.spec = plain,
+                                                                    .cache = cache,
+                                                                    .queries = queries,
+                                                                    .query_position = own_entry,
+                                                                    .end = own_entry + piece.tokens,
+                                                                    .output = queries},
+                                                                   scratch);
+    for_each_query([&](const float* output, float* latent, const float* /*rotary*/) {
+      std::copy_n(output, spec_.latent_size, latent);
+    });
+  }
+
+  Workers& workers_;
+  LatentAttentionSpec spec_;
+  DType dtype_;
+  int page_tokens_;
+};
+
+}  // namespace
+
+std::unique_ptr<LatentAttentionOp> make_latent_attention(Workers& workers,
+                                                         const LatentAttentionSpec& spec,
+                                                         const BackendOptions& options) {
+  if (spec.row_size() > AttentionTask::kMaxHeadSize) {
+    return ref::make_latent_attention(spec, options);
+  }
+  return std::make_unique<LatentAttention>(workers, spec, options);
+}
+
+}  // namespace sapwood::cpu

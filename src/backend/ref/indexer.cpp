@@ -1,0 +1,179 @@
+// The reference indexer, and the planes that it shares with the CPU's.
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <limits>
+#include <numeric>
+#include <vector>
+
+#include "backend/ref/latent.h"
+#include "backend/ref/ops.h"
+#include "base/strings.h"
+
+namespace sapwood::ref {
+namespace {
+
+// NaN would leave the scores without an order, so it counts as the lowest.
+float ranked(float score) {
+  return std::isnan(score) ? -std::numeric_limits<float>::infinity() : score;
+}
+
+class Indexer final : public IndexerOp {
+ public:
+  Indexer(const IndexerSpec& spec, const BackendOptions& options)
+      : spec_(spec), cache_(spec, options) {}
+
+  std::string kernels() const override { return "scalar"; }
+  std::vector<Plane> planes() const override { return cache_.planes(); }
+
+  void run(const IndexerArguments& arguments) const override {
+    const int tokens = arguments.batch.shape.tokens;
+    for (int token = 0; token < tokens; ++token) {
+      cache_.add(arguments, token);
+    }
+    for (int token = 0; token < tokens; ++token) {
+      cache_.finish_pool(arguments, token);
+    }
+    for (int token = 0; token < tokens; ++token) {
+      std::vector<float> scores(spec_.sparsity.finished_pools(arguments.batch.positions[token]));
+      for (int pool = 0; pool < std::ssize(scores); ++pool) {
+        scores[pool] = score(arguments, token, pool);
+      }
+      cache_.select(arguments, token, scores.data(), std::vector(scores).data());
+    }
+  }
+
+ private:
+  float score(const IndexerArguments& arguments, int token, int pool) const {
+    std::vector<float> key(spec_.head_size);
+    cache_.read_key(arguments, token, pool, key);
+    double sum = 0;
+    for (int head = 0; head < spec_.heads; ++head) {
+      const float* query = arguments.queries.row<float>(token) + head * spec_.head_size;
+      const double product = std::transform_reduce(key.begin(), key.end(), query, 0.0);
+      sum += arguments.weights.row<float>(token)[head] * std::max(product, 0.0);
+    }
+    return static_cast<float>(sum);
+  }
+
+  IndexerSpec spec_;
+  IndexCache cache_;
+};
+
+}  // namespace
+
+std::vector<Plane> IndexCache::planes() const {
+  const std::string codec = sapwood::format("{} rows", dtype_name(dtype_));
+  const int page_keys = ceil_div(page_tokens_, spec_.sparsity.pool_tokens);
+  std::vector<Plane> planes = {{"index keys", codec, key_bytes() * page_keys, 1}};
+  if (spec_.pools()) {
+    planes.push_back({"index pool members", codec, 2 * key_bytes() * page_tokens_, 1});
+  }
+  return planes;
+}
+
+void IndexCache::add(const IndexerArguments& arguments, int token) const {
+  const int size = spec_.head_size;
+  const std::span key(arguments.keys.row<float>(token), size);
+  const auto mean = static_cast<float>(std::reduce(key.begin(), key.end(), 0.0) / size);
+  std::ranges::transform(key, key.begin(), [mean](float value) { return value - mean; });
+  normalize(spec_.key_norm, key);
+  std::transform(key.begin(), key.end(), spec_.key_bias, key.begin(), std::plus());
+  rotate_heads(key, size, spec_.rotary_size, arguments.angles, token);
+  rotate_heads(std::span(arguments.queries.row<float>(token), spec_.heads * size), size,
+               spec_.rotary_size, arguments.angles, token);
+
+  const int position = arguments.batch.positions[token];
+  if (!spec_.pools()) {
+    narrow(key, dtype_, key_of(arguments, token, position));
+    return;
+  }
+  std::byte* member = member_of(arguments, token, position);
+  narrow(key, dtype_, member);
+  narrow(std::span(arguments.gates.row<float>(token), size), dtype_, member + key_bytes());
+}
+
+void IndexCache::finish_pool(const IndexerArguments& arguments, int token) const {
+  const int members = spec_.sparsity.pool_tokens;
+  const int first = arguments.batch.positions[token] + 1 - members;
+  if (!spec_.pools() || first % members != 0) {
+    return;
+  }
+  const std::span key(arguments.keys.row<float>(token), spec_.head_size);
+  for (int index = 0; index < spec_.head_size; ++index) {
+    double peak = std::numeric_limits<double>::lowest();
+    double total = 0;
+    double sum = 0;
+    for (int member = 0; member < members; ++member) {
+      const std::byte* stored =
+          member_of(arguments, token, first + member) + index * element_bytes(dtype_);
+      float value = 0;
+      float gate = 0;
+      widen(dtype_, stored, {&value, 1});
+      widen(dtype_, stored + key_bytes(), {&gate, 1});
+      const double logit = gate + spec_.pool_bias[member * spec_.head_size + index];
+      const double decay = std::exp(peak - std::max(peak, logit));
+      peak = std::max(peak, logit);
+      const double weight = std::exp(logit - peak);
+      total = total * decay + weight;
+      sum = sum * decay + weight * value;
+    }
+    key[index] = static_cast<float>(sum / total);
+  }
+  narrow(key, dtype_, key_of(arguments, token, first / members));
+}
+
+void IndexCache::read_key(const IndexerArguments& arguments, int token, int pool,
+                          std::span<float> key) const {
+  widen(dtype_, key_of(arguments, token, pool), key);
+}
+
+void IndexCache::select(const IndexerArguments& arguments, int token, const float* scores,
+                        float* spare) const {
+  const Sparsity& sparsity = spec_.sparsity;
+  const int position = arguments.batch.positions[token];
+  const CacheRows rows = cache_rows(arguments.batch, arguments.group, token, page_tokens_);
+  auto* next = arguments.selection.row<int32_t>(token);
+  const auto take = [&](int first, int end) {
+    for (int taken = first; taken < end; ++taken) {
+      *next++ = rows[taken];
+    }
+  };
+  if (!sparsity.leaves_out(position)) {
+    take(0, position + 1);
+    return;
+  }
+  const int pools = sparsity.finished_pools(position);
+  float* last_chosen = spare + sparsity.top_pools() - 1;
+  std::transform(scores, scores + pools, spare, ranked);
+  std::nth_element(spare, last_chosen, spare + pools, std::greater());
+  const float threshold = *last_chosen;
+  auto ties = std::count(spare, last_chosen + 1, threshold);
+  for (int pool = 0; pool < pools; ++pool) {
+    const float score = ranked(scores[pool]);
+    if (score > threshold || (score == threshold && ties-- > 0)) {
+      take(pool * sparsity.pool_tokens, (pool + 1) * sparsity.pool_tokens);
+    }
+  }
+  take(pools * sparsity.pool_tokens, position + 1);
+}
+
+int32_t IndexCache::row_of(const IndexerArguments& arguments, int token, int position) const {
+  return cache_rows(arguments.batch, arguments.group, token, page_tokens_)[position];
+}
+
+std::byte* IndexCache::key_of(const IndexerArguments& arguments, int token, int pool) const {
+  const int members = spec_.sparsity.pool_tokens;
+  const int row = row_of(arguments, token, (pool + 1) * members - 1);
+  return arguments.key_plane.data + row / std::min(members, page_tokens_) * key_bytes();
+}
+
+std::byte* IndexCache::member_of(const IndexerArguments& arguments, int token, int position) const {
+  return arguments.member_plane.data + row_of(arguments, token, position) * (2 * key_bytes());
+}
+
+std::unique_ptr<IndexerOp> make_indexer(const IndexerSpec& spec, const BackendOptions& options) {
+  return std::make_unique<Indexer>(spec, options);
+}
+
+}  // namespace sapwood::ref

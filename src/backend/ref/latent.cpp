@@ -1,0 +1,153 @@
+// Reference latent attention. A page is [page_tokens, row_size] in the cache's type.
+#include "backend/ref/latent.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+#include "backend/ref/ops.h"
+#include "base/strings.h"
+
+namespace sapwood::ref {
+namespace {
+
+class HeadProduct final : public HeadProductOp {
+ public:
+  HeadProduct(Backend& backend, const MatrixSpec& spec, const BackendOptions& options) {
+    for (const WeightSource& part : spec.parts) {
+      heads_.push_back(backend.bind_linear(
+          {.matrix = backend.load_matrix({{part}}), .max_rows = options.max_tokens}));
+    }
+  }
+
+  std::string kernels() const override { return heads_.front()->kernels(); }
+
+  void run(Tensor input, Tensor output) const override {
+    const int heads = static_cast<int>(heads_.size());
+    const int inputs = input.columns / heads;
+    const int outputs = output.columns / heads;
+    for (int head = 0; head < heads; ++head) {
+      heads_[head]->run({.input = input.column_range(head * inputs, inputs),
+                         .output = output.column_range(head * outputs, outputs)});
+    }
+  }
+
+ private:
+  std::vector<std::unique_ptr<LinearOp>> heads_;
+};
+
+class LatentAttention final : public LatentAttentionOp {
+ public:
+  LatentAttention(const LatentAttentionSpec& spec, const BackendOptions& options)
+      : spec_(spec), dtype_(options.dtype), page_tokens_(options.page_tokens) {}
+
+  std::string kernels() const override { return "scalar"; }
+
+  Plane plane() const override {
+    return {"latents", sapwood::format("{} rows", dtype_name(dtype_)), row_bytes() * page_tokens_,
+            1};
+  }
+
+  void run(const LatentCacheArguments& arguments) const override {
+    const Batch& batch = arguments.batch;
+    const int rotary_size = spec_.rotary_size;
+    std::vector<float> row(spec_.row_size());
+    for (int token = 0; token < batch.shape.tokens; ++token) {
+      widen(arguments.rows.dtype, arguments.rows.row(token), row);
+      normalize(spec_.latent_norm, std::span(row).first(spec_.latent_size));
+      rotate_heads(std::span(row).last(rotary_size), rotary_size, rotary_size, arguments.angles,
+                   token);
+      rotate_heads(std::span(arguments.rotary_queries.row<float>(token), spec_.heads * rotary_size),
+                   rotary_size, rotary_size, arguments.angles, token);
+      const CacheRows rows = cache_rows(batch, arguments.group, token, page_tokens_);
+      narrow(row, dtype_, arguments.plane.data + rows[batch.positions[token]] * row_bytes());
+    }
+  }
+
+  void run(const LatentAttentionArguments& arguments) const override {
+    for (int token = 0; token < arguments.batch.shape.tokens; ++token) {
+      const std::vector<std::vector<float>> rows = attended_rows(arguments, token);
+      for (int head = 0; head < spec_.heads; ++head) {
+        attend(rows, arguments.latents.row<float>(token) + head * spec_.latent_size,
+               arguments.rotary_queries.row<float>(token) + head * spec_.rotary_size);
+      }
+    }
+  }
+
+ private:
+  int64_t row_bytes() const { return int64_t{spec_.row_size()} * element_bytes(dtype_); }
+
+  std::vector<std::vector<float>> attended_rows(const LatentAttentionArguments& arguments,
+                                                int token) const {
+    const CacheRows all = cache_rows(arguments.batch, arguments.group, token, page_tokens_);
+    std::vector rows(spec_.sparsity.attended(arguments.batch.positions[token]),
+                     std::vector<float>(spec_.row_size()));
+    for (int entry = 0; entry < std::ssize(rows); ++entry) {
+      const int row = spec_.sparsity ? arguments.selection.row<int32_t>(token)[entry] : all[entry];
+      widen(dtype_, arguments.plane.data + row * row_bytes(), rows[entry]);
+    }
+    return rows;
+  }
+
+  void attend(const std::vector<std::vector<float>>& rows, float* latent,
+              const float* rotary_query) const {
+    std::vector<float> query(latent, latent + spec_.latent_size);
+    query.insert(query.end(), rotary_query, rotary_query + spec_.rotary_size);
+    std::vector<double> logits(rows.size());
+    std::ranges::transform(rows, logits.begin(), [&](const std::vector<float>& row) {
+      return std::transform_reduce(query.begin(), query.end(), row.begin(), 0.0) * spec_.scale;
+    });
+    const double largest = *std::ranges::max_element(logits);
+    double total = 0;
+    std::vector<double> sums(spec_.latent_size);
+    for (size_t entry = 0; entry < rows.size(); ++entry) {
+      const double weight = std::exp(logits[entry] - largest);
+      total += weight;
+      for (int index = 0; index < spec_.latent_size; ++index) {
+        sums[index] += weight * rows[entry][index];
+      }
+    }
+    std::ranges::transform(sums, latent,
+                           [total](double sum) { return static_cast<float>(sum / total); });
+  }
+
+  LatentAttentionSpec spec_;
+  DType dtype_;
+  int page_tokens_;
+};
+
+}  // namespace
+
+void rotate_heads(std::span<float> heads, int head_size, int rotary_size, Tensor angles,
+                  int token) {
+  const int pairs = rotary_size / 2;
+  for (size_t start = 0; start < heads.size(); start += head_size) {
+    for (int pair = 0; pair < pairs; ++pair) {
+      const float cosine = angles.row<float>(token)[pair];
+      const float sine = angles.row<float>(token)[pairs + pair];
+      const float first = heads[start + pair];
+      const float second = heads[start + pairs + pair];
+      heads[start + pair] = first * cosine - second * sine;
+      heads[start + pairs + pair] = second * cosine + first * sine;
+    }
+  }
+}
+
+CacheRows cache_rows(const Batch& batch, int group, int token, int page_tokens) {
+  return {batch.state.page_table(group, batch.token_slots[token]),
+          std::countr_zero<unsigned>(page_tokens)};
+}
+
+std::unique_ptr<HeadProductOp> make_head_product(Backend& backend, const MatrixSpec& spec,
+                                                 const BackendOptions& options) {
+  return std::make_unique<HeadProduct>(backend, spec, options);
+}
+
+std::unique_ptr<LatentAttentionOp> make_latent_attention(const LatentAttentionSpec& spec,
+                                                         const BackendOptions& options) {
+  return std::make_unique<LatentAttention>(spec, options);
+}
+
+}  // namespace sapwood::ref

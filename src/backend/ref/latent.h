@@ -1,0 +1,57 @@
+// The reference ops of latent attention, and the parts of them that cost too little to be worth
+// writing again for speed.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "ops/backend.h"
+#include "ops/latent.h"
+
+namespace sapwood::ref {
+
+// Rotates the first `rotary_size` values of each head in a token's `heads`.
+void rotate_heads(std::span<float> heads, int head_size, int rotary_size, Tensor angles, int token);
+
+CacheRows cache_rows(const Batch& batch, int group, int token, int page_tokens);
+
+// An indexer's planes on the host, as rows in the cache's type. A pool's key lies in the page of
+// its last position. Calls for different tokens may run at the same time.
+class IndexCache {
+ public:
+  IndexCache(const IndexerSpec& spec, const BackendOptions& options)
+      : spec_(spec), dtype_(options.dtype), page_tokens_(options.page_tokens) {}
+
+  std::vector<Plane> planes() const;
+
+  // Caches the token's key, overwriting the given one, and rotates its queries.
+  void add(const IndexerArguments& arguments, int token) const;
+  // Once all tokens are added: caches the key of the pool that this one finishes, if any.
+  void finish_pool(const IndexerArguments& arguments, int token) const;
+
+  void read_key(const IndexerArguments& arguments, int token, int pool, std::span<float> key) const;
+
+  // Writes the token's selection. If it leaves pools out, `scores` has one for each finished pool,
+  // and `spare` has as much room.
+  void select(const IndexerArguments& arguments, int token, const float* scores,
+              float* spare) const;
+
+ private:
+  int64_t key_bytes() const { return int64_t{spec_.head_size} * element_bytes(dtype_); }
+  int32_t row_of(const IndexerArguments& arguments, int token, int position) const;
+  std::byte* key_of(const IndexerArguments& arguments, int token, int pool) const;
+  std::byte* member_of(const IndexerArguments& arguments, int token, int position) const;
+
+  IndexerSpec spec_;
+  DType dtype_;
+  int page_tokens_;
+};
+
+// One linear op for each head.
+std::unique_ptr<HeadProductOp> make_head_product(Backend& backend, const MatrixSpec& spec,
+                                                 const BackendOptions& options);
+std::unique_ptr<LatentAttentionOp> make_latent_attention(const LatentAttentionSpec& spec,
+                                                         const BackendOptions& options);
+std::unique_ptr<IndexerOp> make_indexer(const IndexerSpec& spec, const BackendOptions& options);
+
+}  // namespace sapwood::ref

@@ -1,0 +1,227 @@
+#include "layers/latent_attention.h"
+
+#include <utility>
+
+#include "base/strings.h"
+#include "layers/rearrange.h"
+
+namespace sapwood {
+namespace {
+
+constexpr float kIndexKeyEpsilon = 1e-6F;
+constexpr int kRowAlignment = 8;  // elements, so that every row of a product starts at 16 bytes
+
+}  // namespace
+
+class LatentAttention::Stack {
+ public:
+  explicit Stack(int inputs) : inputs_(inputs) {}
+
+  // Appends some rows of the projection that `module` stores.
+  Columns add(const Builder& module, int outputs, const RowOrder& order, Sharding sharding,
+              bool bias = false) {
+    const Columns columns = add(order.pick(module.weight("weight", {outputs, inputs_}, sharding)));
+    if (bias) {
+      const std::vector<float> values =
+          order.pick(module.weight("bias", {outputs}, sharding)).to_floats();
+      bias_.resize(columns.first);
+      bias_.insert(bias_.end(), values.begin(), values.end());
+    }
+    return columns;
+  }
+
+  Columns add(WeightSource part) {
+    const Columns columns{matrix_.rows(), static_cast<int>(part.rows())};
+    matrix_.parts.push_back(std::move(part));
+    return columns;
+  }
+
+  Product bind(const Builder& builder, std::string_view label) {
+    const int outputs = matrix_.rows();
+    bias_.resize(bias_.empty() ? 0 : outputs);
+    const LinearSpec spec{.matrix = builder.load(matrix_),
+                          .bias = bias_.empty() ? nullptr : builder.load(bias_),
+                          .max_rows = builder.limits().step_tokens};
+    return {builder.bind_linear(spec, format("{} {} -> {}", label, inputs_, outputs)), outputs};
+  }
+
+ private:
+  int inputs_;
+  MatrixSpec matrix_;
+  std::vector<float> bias_;
+};
+
+Tensor LatentAttention::Product::operator()(Step& step, const Normed& input, bool as_floats) const {
+  const int padded = round_up(outputs, kRowAlignment);
+  const Tensor output =
+      (as_floats ? step.floats(padded) : step.activations(padded)).column_range(0, outputs);
+  step.run(*op, LinearArguments{.input = input.rows, .norm = input.norm, .output = output});
+  return output;
+}
+
+LatentAttention::LatentAttention(const Builder& builder, LatentAttentionSettings settings)
+    : settings_(std::move(settings)),
+      rotary_(settings_.rope ? builder.bind_rotary(settings_.rope->spec) : RotaryId()),
+      group_(builder.cache_group(Retention{})),
+      o_proj_(builder, {.modules = {"o_proj"},
+                        .inputs = settings_.heads * settings_.value_size,
+                        .outputs = {settings_.width},
+                        .sharding = Sharding::by_inputs(settings_.value_size),
+                        .bias = settings_.bias}) {
+  std::optional<IndexerSettings>& indexer = settings_.indexer;
+  // A budget that no sequence outgrows leaves nothing out.
+  if (indexer && !indexer->sparsity.leaves_out(builder.limits().context_tokens - 1)) {
+    indexer.reset();
+  }
+  Stack down(settings_.width);
+  Stack up(settings_.query_rank);
+  load_queries(builder, down, up);
+  load_cache(builder, down);
+  if (indexer) {
+    selection_ = builder.selection(indexer->sparsity.most_attended());
+    if (!indexer->shared) {
+      load_indexer(builder.at("indexer"), *indexer, down, up);
+    }
+  }
+  down_ = down.bind(builder, "latent projections");
+  if (settings_.query_rank > 0) {
+    up_ = up.bind(builder, "query projections");
+  }
+  load_head_products(builder);
+}
+
+// The content parts of all heads come first, and then their rotary parts.
+void LatentAttention::load_queries(const Builder& builder, Stack& down, Stack& up) {
+  const int rank = settings_.query_rank;
+  if (rank > 0) {
+    low_rank_queries_ = down.add(builder.at("q_a_proj"), rank, RowOrder().append(0, rank),
+                                 Sharding::replicated(), settings_.bias);
+    query_norm_ = load_norm(builder.at("q_a_layernorm"), {rank, settings_.epsilon});
+  }
+  const int head_size = settings_.content_size + settings_.rotary_size();
+  RowOrder order;
+  for (int head = 0; head < settings_.heads; ++head) {
+    order.append(head * head_size, settings_.content_size);
+  }
+  for (int head = 0; head < settings_.heads; ++head) {
+    order.append_rotary(head * head_size + settings_.content_size, settings_.rotary_size(),
+                        settings_.interleaved);
+  }
+  const Columns all = (rank > 0 ? up : down)
+                          .add(builder.at(rank > 0 ? "q_b_proj" : "q_proj"),
+                               settings_.heads * head_size, order, Sharding::by_outputs(head_size));
+  content_queries_ = {all.first, settings_.heads * settings_.content_size};
+  rotary_queries_ = {all.first + content_queries_.count, all.count - content_queries_.count};
+}
+
+void LatentAttention::load_cache(const Builder& builder, Stack& down) {
+  const LatentAttentionSpec spec{
+      .heads = settings_.heads,
+      .latent_size = settings_.latent_size,
+      .rotary_size = settings_.rotary_size(),
+      .scale = settings_.scale,
+      .latent_norm =
+          load_norm(builder.at("kv_a_layernorm"), {settings_.latent_size, settings_.epsilon}),
+      .sparsity = settings_.indexer ? settings_.indexer->sparsity : Sparsity{},
+  };
+  RowOrder order;
+  order.append(0, spec.latent_size)
+      .append_rotary(spec.latent_size, spec.rotary_size, settings_.interleaved);
+  rows_ = down.add(builder.at("kv_a_proj_with_mqa"), spec.row_size(), order, Sharding::replicated(),
+                   settings_.bias);
+  op_ = builder.bind_latent_attention(spec);
+  plane_ = builder.claim(group_, op_->plane());
+}
+
+// The model scales scores by positive constants. They change no choice, and are left out.
+void LatentAttention::load_indexer(const Builder& builder, const IndexerSettings& indexer,
+                                   Stack& down, Stack& up) {
+  const int size = indexer.head_size;
+  const int rotary_size = settings_.rotary_size();
+  const Sharding whole = Sharding::replicated();
+  const auto order_of = [&](int heads) {
+    RowOrder order;
+    for (int head = 0; head < heads; ++head) {
+      order.append_rotary(head * size, rotary_size, indexer.interleaved)
+          .append(head * size + rotary_size, size - rotary_size);
+    }
+    return order;
+  };
+  const auto key_vector = [&](std::string_view name) {
+    return builder.load(order_of(1).pick(builder.weight(name, {size}, whole)).to_floats());
+  };
+  IndexerSpec spec{.heads = indexer.heads,
+                   .head_size = size,
+                   .rotary_size = rotary_size,
+                   .sparsity = indexer.sparsity,
+                   .key_norm = {key_vector("k_norm.weight"), kIndexKeyEpsilon},
+                   .key_bias = key_vector("k_norm.bias")};
+  indexer_.queries = up.add(builder.at("wq_b"), spec.heads * size, order_of(spec.heads), whole);
+  indexer_.keys = down.add(builder.at("wk"), size, order_of(1), whole);
+  if (spec.pools()) {
+    indexer_.gates =
+        down.add(builder.weight("index_kpool_compress_gate", {size, settings_.width}, whole));
+    spec.pool_bias = builder.load(
+        builder.weight("index_kpool_compress_ape", {spec.sparsity.pool_tokens, size}, whole)
+            .to_floats());
+  }
+  indexer_.weights =
+      down.add(builder.weight("weights_proj.weight", {spec.heads, settings_.width}, whole));
+  indexer_.op = builder.bind_indexer(spec);
+  for (const Plane& plane : indexer_.op->planes()) {
+    indexer_.planes.push_back(builder.claim(group_, plane));
+  }
+}
+
+// For each head, kv_b_proj makes a key and a value of a latent. Its key rows are applied to the
+// query instead, transposed, and its value rows to the attended latent.
+void LatentAttention::load_head_products(const Builder& builder) {
+  const int head_rows = settings_.content_size + settings_.value_size;
+  const WeightSource whole =
+      builder.weight("kv_b_proj.weight", {settings_.heads * head_rows, settings_.latent_size},
+                     Sharding::by_outputs(head_rows));
+  MatrixSpec keys;
+  MatrixSpec values;
+  for (int head = 0; head < settings_.heads; ++head) {
+    const int first = head * head_rows;
+    keys.parts.push_back(transposed(RowOrder().append(first, settings_.content_size).pick(whole)));
+    values.parts.push_back(
+        RowOrder().append(first + settings_.content_size, settings_.value_size).pick(whole));
+  }
+  absorb_ = builder.bind_head_product(keys, "kv_b_proj keys");
+  expand_ = builder.bind_head_product(values, "kv_b_proj values");
+}
+
+PendingProduct LatentAttention::operator()(Step& step, const Normed& input) const {
+  const Batch& batch = step.batch();
+  const Tensor angles = rotary_.valid() ? step.angles(rotary_) : Tensor{};
+  const bool low_rank = up_.op != nullptr;
+  const Tensor down = down_(step, input, /*as_floats=*/low_rank);
+  const Tensor up =
+      low_rank ? up_(step, {low_rank_queries_.of(down), query_norm_}, /*as_floats=*/false) : down;
+  const Tensor rotary_queries = rotary_queries_.of(up);
+  const PlaneView plane = step.plane(plane_);
+  step.run(*op_,
+           LatentCacheArguments{batch, group_, plane, angles, rows_.of(down), rotary_queries});
+  if (indexer_.op) {
+    step.run(*indexer_.op, IndexerArguments{.batch = batch,
+                                            .group = group_,
+                                            .key_plane = step.plane(indexer_.planes.front()),
+                                            .member_plane = step.plane(indexer_.planes.back()),
+                                            .angles = angles,
+                                            .keys = indexer_.keys.of(down),
+                                            .gates = indexer_.gates.of(down),
+                                            .weights = indexer_.weights.of(down),
+                                            .queries = indexer_.queries.of(up),
+                                            .selection = selection_});
+  }
+  const Tensor latents = step.activations(settings_.heads * settings_.latent_size);
+  const Tensor values = step.activations(settings_.heads * settings_.value_size);
+  step.run(*absorb_, content_queries_.of(up), latents);
+  step.run(*op_,
+           LatentAttentionArguments{batch, group_, plane, selection_, rotary_queries, latents});
+  step.run(*expand_, latents, values);
+  return o_proj_.deferred(values);
+}
+
+}  // namespace sapwood

@@ -1,0 +1,27 @@
+// Weights whose rows are read in another order than the checkpoint's, so that no kernel has to
+// shuffle activations. Nothing is read until a back end asks for it.
+#pragma once
+
+#include <vector>
+
+#include "format/weight.h"
+
+namespace sapwood {
+
+// Indices into the first dimension of a weight.
+class RowOrder {
+ public:
+  RowOrder& append(int first, int count);
+  // Rotary rows. If `interleaved`, the checkpoint pairs neighbours; the even ones then come first.
+  RowOrder& append_rotary(int first, int count, bool interleaved);
+
+  WeightSource pick(const WeightSource& source) const;
+
+ private:
+  std::vector<int> rows_;
+};
+
+// Of a small matrix: each read takes all of it.
+WeightSource transposed(const WeightSource& matrix);
+
+}  // namespace sapwood
