@@ -104,6 +104,23 @@ std::vector<std::string> read_layer_types(const Config& config, int layers,
 
 }  // namespace
 
+void DenseSettings::use_experts(const MoeSettings& settings,
+                                const std::function<bool(int layer)>& is_sparse) {
+  moe = settings;
+  for (int layer = 0; layer < decoder.layers; ++layer) {
+    if (is_sparse(layer)) {
+      moe_layers.push_back(layer);
+    }
+  }
+}
+
+FeedForwardSettings DenseSettings::feed_forward(int layer) const {
+  if (moe && std::ranges::count(moe_layers, layer) > 0) {
+    return *moe;
+  }
+  return mlp;
+}
+
 Config with_defaults(const Config& file, std::initializer_list<Json::Member> defaults) {
   Json values = file.json();
   for (const auto& [key, value] : defaults) {

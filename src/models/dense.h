@@ -4,13 +4,14 @@
 #include <functional>
 #include <initializer_list>
 #include <memory>
+#include <optional>
 #include <string_view>
 #include <vector>
 
 #include "checkpoint/config.h"
 #include "layers/attention.h"
 #include "layers/decoder.h"
-#include "layers/mlp.h"
+#include "layers/feed_forward.h"
 #include "models/families.h"
 
 namespace sapwood {
@@ -20,6 +21,13 @@ struct DenseSettings {
   std::vector<AttentionSettings> attention;  // for each layer
   MlpSettings mlp;
   int context_tokens = 0;
+
+  // Takes the place of the MLP in the layers listed.
+  std::optional<MoeSettings> moe;
+  std::vector<int> moe_layers;
+
+  void use_experts(const MoeSettings& settings, const std::function<bool(int layer)>& is_sparse);
+  FeedForwardSettings feed_forward(int layer) const;
 };
 
 struct DenseConventions {

@@ -4,6 +4,11 @@
 namespace sapwood {
 namespace {
 
+// Mixtral is published with a name of its own.
+Builder feed_forward_module(const Builder& block) {
+  return block.at(block.has("block_sparse_moe.gate.weight") ? "block_sparse_moe" : "mlp");
+}
+
 class LlamaBlock final : public Block {
  public:
   LlamaBlock(const Builder& builder, const DenseSettings& settings, int layer)
@@ -11,7 +16,7 @@ class LlamaBlock final : public Block {
         self_attn_(builder.at("self_attn"), settings.attention[layer]),
         post_attention_layernorm_(
             load_norm(builder.at("post_attention_layernorm"), settings.decoder.norm)),
-        mlp_(builder.at("mlp"), settings.mlp) {}
+        mlp_(feed_forward_module(builder), settings.feed_forward(layer)) {}
 
   void forward(Step& step, Residual& stream) const override {
     stream.add(self_attn_(step, stream.normed(input_layernorm_)));
@@ -22,7 +27,7 @@ class LlamaBlock final : public Block {
   Norm input_layernorm_;
   Attention self_attn_;
   Norm post_attention_layernorm_;
-  Mlp mlp_;
+  FeedForward mlp_;
 };
 
 }  // namespace

@@ -1,1 +1,1 @@
-#include "backend/ref/moe.h"
+#include "backend/cpu/moe.h"
