@@ -4,6 +4,8 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
+#include <deque>
 #include <future>
 
 #include "server/access.h"
@@ -76,6 +78,46 @@ class Flood final : public HttpHandler {
   }
 };
 
+// Counts the turns of the event loop with a stream that wakes itself once in each, and holds the
+// loop still in the first.
+class TurnCounter final : public HttpHandler {
+ public:
+  std::promise<void> stopped;
+  std::promise<void> may_go_on;
+  std::atomic<int> turn_of_last_request = 0;
+
+ private:
+  struct Source final : BodySource {
+    Source(TurnCounter& counter, Wake wake) : counter(counter), wake(std::move(wake)) {}
+    bool has_heavy_work() const override { return false; }
+    bool produce(std::string& /*out*/) override {
+      if (counter.turns_++ == 0) {
+        counter.stopped.set_value();
+        counter.may_go_on.get_future().wait();
+      }
+      wake();
+      return false;
+    }
+
+    TurnCounter& counter;
+    Wake wake;
+  };
+
+  std::optional<HttpResponse> screen(const HttpRequest& request) override {
+    turn_of_last_request = turns_;
+    return request.path == "/turns" ? std::nullopt : std::optional(HttpResponse{});
+  }
+  HttpResponse handle(const HttpRequest& /*request*/, const Wake& wake) override {
+    wake();
+    return {.source = std::make_unique<Source>(*this, wake), .streamed = true};
+  }
+  HttpResponse refuse(int status, std::string_view /*message*/) override {
+    return {.status = status};
+  }
+
+  int turns_ = 0;
+};
+
 constexpr std::string_view kRequest = "GET / HTTP/1.1\r\n\r\n";
 
 TEST(Listener, ClosesAConnectionThatStaysIdle) {
@@ -107,6 +149,23 @@ TEST(Listener, LeavesNoSourceBehind) {
   flood.started.get_future().wait();
   listener.reset();
   EXPECT_EQ(flood.ended.get_future().wait_for(std::chrono::seconds(0)), std::future_status::ready);
+}
+
+// A turn serves every live stream, so with many of them it is long.
+TEST(Listener, AcceptsAllWaitingConnectionsInOneTurn) {
+  TurnCounter counter;
+  const auto listener = HttpListener::start("127.0.0.1", 0, counter);
+  const Client stream(*listener, "GET /turns HTTP/1.1\r\n\r\n");
+  counter.stopped.get_future().wait();
+  std::deque<Client> clients;
+  while (clients.size() < 100) {
+    clients.emplace_back(*listener, "GET / HTTP/1.0\r\n\r\n");
+  }
+  counter.may_go_on.set_value();
+  for (const Client& client : clients) {
+    EXPECT_TRUE(client.read_until_closed().starts_with("HTTP/1.1 200"));
+  }
+  EXPECT_LT(counter.turn_of_last_request, 10);
 }
 
 TEST(Router, AnswersUnavailableUntilTheModelIsLoaded) {

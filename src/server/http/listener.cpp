@@ -30,6 +30,7 @@ using Clock = std::chrono::steady_clock;
 using Timer = asio::basic_waitable_timer<Clock, asio::wait_traits<Clock>, Executor>;
 
 constexpr int kAcceptBacklog = 65535;  // the kernel lowers it to net.core.somaxconn
+constexpr int kMaxAcceptsPerTurn = 1024;
 constexpr auto kAcceptRetryDelay = std::chrono::milliseconds(100);
 constexpr int kMaxUnsentBytes = 128 << 10;  // in the kernel, before a client counts as lagging
 
@@ -392,6 +393,7 @@ class AsioListener final : public HttpListener {
       acceptor_.set_option(Socket::reuse_address(true));
       acceptor_.bind(endpoint);
       acceptor_.listen(kAcceptBacklog);
+      acceptor_.non_blocking(true);
       port_ = acceptor_.local_endpoint().port();
     } catch (const boost::system::system_error& error) {
       throw StartupError("cannot listen on {} port {}: {}; change --host or --port", host, port,
@@ -414,8 +416,22 @@ class AsioListener final : public HttpListener {
         return;
       }
       std::make_shared<Connection>(loop_, std::move(socket))->start();
+      accept_waiting();
       accept();
     });
+  }
+
+  // A turn of the loop serves every live stream, so one connection a turn would leave a burst
+  // waiting for seconds. An error is left for the next asynchronous accept to meet.
+  void accept_waiting() {
+    for (int accepted = 0; accepted < kMaxAcceptsPerTurn; ++accepted) {
+      error_code error;
+      Socket socket = acceptor_.accept(error);
+      if (error) {
+        return;
+      }
+      std::make_shared<Connection>(loop_, std::move(socket))->start();
+    }
   }
 
   Loop loop_;
