@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/log.h"
+#include "exec/adjuster.h"
 #include "exec/memory_plan.h"
 #include "exec/packing.h"
 #include "exec/pool.h"
@@ -32,7 +33,7 @@ RunnerLimits runner_limits(const BackendOptions& options) {
   };
 }
 
-StepSizes largest_step(const RunnerLimits& limits) {
+StepSizes largest_step(const RunnerLimits& limits, int state_width) {
   return {
       .shape = {.rows = limits.step_rows,
                 .tokens = limits.step_tokens,
@@ -41,6 +42,8 @@ StepSizes largest_step(const RunnerLimits& limits) {
       .scored_tokens = limits.step_tokens,
       .scored_samples = limits.step_rows,
       .top_count = LogprobsWanted::kMaxTop,
+      .watched_count = LogprobsWanted::kMaxWatched,
+      .state_width = state_width,
   };
 }
 
@@ -77,9 +80,13 @@ struct Flight {
 
 class LocalExecutor final : public Executor {
  public:
+  // Allocates all but the cache. Either `start` or `plan` comes next.
   LocalExecutor(std::unique_ptr<Backend> backend, const Checkpoint& checkpoint,
                 const ModelFactory& build, const ExecutorOptions& options);
   ~LocalExecutor() override;
+
+  void start(const ExecutorOptions& options);
+  Footprint plan(const ExecutorOptions& options);
 
   const Backend& backend() const override { return *backend_; }
   const CacheLayout& layout() const override { return assembly_.layout; }
@@ -87,7 +94,8 @@ class LocalExecutor final : public Executor {
   int64_t cache_tokens() const override;
   const std::vector<std::string>& kernels() const override { return kernels_; }
 
-  void launch(const StepPlan& plan) override;
+  std::span<uint32_t> launch(const StepPlan& plan) override;
+  void resume() override;
   StepResult collect() override;
 
  private:
@@ -96,7 +104,8 @@ class LocalExecutor final : public Executor {
 
   Upload send(Flight& flight, const StepPlan& plan, std::span<const PageBinding> bindings);
   void bind_ahead(Flight& flight, std::span<const PageBinding> bindings);
-  void run(Flight& flight, const Upload& upload);
+  void run(const Flight& flight, const Upload& upload);
+  void finish(Flight& flight);
   void check(const PageBinding& binding) const;
   void copy_pages(const std::vector<PageCopy>& copies) const;
 
@@ -108,13 +117,16 @@ class LocalExecutor final : public Executor {
   std::vector<std::string> kernels_;
   PackingLimits limits_;
 
+  std::unique_ptr<MemoryPlan> memory_;
   std::vector<Pool> pools_;  // by group
   Allocation upload_;
   Allocation download_;
   std::unique_ptr<Runner> runner_;
+  std::unique_ptr<Adjuster> adjuster_;
   std::vector<Flight> flights_;  // step n uses number n modulo their count
   int64_t launched_ = 0;
   int64_t collected_ = 0;
+  Flight* awaiting_masks_ = nullptr;
 };
 
 LocalExecutor::LocalExecutor(std::unique_ptr<Backend> backend, const Checkpoint& checkpoint,
@@ -138,14 +150,18 @@ LocalExecutor::LocalExecutor(std::unique_ptr<Backend> backend, const Checkpoint&
   resources_ = std::make_unique<StepResources>(
       StepResources{assembly_, *step_ops_, backend_->activation_dtype()});
 
-  MemoryPlan memory(*backend_, options);
+  memory_ = std::make_unique<MemoryPlan>(*backend_, options);
+  MemoryPlan& memory = *memory_;
   runner_ = std::make_unique<Runner>(*backend_, *model_, *resources_, most, memory);
-  allocate_messages(largest_step(most), memory);
-  log_info("memory: {}", memory.summary());
-  allocate_cache(options);
+  limits_.state_width = runner_->state_width();
+  adjuster_ = std::make_unique<Adjuster>(*backend_, *step_ops_, limits_, memory);
+  allocate_messages(largest_step(most, limits_.state_width), memory);
 }
 
 LocalExecutor::~LocalExecutor() {
+  if (awaiting_masks_ != nullptr) {
+    awaiting_masks_->fence->place();
+  }
   for (; collected_ < launched_; ++collected_) {
     flights_[collected_ % kMaxStepsInFlight].fence->wait();
   }
@@ -166,10 +182,34 @@ void LocalExecutor::allocate_messages(const StepSizes& largest, MemoryPlan& memo
 
 void LocalExecutor::allocate_cache(const ExecutorOptions& options) {
   limits_.step.pages = plan_cache(layout(), options, backend_->memory(), backend_->is_host());
+  for (const CacheGroup& group : layout().groups) {
+    pools_.emplace_back(*backend_, group, limits_.step.pages[pools_.size()]);
+  }
+}
+
+Footprint LocalExecutor::plan(const ExecutorOptions& options) {
+  const int64_t missing_bytes =
+      missing_cache_bytes(layout(), options, backend_->memory(), backend_->is_host());
+  if (missing_bytes == 0) {
+    allocate_cache(options);
+  }
+  return {.device = backend_->description(),
+          .memory = backend_->memory(),
+          .weight_bytes = memory_->weight_bytes(),
+          .uses = memory_->uses(),
+          .layout = layout(),
+          .limits = limits(),
+          .cache_tokens = cache_tokens(),
+          .missing_bytes = missing_bytes};
+}
+
+void LocalExecutor::start(const ExecutorOptions& options) {
+  log_info("memory: {}", memory_->summary());
+  allocate_cache(options);
   std::vector<PageBinding> spare_pages;
   for (const CacheGroup& group : layout().groups) {
-    const int index = pools_.size();
-    const Pool& pool = pools_.emplace_back(*backend_, group, limits_.step.pages[index]);
+    const int index = spare_pages.size();
+    const Pool& pool = pools_[index];
     spare_pages.push_back({index, limits_.spare_slot(), 0, pool.spare_page()});
     log_info("cache: {} pages of {} tokens for {}, {}", pool.pages(), layout().page_tokens,
              describe(group.retention), format_bytes(Pool::bytes(group, pool.pages())));
@@ -190,8 +230,8 @@ int64_t LocalExecutor::cache_tokens() const {
   return pages * layout().page_tokens;
 }
 
-void LocalExecutor::launch(const StepPlan& plan) {
-  SAPWOOD_CHECK(launched_ - collected_ < kMaxStepsInFlight);
+std::span<uint32_t> LocalExecutor::launch(const StepPlan& plan) {
+  SAPWOOD_CHECK(launched_ - collected_ < kMaxStepsInFlight && awaiting_masks_ == nullptr);
   Flight& flight = flights_[launched_++ % kMaxStepsInFlight];
 
   std::span<const PageBinding> bindings = plan.bindings;
@@ -211,12 +251,26 @@ void LocalExecutor::launch(const StepPlan& plan) {
     run(flight, upload);
   }
   copy_pages(plan.copies_after);
-  flight.fence->place();
+  if (flight.packed.sizes().is_adjusted) {
+    adjuster_->prepare(plan, flight.packed);
+    if (!adjuster_->masks().empty()) {
+      awaiting_masks_ = &flight;
+      return adjuster_->masks();
+    }
+  }
+  finish(flight);
+  return {};
+}
+
+void LocalExecutor::resume() {
+  SAPWOOD_CHECK(awaiting_masks_ != nullptr);
+  finish(*std::exchange(awaiting_masks_, nullptr));
 }
 
 StepResult LocalExecutor::collect() {
   SAPWOOD_CHECK(collected_ < launched_);
   Flight& flight = flights_[collected_++ % kMaxStepsInFlight];
+  SAPWOOD_CHECK(&flight != awaiting_masks_);
   flight.fence->wait();
   return flight.packed.unpack(flight.download.arena());
 }
@@ -238,7 +292,7 @@ void LocalExecutor::bind_ahead(Flight& flight, std::span<const PageBinding> bind
   flight.fence->wait();
 }
 
-void LocalExecutor::run(Flight& flight, const Upload& upload) {
+void LocalExecutor::run(const Flight& flight, const Upload& upload) {
   const StepSizes& sizes = flight.packed.sizes();
   const Download download(download_.arena(), sizes);
   if (flight.packed.fits_graph()) {
@@ -246,9 +300,16 @@ void LocalExecutor::run(Flight& flight, const Upload& upload) {
   } else {
     runner_->run(sizes, upload, download);
   }
+}
+
+void LocalExecutor::finish(Flight& flight) {
+  const StepSizes& sizes = flight.packed.sizes();
+  const Download download(download_.arena(), sizes);
+  runner_->finish(sizes, Upload(upload_.arena(), sizes), download, *adjuster_);
   if (download.bytes > 0) {
     backend_->download(download_.buffer.get(), flight.download.buffer.get(), download.bytes);
   }
+  flight.fence->place();
 }
 
 void LocalExecutor::check(const PageBinding& binding) const {
@@ -271,7 +332,15 @@ void LocalExecutor::copy_pages(const std::vector<PageCopy>& copies) const {
 std::unique_ptr<Executor> Executor::load(std::unique_ptr<Backend> backend,
                                          const Checkpoint& checkpoint, const ModelFactory& build,
                                          const ExecutorOptions& options) {
-  return std::make_unique<LocalExecutor>(std::move(backend), checkpoint, build, options);
+  auto executor = std::make_unique<LocalExecutor>(std::move(backend), checkpoint, build, options);
+  executor->start(options);
+  return executor;
+}
+
+Footprint Executor::plan(std::unique_ptr<Backend> backend, const Checkpoint& checkpoint,
+                         const ModelFactory& build, const ExecutorOptions& options) {
+  SAPWOOD_CHECK(options.backend.only_plans());
+  return LocalExecutor(std::move(backend), checkpoint, build, options).plan(options);
 }
 
 }  // namespace sapwood

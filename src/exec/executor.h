@@ -5,10 +5,12 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
+#include "exec/footprint.h"
 #include "format/cache_layout.h"
 #include "layers/model.h"
 #include "ops/backend.h"
@@ -36,6 +38,10 @@ class Executor {
                                         const Checkpoint& checkpoint, const ModelFactory& build,
                                         const ExecutorOptions& options);
 
+  // Takes the steps of `load` on a back end that only plans.
+  static Footprint plan(std::unique_ptr<Backend> backend, const Checkpoint& checkpoint,
+                        const ModelFactory& build, const ExecutorOptions& options);
+
   // Waits for the steps in flight.
   virtual ~Executor() = default;
 
@@ -49,7 +55,12 @@ class Executor {
 
   // Queues a step, and keeps no reference to the plan. On a host back end the step has run by the
   // time this returns. A plan may have no rows.
-  virtual void launch(const StepPlan& plan) = 0;
+  //
+  // A step with masked rows stops at its logits. The caller then gets room for a mask of each, in
+  // the order of the plan, and calls `resume` once they are written. Until then it may collect
+  // earlier steps, and may launch none. Bit t % 32 of a mask's word t / 32 allows token t.
+  virtual std::span<uint32_t> launch(const StepPlan& plan) = 0;
+  virtual void resume() = 0;
 
   // Waits for the oldest step in flight.
   virtual StepResult collect() = 0;

@@ -102,20 +102,29 @@ class PoolSizes {
 MemoryPlan::MemoryPlan(Backend& backend, const ExecutorOptions& options)
     : backend_(backend),
       options_(options),
-      entries_{"weights and scratch " + format_bytes(backend.memory().allocated_bytes)} {}
+      weight_bytes_(backend.memory().allocated_bytes),
+      uses_(backend.memory().workspaces) {
+  for (const MemoryUse& workspace : uses_) {
+    weight_bytes_ -= workspace.bytes;
+  }
+}
 
 Allocation MemoryPlan::allocate(std::string_view purpose, int64_t bytes) {
   const DeviceMemory memory = backend_.memory();
   const int64_t spare = spare_bytes(options_, memory, backend_.is_host());
-  if (bytes > spare) {
+  if (bytes > spare && !options_.backend.only_plans()) {
     refuse(purpose, bytes, spare, memory);
   }
-  entries_.push_back(format("{} {}", purpose, format_bytes(bytes)));
+  uses_.push_back({std::string(purpose), bytes});
   return {backend_.allocate(bytes), bytes};
 }
 
 std::string MemoryPlan::summary() const {
-  return join(entries_, ", ");
+  std::string text = "weights " + format_bytes(weight_bytes_);
+  for (const auto& [purpose, bytes] : uses_) {
+    text += format(", {} {}", purpose, format_bytes(bytes));
+  }
+  return text;
 }
 
 std::vector<int> plan_cache(const CacheLayout& layout, const ExecutorOptions& options,
@@ -140,11 +149,17 @@ std::vector<int> plan_cache(const CacheLayout& layout, const ExecutorOptions& op
   if (pages == 0) {
     refuse("the cache", sizes.bytes(1), spare, memory);
   }
-  if (options.max_cache_tokens && pages < wanted_pages) {
+  if (options.max_cache_tokens && pages < wanted_pages && !options.backend.only_plans()) {
     log_warning("--max-total-tokens is {}, but memory holds only {}", *options.max_cache_tokens,
                 int64_t{pages} * layout.page_tokens);
   }
   return sizes.pages(pages);
+}
+
+int64_t missing_cache_bytes(const CacheLayout& layout, const ExecutorOptions& options,
+                            const DeviceMemory& memory, bool is_host) {
+  const int64_t least_bytes = PoolSizes(layout, options.backend).bytes(1);
+  return std::max<int64_t>(least_bytes - spare_bytes(options, memory, is_host), 0);
 }
 
 }  // namespace sapwood

@@ -24,21 +24,30 @@ class MemoryPlan {
   // The back end has finished loading.
   MemoryPlan(Backend& backend, const ExecutorOptions& options);
 
-  // Throws a StartupError that says what to change if the bytes are not there.
+  // Throws a StartupError that says what to change if the bytes are not there, unless the back end
+  // only plans.
   Allocation allocate(std::string_view purpose, int64_t bytes);
 
-  // For the log: "weights and scratch 1.12 GiB, activations 96.00 MiB, ..."
+  int64_t weight_bytes() const { return weight_bytes_; }
+  // The back end's workspaces, then what was allocated here.
+  const std::vector<MemoryUse>& uses() const { return uses_; }
+  // For the log: "weights 1.12 GiB, activations 96.00 MiB, ..."
   std::string summary() const;
 
  private:
   Backend& backend_;
-  const ExecutorOptions& options_;
-  std::vector<std::string> entries_;
+  ExecutorOptions options_;
+  int64_t weight_bytes_;
+  std::vector<MemoryUse> uses_;
 };
 
 // The number of pages in each group's pool, given that all else is allocated. Throws a StartupError
 // if there is no room for one.
 std::vector<int> plan_cache(const CacheLayout& layout, const ExecutorOptions& options,
+                            const DeviceMemory& memory, bool is_host);
+
+// How much more memory `plan_cache` would need in order not to throw.
+int64_t missing_cache_bytes(const CacheLayout& layout, const ExecutorOptions& options,
                             const DeviceMemory& memory, bool is_host);
 
 }  // namespace sapwood

@@ -10,6 +10,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "ops/attention.h"
 #include "ops/linear.h"
@@ -31,20 +32,34 @@ struct BackendOptions {
   int context_tokens = 0;
   int threads = 0;  // of a CPU back end; 0: as many as affinity and quota allow
   int device_index = 0;
-  bool fp8_cache = false;     // attention caches E4M3 values, not those of `dtype`
-  int64_t offload_bytes = 0;  // of a GPU's weights, to keep in host memory
-  // If not empty, the kind of device to plan for. The back end then only counts the memory that it
-  // would take, needs no such device, and can run nothing.
+  bool fp8_cache = false;  // attention caches E4M3 values, not those of `dtype`
+  // A GPU keeps matrices in host memory until they add up to this: of routed experts, and of others.
+  int64_t offloaded_expert_bytes = 0;
+  int64_t offloaded_dense_bytes = 0;
+  // If not empty, the device to plan for: kLocalDevice, or the name of a GPU. The back end then only
+  // counts the memory that it would take, even beyond what there is, and can run nothing.
   std::string planned_device;
+  int64_t planned_memory_bytes = 0;  // if not 0, replaces the memory of the planned device
+
+  static constexpr const char* kLocalDevice = "local";
+  bool only_plans() const { return !planned_device.empty(); }
 };
 
 // Owned memory, aligned to 256 bytes.
 using Buffer = std::shared_ptr<std::byte>;
 
+struct MemoryUse {
+  std::string purpose;
+  int64_t bytes = 0;
+};
+
 struct DeviceMemory {
   int64_t total_bytes = 0;
   int64_t free_bytes = 0;
   int64_t allocated_bytes = 0;  // by this back end: weights, buffers and scratch
+  int64_t offloaded_bytes = 0;  // of weights, which lie in host memory instead
+  // The part of `allocated_bytes` that loading took for other things than weights.
+  std::vector<MemoryUse> workspaces;
 };
 
 // A point in the queue.

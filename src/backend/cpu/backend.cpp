@@ -39,6 +39,14 @@ class CpuBackend final : public ref::HostBackend {
                            workers_.kernels.name);
   }
 
+  // Weights and cache are read at the speed of memory only if few reads miss the TLB. This is a
+  // hint: without huge pages, all still works.
+  Buffer allocate(int64_t bytes) override {
+    Buffer buffer = HostBackend::allocate(bytes);
+    madvise(buffer.get(), bytes, MADV_HUGEPAGE);
+    return buffer;
+  }
+
   std::shared_ptr<const Matrix> load_matrix(const MatrixSpec& spec) override {
     pending_.push_back({std::make_shared<PackedMatrix>(spec, options().dtype), spec});
     return pending_.back().matrix;
@@ -54,21 +62,25 @@ class CpuBackend final : public ref::HostBackend {
   std::unique_ptr<AttentionOp> bind_attention(const AttentionSpec& spec) override {
     return make_attention(workers_, spec, options());
   }
-// clang-format off
+  // clang-format off
 #include "wiring/moe/cpu_members.inc"
 #include "wiring/latent/cpu_members.inc"
 #include "wiring/hybrid/cpu_members.inc"
-// clang-format on
+  // clang-format on
   std::unique_ptr<StepOps> bind_step_ops(const StepOpsSpec& spec) override {
     return make_step_ops(workers_, spec);
   }
 
   void finish_loading() override {
     place_matrices();
-    fill_matrices();
+    if (!options().only_plans()) {
+      fill_matrices();
+    }
     pending_.clear();
-    workers_.shared.memory = allocate_huge(workers_.shared.bytes);
-    workers_.own.memory = allocate(workers_.own.bytes * workers_.pool.size());
+    workers_.shared.memory = allocate(workers_.shared.bytes);
+    workers_.own.memory = HostBackend::allocate(workers_.own.bytes * workers_.pool.size());
+    note_workspace({"shared scratch", workers_.shared.bytes});
+    note_workspace({"threads' scratch", workers_.own.bytes * workers_.pool.size()});
   }
 
  private:
@@ -77,25 +89,19 @@ class CpuBackend final : public ref::HostBackend {
     MatrixSpec spec;
   };
 
-  // Only a hint: without huge pages, all still works.
-  Buffer allocate_huge(int64_t bytes) {
-    Buffer buffer = allocate(bytes);
-    madvise(buffer.get(), bytes, MADV_HUGEPAGE);
-    return buffer;
-  }
-
   // All weights share one allocation, so that even small matrices lie in huge pages.
   void place_matrices() {
     int64_t bytes = 0;
     for (const PendingMatrix& pending : pending_) {
       bytes += pending.matrix->bytes();
     }
-    if (const int64_t free_bytes = memory().free_bytes; bytes > free_bytes) {
+    const int64_t free_bytes = memory().free_bytes;
+    if (bytes > free_bytes && !options().only_plans()) {
       throw StartupError("the weights need {} in {}, but only {} of memory is free",
                          format_bytes(bytes), dtype_name(options().dtype),
                          format_bytes(free_bytes));
     }
-    const Buffer weights = allocate_huge(bytes);
+    const Buffer weights = allocate(bytes);
     std::byte* next = weights.get();
     for (const PendingMatrix& pending : pending_) {
       pending.matrix->place(Buffer(weights, next));

@@ -42,7 +42,11 @@ class CudaBackend : public Backend {
   bool is_host() const override { return false; }
   DType activation_dtype() const override { return DType::kBF16; }
 
-  DeviceMemory memory() const override { return context_.device.memory(); }
+  DeviceMemory memory() const override {
+    DeviceMemory memory = context_.device.memory();
+    memory.workspaces = context_.workspaces;
+    return memory;
+  }
   Buffer allocate(int64_t bytes) override { return context_.device.allocate_zeroed(bytes); }
   Buffer allocate_staging(int64_t bytes) override { return context_.device.allocate_pinned(bytes); }
 
@@ -63,7 +67,7 @@ class CudaBackend : public Backend {
   }
 
   std::unique_ptr<Fence> make_fence() override {
-    return std::make_unique<EventFence>(context_.device);
+    return context_.device.only_plans() ? nullptr : std::make_unique<EventFence>(context_.device);
   }
 
   std::function<void()> capture(std::function<void()> enqueue) override {
@@ -134,8 +138,10 @@ Status probe(int device_index) {
 }
 
 std::unique_ptr<Backend> make_backend(const BackendOptions& options) {
-  if (const Status usable = probe(options.device_index); !usable) {
-    throw StartupError("{}", usable.error().message);
+  if (!options.only_plans() || options.planned_device == BackendOptions::kLocalDevice) {
+    if (const Status usable = probe(options.device_index); !usable) {
+      throw StartupError("{}", usable.error().message);
+    }
   }
   if (options.dtype != DType::kBF16) {
     throw StartupError("the CUDA back end runs bfloat16, not {}", dtype_name(options.dtype));

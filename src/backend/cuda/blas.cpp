@@ -12,8 +12,6 @@
 namespace sapwood::cuda {
 namespace {
 
-constexpr size_t kWorkspaceBytes = 32 << 20;
-
 void* open_library() {
   // The loader's own search comes first, then the toolkit that built us, then the usual place.
   for (const char* folder : {"", SAPWOOD_CUDA_LIBRARIES "/", "/usr/local/cuda/lib64/"}) {
@@ -126,6 +124,9 @@ class Blas::Library {
 };
 
 Blas::Blas(Device& device) : device_(device), workspace_(device.allocate(kWorkspaceBytes)) {
+  if (device.only_plans()) {
+    return;
+  }
   opening_ = std::async(std::launch::async, [&device] {
     device.select();
     return std::make_unique<Library>();

@@ -12,6 +12,8 @@ namespace sapwood::cuda {
 
 class Blas {
  public:
+  static constexpr int64_t kWorkspaceBytes = 32 << 20;
+
   explicit Blas(Device& device);
   Blas(const Blas&) = delete;
   Blas& operator=(const Blas&) = delete;

@@ -1,4 +1,6 @@
 // What the CUDA ops share, and the functions that bind them.
+//
+// Binding also runs on a device that only plans, so it reaches the GPU only through the context.
 #pragma once
 
 #include <map>
@@ -25,6 +27,7 @@ struct Context {
   Blas blas;
   WeightLoader loader;
   std::vector<Buffer> constants;
+  std::vector<MemoryUse> workspaces;  // once loading has finished
 
   // By purpose. Ops run one at a time, so all that ask for the same name share the memory.
   std::map<std::string, Scratch> scratch;

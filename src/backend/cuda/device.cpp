@@ -8,6 +8,26 @@
 #include "base/log.h"
 
 namespace sapwood::cuda {
+namespace {
+
+// The driver gives out all but small allocations in whole pages.
+constexpr int64_t kPageBytes = 2 << 20;
+
+// Not null, so that an arena takes it for memory, and aligned as real memory is.
+std::byte* planned_address() {
+  alignas(256) static std::byte nothing;
+  return &nothing;
+}
+
+void measure_memory(GpuModel& model) {
+  size_t free_bytes = 0;
+  size_t total_bytes = 0;
+  check(cudaMemGetInfo(&free_bytes, &total_bytes), "measuring memory");
+  model.total_bytes = static_cast<int64_t>(total_bytes);
+  model.free_bytes = static_cast<int64_t>(free_bytes);
+}
+
+}  // namespace
 
 void check(cudaError_t status, const char* action) {
   if (status != cudaSuccess) {
@@ -16,26 +36,47 @@ void check(cudaError_t status, const char* action) {
   }
 }
 
-Device::Device(int index) : index_(index) {
-  if (const cudaError_t status = cudaSetDevice(index); status != cudaSuccess) {
-    throw StartupError("cannot use GPU {}: {}", index, cudaGetErrorString(status));
+Device::Device(const BackendOptions& options)
+    : index_(options.device_index),
+      only_plans_(options.only_plans()),
+      model_(only_plans_ && options.planned_device != BackendOptions::kLocalDevice
+                 ? find_gpu_model(options.planned_device)
+                 : open()),
+      expert_bytes_to_offload_(options.offloaded_expert_bytes),
+      dense_bytes_to_offload_(options.offloaded_dense_bytes) {
+  if (!only_plans_) {
+    check(cudaStreamCreateWithFlags(&model_.queue.stream, cudaStreamNonBlocking),
+          "creating a stream");
+  } else if (options.planned_memory_bytes > 0) {
+    model_.free_bytes += options.planned_memory_bytes - model_.total_bytes;
+    model_.total_bytes = options.planned_memory_bytes;
   }
-  cudaDeviceProp properties{};
-  check(cudaGetDeviceProperties(&properties, index), "reading the GPU's properties");
-  name_ = properties.name;
-  queue_.generation = properties.major;
-  queue_.multiprocessors = properties.multiProcessorCount;
-  queue_.max_shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin);
-  check(cudaStreamCreateWithFlags(&queue_.stream, cudaStreamNonBlocking), "creating a stream");
 }
 
 Device::~Device() {
-  cudaStreamDestroy(queue_.stream);
+  if (!only_plans_) {
+    cudaStreamDestroy(model_.queue.stream);
+  }
+}
+
+GpuModel Device::open() const {
+  if (const cudaError_t status = cudaSetDevice(index_); status != cudaSuccess) {
+    throw StartupError("cannot use GPU {}: {}", index_, cudaGetErrorString(status));
+  }
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, index_), "reading the GPU's properties");
+  GpuModel model{
+      .name = properties.name,
+      .queue = {.generation = properties.major,
+                .multiprocessors = properties.multiProcessorCount,
+                .max_shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin)}};
+  measure_memory(model);
+  return model;
 }
 
 void Device::select() const {
   thread_local int selected = -1;
-  if (selected != index_) {
+  if (selected != index_ && !only_plans_) {
     check(cudaSetDevice(index_), "selecting the GPU");
     selected = index_;
   }
@@ -43,42 +84,53 @@ void Device::select() const {
 
 const Queue& Device::queue() const {
   select();
-  return queue_;
+  return model_.queue;
 }
 
 DeviceMemory Device::memory() const {
-  select();
-  size_t free_bytes = 0;
-  size_t total_bytes = 0;
-  check(cudaMemGetInfo(&free_bytes, &total_bytes), "measuring memory");
-  return {static_cast<int64_t>(total_bytes), static_cast<int64_t>(free_bytes), *allocated_bytes_};
+  GpuModel now{.total_bytes = model_.total_bytes,
+               .free_bytes = model_.free_bytes - *allocated_bytes_};
+  if (!only_plans_) {
+    select();
+    measure_memory(now);
+  }
+  return {now.total_bytes, now.free_bytes, *allocated_bytes_, offloaded_bytes_};
 }
 
 Buffer Device::allocate(int64_t bytes) {
   select();
-  void* data = nullptr;
-  if (cudaMalloc(&data, std::max<int64_t>(bytes, 1)) != cudaSuccess) {
+  void* data = planned_address();
+  if (!only_plans_ && cudaMalloc(&data, std::max<int64_t>(bytes, 1)) != cudaSuccess) {
     cudaGetLastError();
     throw StartupError(
         "{} is out of memory: {} more are needed, with {} in use by this server and {} free; "
         "use a smaller model, or lower --chunked-prefill-size or --max-running-requests",
-        name_, format_bytes(bytes), format_bytes(*allocated_bytes_),
+        name(), format_bytes(bytes), format_bytes(*allocated_bytes_),
         format_bytes(memory().free_bytes));
   }
-  *allocated_bytes_ += bytes;
-  return {static_cast<std::byte*>(data), [account = allocated_bytes_, bytes](std::byte* owned) {
-            cudaFree(owned);
-            *account -= bytes;
+  const int64_t taken_bytes = bytes > kPageBytes / 2 ? round_up(bytes, kPageBytes) : bytes;
+  *allocated_bytes_ += taken_bytes;
+  return {static_cast<std::byte*>(data),
+          [account = allocated_bytes_, taken_bytes](std::byte* owned) {
+            if (owned != planned_address()) {
+              cudaFree(owned);
+            }
+            *account -= taken_bytes;
           }};
 }
 
 Buffer Device::allocate_zeroed(int64_t bytes) {
   Buffer buffer = allocate(bytes);
-  check(cudaMemsetAsync(buffer.get(), 0, bytes, queue_.stream), "clearing memory");
+  if (!only_plans_) {
+    check(cudaMemsetAsync(buffer.get(), 0, bytes, model_.queue.stream), "clearing memory");
+  }
   return buffer;
 }
 
 Buffer Device::allocate_pinned(int64_t bytes) const {
+  if (only_plans_) {
+    return {Buffer(), planned_address()};
+  }
   select();
   void* data = nullptr;
   if (const cudaError_t status = cudaMallocHost(&data, std::max<int64_t>(bytes, 1));
@@ -91,6 +143,7 @@ Buffer Device::allocate_pinned(int64_t bytes) const {
 
 Buffer Device::allocate_piece(int64_t bytes) {
   constexpr int64_t kSlabBytes = 64 << 20;
+  weight_bytes_ += bytes;
   bytes = round_up(bytes, 256);
   if (bytes > slab_room_bytes_) {
     if (bytes > kSlabBytes / 4) {
@@ -102,6 +155,17 @@ Buffer Device::allocate_piece(int64_t bytes) {
   std::byte* piece = slab_.get() + kSlabBytes - slab_room_bytes_;
   slab_room_bytes_ -= bytes;
   return {slab_, piece};
+}
+
+Buffer Device::allocate_matrix(int64_t bytes, MatrixKind kind) {
+  int64_t& bytes_to_offload =
+      kind == MatrixKind::kExperts ? expert_bytes_to_offload_ : dense_bytes_to_offload_;
+  if (bytes_to_offload <= 0) {
+    return allocate_piece(bytes);
+  }
+  bytes_to_offload -= bytes;
+  offloaded_bytes_ += bytes;
+  return allocate_pinned(bytes);
 }
 
 }  // namespace sapwood::cuda

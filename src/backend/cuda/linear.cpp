@@ -121,7 +121,8 @@ std::shared_ptr<const Matrix> load_matrix(Context& context, const MatrixSpec& sp
     require_vector_width(spec.outputs(), "the rows of " + spec.parts.front().name);
   }
   auto matrix = std::make_shared<DeviceMatrix>();
-  matrix->memory = context.device.allocate_piece(int64_t{2} * spec.rows() * spec.inputs());
+  matrix->memory =
+      context.device.allocate_matrix(int64_t{2} * spec.rows() * spec.inputs(), MatrixKind::kDense);
   matrix->weights = Tensor::dense(matrix->memory.get(), DType::kBF16, spec.rows(), spec.inputs());
   matrix->gate = spec.gate;
   int first_row = 0;

@@ -33,9 +33,9 @@ class Lane {
     const size_t row_bytes = 2 * target.columns;
     check(target.stride == target.columns
               ? cudaMemcpyAsync(target.data, buffer_.get(), target.rows * row_bytes,
-                                cudaMemcpyHostToDevice, stream_)
+                                cudaMemcpyDefault, stream_)
               : cudaMemcpy2DAsync(target.data, 2 * target.stride, buffer_.get(), row_bytes,
-                                  row_bytes, target.rows, cudaMemcpyHostToDevice, stream_),
+                                  row_bytes, target.rows, cudaMemcpyDefault, stream_),
           "uploading weights");
   }
 
@@ -57,6 +57,9 @@ WeightLoader::~WeightLoader() {
 }
 
 void WeightLoader::load(const WeightSource& source, Tensor target, const Buffer& owner) {
+  if (device_.only_plans()) {
+    return;
+  }
   if (source.noise) {
     fill_noise(device_.queue(), *source.noise, target);
     return;

@@ -23,7 +23,7 @@ class WeightLoader {
   WeightLoader& operator=(const WeightLoader&) = delete;
   ~WeightLoader();
 
-  // Starts to fill `target`, which is bfloat16 and lies in `owner`.
+  // Starts to fill `target`, which is bfloat16 and lies in `owner`, on the GPU or offloaded.
   void load(const WeightSource& source, Tensor target, const Buffer& owner);
 
   // Waits for all weights, and throws what reading them threw.

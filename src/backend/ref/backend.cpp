@@ -11,6 +11,15 @@
 namespace sapwood::ref {
 namespace {
 
+// The same shapes, from sources that write nothing.
+MatrixSpec unread(MatrixSpec spec, DType dtype) {
+  for (WeightSource& part : spec.parts) {
+    part.dtype = dtype;
+    part.read = [](int64_t /*offset*/, std::span<std::byte> /*out*/) {};
+  }
+  return spec;
+}
+
 class ReferenceBackend final : public HostBackend {
  public:
   using HostBackend::HostBackend;
@@ -20,7 +29,8 @@ class ReferenceBackend final : public HostBackend {
   std::shared_ptr<const Matrix> load_matrix(const MatrixSpec& spec) override {
     const DType dtype = options().dtype;
     const int64_t bytes = int64_t{spec.rows()} * spec.inputs() * element_bytes(dtype);
-    return ref::load_matrix(spec, dtype, allocate(bytes));
+    return ref::load_matrix(options().only_plans() ? unread(spec, dtype) : spec, dtype,
+                            allocate(bytes));
   }
 
   std::unique_ptr<EmbeddingOp> bind_embedding(const EmbeddingSpec& spec) override {

@@ -7,7 +7,6 @@
 #include <cmath>
 #include <cstring>
 
-#include "backend/ref/host_limits.h"
 #include "base/error.h"
 
 namespace sapwood::ref {
@@ -55,15 +54,21 @@ std::byte* map_pages(int64_t bytes) {
 }  // namespace
 
 HostBackend::HostBackend(const BackendOptions& options)
-    : options_(options), allocated_bytes_(std::make_shared<std::atomic<int64_t>>(0)) {
+    : options_(options),
+      host_(options.planned_memory_bytes > 0
+                ? HostMemory{options.planned_memory_bytes, options.planned_memory_bytes}
+                : host_memory()),
+      allocated_bytes_(std::make_shared<std::atomic<int64_t>>(0)) {
   if (options.dtype != DType::kBF16 && options.dtype != DType::kF32) {
     throw StartupError("the CPU runs bfloat16 and float32, not {}", dtype_name(options.dtype));
   }
 }
 
 DeviceMemory HostBackend::memory() const {
-  const HostMemory host = host_memory();
-  return {host.total_bytes, host.free_bytes, *allocated_bytes_};
+  return {.total_bytes = host_.total_bytes,
+          .free_bytes = host_.free_bytes - *allocated_bytes_,
+          .allocated_bytes = *allocated_bytes_,
+          .workspaces = workspaces_};
 }
 
 Buffer HostBackend::allocate(int64_t bytes) {

@@ -1,10 +1,14 @@
 // What the back ends that run on the host share: memory, and a queue that runs its work at once.
+//
+// Memory costs nothing until it is written, so one that only plans allocates as usual, and leaves
+// its matrices unfilled.
 #pragma once
 
 #include <atomic>
 #include <deque>
 #include <vector>
 
+#include "backend/ref/host_limits.h"
 #include "ops/backend.h"
 
 namespace sapwood::ref {
@@ -32,9 +36,13 @@ class HostBackend : public Backend {
 
  protected:
   const BackendOptions& options() const { return options_; }
+  // Tells `memory` that some of what is allocated holds no weights.
+  void note_workspace(MemoryUse workspace) { workspaces_.push_back(std::move(workspace)); }
 
  private:
   BackendOptions options_;
+  HostMemory host_;  // before anything was allocated
+  std::vector<MemoryUse> workspaces_;
   // Shared with the buffers, which may outlive the back end.
   std::shared_ptr<std::atomic<int64_t>> allocated_bytes_;
   std::deque<std::vector<float>> floats_;
