@@ -9,7 +9,7 @@ constexpr std::string_view kOneProcess = "Sapwood is one native process";
 
 constexpr IgnoredFlags kIgnored[] = {
     {"attention-backend prefill-attention-backend decode-attention-backend mm-attention-backend "
-     "sampling-backend grammar-backend moe-runner-backend model-impl torch-compile-max-bs "
+     "sampling-backend moe-runner-backend model-impl torch-compile-max-bs "
      "triton-attention-num-kv-splits",
      Arity::kOne, kOwnKernels},
     {"enable-torch-compile disable-flashinfer-autotune disable-shared-experts-fusion "
@@ -26,6 +26,9 @@ constexpr IgnoredFlags kIgnored[] = {
     {"disable-custom-all-reduce enable-p2p-check enable-nccl-nvls enable-symm-mem "
      "weight-loader-disable-mmap",
      Arity::kNone, kOneProcess},
+    {"grammar-backend", Arity::kOne, "constraints always run on XGrammar"},
+    {"enable-response-store", Arity::kNone, "a response is stored whenever its request asks"},
+    {"enable-priority-scheduling", Arity::kNone, "--schedule-policy alone orders the requests"},
     {"trust-remote-code", Arity::kNone, "no code in a checkpoint is ever run"},
     {"enable-mixed-chunk", Arity::kNone, "prefill and decode always share steps"},
     {"enable-cache-report", Arity::kNone, "cached tokens are always reported"},
@@ -50,24 +53,19 @@ constexpr RefusedFlags kRefused[] = {
     {"disaggregation-mode", "disaggregation", "null"},
     {"disaggregation-*", "disaggregation"},
     {"quantization torchao-config", "quantization"},
-    {"kv-cache-dtype", "a quantized cache", "auto bf16 bfloat16"},
-    {"cpu-offload-gb", "offloading weights", "0"},
     {"radix-eviction-policy", "another eviction order", "lru"},
     {"enable-hierarchical-cache enable-hicache hicache-*", "a tiered cache"},
     {"speculative-*", "speculative decoding"},
     {"enable-lora lora-* max-lora-rank max-device-loras max-host-loras max-loras-per-batch "
      "max-loaded-loras",
      "LoRA"},
-    {"tool-call-parser", "parsing tool calls"},
-    {"reasoning-parser", "separating reasoning"},
     {"is-embedding", "serving embeddings"},
     {"enable-multimodal", "image, audio and video input"},
-    {"enable-priority-scheduling", "priority scheduling"},
     {"enable-deterministic-inference", "batch-invariant arithmetic"},
     {"preferred-sampling-params", "setting sampling defaults by flag"},
     {"enable-metrics", "exporting metrics"},
     {"kv-events-config", "publishing cache events"},
-    {"enable-response-store file-storage-path", "storing responses and files"},
+    {"file-storage-path", "storing files"},
     {"download-dir", "a download folder other than HF_HOME"},
     {"config", "reading flags from a file"},
 };

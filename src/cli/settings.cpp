@@ -8,6 +8,7 @@ namespace {
 constexpr int64_t kMaxInt64 = std::numeric_limits<int64_t>::max();
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr int kMaxStepTokens = 1 << 20;
+constexpr double kMaxGib = 100'000;
 
 }  // namespace
 
@@ -68,6 +69,8 @@ FlagGroup device_flags(Settings& settings) {
      "The back end. Auto is the GPU if one can be used, else the CPU; ref is the slow reference."},
     {"base-gpu-id", bind::integer(engine.device_index, 0, 1023),
      "Which of the visible GPUs to use."},
+    {"cpu-offload-gb", bind::number(engine.offload_gib, 0, kMaxGib),
+     "GiB of the weights to keep in host memory, routed experts first. The GPU reads them there."},
     {"threads", bind::integer(engine.threads, 0, 4096),
      "Threads of the CPU back end; 0 is as many as affinity and quota allow."},
     {"cuda-graph-max-bs cuda-graph-max-bs-decode", bind::integer(engine.max_graph_rows, 0),
@@ -88,6 +91,11 @@ FlagGroup cache_flags(Settings& settings) {
     {"mem-fraction-static", bind::number(engine.memory_fraction, 0.001, 1),
      "The share of the device's memory that the server may take. Default: all but 1 GiB of what is "
      "free on a GPU."},
+    {"kv-cache-dtype",
+     bind::choice(engine.cache_type, {{"auto", CacheType::kAuto},
+                                      {"bfloat16 bf16", CacheType::kBFloat16},
+                                      {"fp8_e4m3", CacheType::kFp8}}),
+     "The type of cached keys and values. Auto follows --dtype; FP8 holds about twice the tokens."},
     {"page-size", bind::integer(engine.page_tokens, 1, 256),
      "Tokens in a cache page, a power of two. Prefixes are shared in whole pages."},
     {"disable-radix-cache", bind::toggle(engine.disable_prefix_cache),
@@ -148,6 +156,10 @@ FlagGroup http_flags(Settings& settings) {
      "Whether sampling settings that a chat leaves unset come from generation_config.json."},
     {"default-chat-template-kwargs", bind::json_object(server.default_chat_template_kwargs),
      "Variables for the chat template, which a request's chat_template_kwargs override."},
+    {"tool-call-parser", bind::text(server.tool_call_parser, "NAME"),
+     "The format of the model's tool calls. Default: auto, which the chat template decides."},
+    {"reasoning-parser", bind::text(server.reasoning_parser, "NAME"),
+     "The format of the model's reasoning. Default: auto, which the chat template decides."},
     {"allow-auto-truncate", bind::toggle(server.allow_auto_truncate),
      "Cut a prompt that is too long, in place of refusing it."},
     {"log-requests", bind::toggle(server.log_requests),

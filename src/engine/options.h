@@ -12,6 +12,7 @@ namespace sapwood {
 
 enum class Device : uint8_t { kAuto, kCuda, kCpu, kRef };
 enum class Precision : uint8_t { kAuto, kBFloat16, kFloat16, kFloat32 };
+enum class CacheType : uint8_t { kAuto, kBFloat16, kFp8 };
 enum class LoadFormat : uint8_t { kSafetensors, kDummy };
 
 // Where the files are.
@@ -33,11 +34,13 @@ struct EngineOptions {
   Device device = Device::kAuto;
   Precision precision = Precision::kAuto;
   int device_index = 0;
+  double offload_gib = 0;
   int threads = 0;  // 0: as many as the process may use
   int max_graph_rows = 512;
   bool disable_graphs = false;
   bool graphs_on_host = false;
 
+  CacheType cache_type = CacheType::kAuto;
   int page_tokens = 16;
   std::optional<double> memory_fraction;
   std::optional<int64_t> max_cache_tokens;

@@ -48,6 +48,21 @@ DType choose_dtype(Precision precision) {
   return precision == Precision::kFloat32 ? DType::kF32 : DType::kBF16;
 }
 
+// A bfloat16 cache is the default, and float32 weights have no kernels for one.
+bool uses_fp8_cache(const EngineOptions& options) {
+  if (options.cache_type == CacheType::kBFloat16 && options.precision == Precision::kFloat32) {
+    throw StartupError("--kv-cache-dtype bfloat16 cannot go with --dtype float32; use auto");
+  }
+  return options.cache_type == CacheType::kFp8;
+}
+
+int64_t choose_offload_bytes(const EngineOptions& options, bool on_gpu) {
+  if (options.offload_gib > 0 && !on_gpu) {
+    log_info("--cpu-offload-gb has no effect: on the CPU, all weights are in host memory");
+  }
+  return on_gpu ? static_cast<int64_t>(options.offload_gib * (1 << 30)) : 0;
+}
+
 int choose_context(const EngineOptions& options, int model_tokens) {
   const int tokens = options.context_tokens.value_or(model_tokens);
   if (tokens > model_tokens) {
@@ -94,13 +109,15 @@ Setup choose_setup(const EngineOptions& options, int model_context_tokens, const
   const bool overlaps = !options.disable_overlap && (on_gpu || options.overlap_on_host);
   return {
       .device = device,
+      .offload_bytes = choose_offload_bytes(options, on_gpu),
       .executor = {.backend = {.dtype = choose_dtype(options.precision),
                                .page_tokens = options.page_tokens,
                                .max_rows = slots,
                                .max_tokens = step_tokens,
                                .context_tokens = context_tokens,
                                .threads = options.threads,
-                               .device_index = options.device_index},
+                               .device_index = options.device_index,
+                               .fp8_cache = uses_fp8_cache(options)},
                    .memory_fraction = options.memory_fraction,
                    .max_cache_tokens = options.max_cache_tokens,
                    .max_graph_rows =

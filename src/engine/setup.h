@@ -12,6 +12,7 @@ namespace sapwood {
 
 struct Setup {
   Device device = Device::kCpu;  // never kAuto
+  int64_t offload_bytes = 0;     // a plan divides them between experts and other weights
   ExecutorOptions executor;
   SchedulerOptions scheduler;
 };

@@ -50,6 +50,18 @@ TEST_F(Flags, OldAndNewSpellingsAndUniquePrefixesWork) {
   EXPECT_TRUE(settings.engine.disable_graphs);
 }
 
+TEST_F(Flags, ALaunchLineForAnAgentModelParses) {
+  const auto parsed = parse(
+      "--kv-cache-dtype fp8_e4m3 --cpu-offload-gb 1.5 --tool-call-parser glm47 --reasoning-parser "
+      "glm45 --grammar-backend xgrammar --enable-response-store --enable-priority-scheduling");
+  ASSERT_TRUE(parsed);
+  EXPECT_EQ(parsed->notices.size(), 3);
+  EXPECT_EQ(settings.engine.cache_type, CacheType::kFp8);
+  EXPECT_EQ(settings.engine.offload_gib, 1.5);
+  EXPECT_EQ(settings.server.tool_call_parser, "glm47");
+  EXPECT_EQ(settings.server.reasoning_parser, "glm45");
+}
+
 TEST_F(Flags, EachMistakeIsNamed) {
   const std::vector<std::pair<std::string_view, std::string_view>> mistakes{
       {"--page-sise 16", "unknown flag --page-sise; did you mean --page-size?"},
@@ -68,7 +80,9 @@ TEST_F(Flags, EachMistakeIsNamed) {
       {"--api-key=", "--api-key must not be empty"},
       {"--json-model-override-args [1]", "--json-model-override-args must be a JSON object, not"},
       {"--tp 2", "--tp-size 2 is refused: tensor parallelism is not supported"},
-      {"--kv-cache-dtype=fp8_e4m3", "--kv-cache-dtype fp8_e4m3 is refused"},
+      {"--kv-cache-dtype=fp8_e5m2",
+       "--kv-cache-dtype must be one of auto, bfloat16, fp8_e4m3, not 'fp8_e5m2'"},
+      {"--cpu-offload-gb -1", "--cpu-offload-gb must be a number from 0"},
       {"--quantization fp8", "--quantization is refused"},
       {"--speculative-num-steps 3", "--speculative-num-steps is refused"},
       {"--hicache-ratio 2", "--hicache-ratio is refused"},
