@@ -12,6 +12,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backend/cpu/recurrence_kernels.h"
 #include "base/arithmetic.h"
 #include "ops/attention.h"
 #include "ops/linear.h"
@@ -125,6 +126,8 @@ struct Kernels {
   // `floor`.
   float (*largest)(const float* values, int count);
   double (*mass)(const float* values, int count, float floor, float top, float scale);
+
+  RecurrenceKernels recurrence;
 };
 
 extern const Kernels kAvx2Float32;

@@ -1,0 +1,3 @@
+#include "ops/output_gate.h"
+#include "ops/recurrence.h"
+#include "ops/streams.h"

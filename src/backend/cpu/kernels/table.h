@@ -5,6 +5,7 @@
 #include "backend/cpu/kernels/decode.h"
 #include "backend/cpu/kernels/prefill.h"
 #include "backend/cpu/kernels/product.h"
+#include "backend/cpu/kernels/recurrence.h"
 #include "backend/cpu/kernels/rows.h"
 
 SAPWOOD_BEGIN_KERNELS
@@ -24,7 +25,8 @@ consteval Kernels kernels_of(const char* name) {
           .prefill = Prefill<Unit>::run,
           .soft_cap = soft_cap,
           .largest = largest,
-          .mass = mass};
+          .mass = mass,
+          .recurrence = kRecurrenceKernels};
 }
 
 SAPWOOD_END_KERNELS

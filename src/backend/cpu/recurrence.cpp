@@ -1,0 +1,189 @@
+#include "backend/cpu/recurrence.h"
+
+#include <algorithm>
+
+#include "backend/ref/recurrence.h"
+
+namespace sapwood::cpu {
+namespace {
+
+// First all that a token needs is prepared, in parallel over tokens. Then the states take them in,
+// in parallel over rows, heads and strips.
+class Recurrence final : public RecurrenceOp {
+ public:
+  Recurrence(Workers& workers, const RecurrenceSpec& spec, const BackendOptions& options)
+      : workers_(workers), spec_(spec), strips_(ceil_div(spec.value_size, kStripColumns)) {
+    workers.shared.reserve(int64_t{4} * options.max_tokens * prepared_width());
+  }
+
+  std::string kernels() const override { return "convolution, scan by strips"; }
+
+  std::vector<Plane> planes() const override {
+    const int64_t state_bytes = 4 * strip_size() * strips_ * spec_.value_heads;
+    return {ref::tail_plane(spec_),
+            {"states", "float32 [head, strip, key, column]", state_bytes, 1}};
+  }
+
+  void run(const RecurrenceArguments& arguments) const override {
+    const BatchShape& shape = arguments.batch.shape;
+    for (int row = 0; row < shape.rows; ++row) {
+      ref::RecurrentRow(arguments, row).clear_fresh_tail();
+    }
+    workers_.for_each_row(shape.tokens, spec_.channels(),
+                          [&](int token) { prepare(arguments, token); });
+
+    // Rows are innermost, so that each thread gets its share of the long ones.
+    const int row_tasks = spec_.value_heads * strips_;
+    workers_.pool.run(row_tasks * shape.rows, [&](int task, int /*thread*/) {
+      scan(arguments, ref::RecurrentRow(arguments, task % shape.rows), task / shape.rows);
+    });
+  }
+
+ private:
+  int64_t strip_size() const { return int64_t{spec_.key_size} * kStripColumns; }
+
+  // For each token: the convolved channels, the decays and the strengths.
+  int prepared_width() const { return spec_.channels() + spec_.step_width() + spec_.value_heads; }
+  Tensor prepared(int first_token, int count) const {
+    return Tensor::dense(workers_.shared.memory.get(), DType::kF32, first_token + count,
+                         prepared_width())
+        .row_range(first_token, count);
+  }
+
+  void prepare(const RecurrenceArguments& arguments, int token) const {
+    const std::span rows(arguments.batch.rows, arguments.batch.shape.rows);
+    const auto after = std::ranges::upper_bound(rows, token, {}, &BatchRow::first_token);
+    const ref::RecurrentRow row(arguments, static_cast<int>(after - rows.begin()) - 1);
+    FilterInputs inputs;
+    for (int tap = 0; tap < RecurrenceSpec::kTaps; ++tap) {
+      inputs[tap] = row.input(token - row.first_token() + tap + 1 - RecurrenceSpec::kTaps);
+    }
+    auto* qkv = prepared(token, 1).row<float>(0);
+    workers_.kernels.recurrence.convolve(spec_, inputs, qkv);
+
+    const float* steps = arguments.steps.row<float>(token);
+    float* decays = qkv + spec_.channels();
+    if (spec_.decay_floor < 0) {
+      workers_.kernels.recurrence.floored_decays(spec_, steps, decays);
+    } else {
+      for (int index = 0; index < spec_.step_width(); ++index) {
+        decays[index] =
+            ref::decay(spec_, index / spec_.head_steps(), steps[index] + spec_.step_bias[index]);
+      }
+    }
+    for (int head = 0; head < spec_.value_heads; ++head) {
+      decays[spec_.step_width() + head] =
+          spec_.is_delta() ? ref::sigmoid(arguments.strengths.row<float>(token)[head])
+                           : ref::elapsed_time(spec_, steps[head] + spec_.step_bias[head]);
+    }
+  }
+
+  void scan(const RecurrenceArguments& arguments, const ref::RecurrentRow& row, int strip) const {
+    const Tensor tokens = prepared(row.first_token(), row.token_count());
+    const ScanTask task{
+        .spec = spec_,
+        .head = strip / strips_,
+        .first_column = strip % strips_ * kStripColumns,
+        .strip = row.state() + strip * strip_size(),
+        .qkv = tokens,
+        .decays = tokens.column_range(spec_.channels(), spec_.step_width()),
+        .strengths = tokens.column_range(spec_.channels() + spec_.step_width(), spec_.value_heads),
+        .output = arguments.output.row_range(row.first_token(), row.token_count()),
+    };
+    if (row.is_fresh()) {
+      std::fill_n(task.strip, strip_size(), 0.0F);
+    }
+    workers_.kernels.recurrence.scan(task);
+    if (strip == 0) {
+      row.advance_tail();
+    }
+  }
+
+  Workers& workers_;
+  RecurrenceSpec spec_;
+  int strips_;  // of a head
+};
+
+class OutputGate final : public OutputGateOp {
+ public:
+  OutputGate(Workers& workers, const OutputGateSpec& spec) : workers_(workers), spec_(spec) {}
+
+  std::string kernels() const override { return "gate"; }
+
+  void run(Tensor values, Tensor gates) const override {
+    workers_.for_each_row(values.rows, values.columns, [&](int token) {
+      workers_.kernels.recurrence.gate(spec_, values.row<float>(token), gates.row<float>(token),
+                                       values.columns);
+    });
+  }
+
+ private:
+  Workers& workers_;
+  OutputGateSpec spec_;
+};
+
+class StreamWeights final : public StreamWeightsOp {
+ public:
+  StreamWeights(Workers& workers, const StreamWeightsSpec& spec) : workers_(workers), spec_(spec) {}
+
+  std::string kernels() const override { return "scalar Sinkhorn"; }
+
+  void run(Tensor logits, Tensor reading, Tensor writing) const override {
+    workers_.for_each_row(logits.rows, int64_t{logits.columns} * spec_.rounds, [&](int token) {
+      ref::weigh_streams(spec_, logits.row<float>(token), reading.row<float>(token),
+                         writing.row<float>(token));
+    });
+  }
+
+ private:
+  Workers& workers_;
+  StreamWeightsSpec spec_;
+};
+
+class StreamMix final : public StreamMixOp {
+ public:
+  StreamMix(Workers& workers, int width) : workers_(workers), width_(width) {}
+
+  std::string kernels() const override { return "mix"; }
+
+  void run(const StreamMixArguments& arguments) const override {
+    workers_.for_each_row(arguments.output.rows, arguments.streams.columns, [&](int token) {
+      MixTask task{.weights = arguments.weights.row<float>(token),
+                   .output = arguments.output.row<float>(token),
+                   .output_count = arguments.output.columns / width_,
+                   .width = width_};
+      for (const Tensor& sources : {arguments.streams, arguments.extra}) {
+        for (int first = 0; first < sources.columns; first += width_) {
+          task.sources[task.source_count++] = sources.row<float>(token) + first;
+        }
+      }
+      workers_.kernels.recurrence.mix(task);
+    });
+  }
+
+ private:
+  Workers& workers_;
+  int width_;
+};
+
+}  // namespace
+
+std::unique_ptr<RecurrenceOp> make_recurrence(Workers& workers, const RecurrenceSpec& spec,
+                                              const BackendOptions& options) {
+  return std::make_unique<Recurrence>(workers, spec, options);
+}
+
+std::unique_ptr<OutputGateOp> make_output_gate(Workers& workers, const OutputGateSpec& spec) {
+  return std::make_unique<OutputGate>(workers, spec);
+}
+
+std::unique_ptr<StreamWeightsOp> make_stream_weights(Workers& workers,
+                                                     const StreamWeightsSpec& spec) {
+  return std::make_unique<StreamWeights>(workers, spec);
+}
+
+std::unique_ptr<StreamMixOp> make_stream_mix(Workers& workers, int width) {
+  return std::make_unique<StreamMix>(workers, width);
+}
+
+}  // namespace sapwood::cpu

@@ -1,0 +1,145 @@
+#include "backend/cuda/recurrence.h"
+
+#include <bit>
+
+#include "backend/cuda/kernels/recurrence.h"
+#include "base/error.h"
+
+namespace sapwood::cuda {
+namespace {
+
+class Recurrence : public RecurrenceOp {
+ public:
+  Recurrence(Context& context, const RecurrenceSpec& spec) : context_(context), spec_(spec) {
+    const int64_t tokens = context.options.max_tokens;
+    const int64_t chunks =
+        chunk_count({.rows = context.options.max_rows, .tokens = context.options.max_tokens});
+    convolved_.require(2 * tokens * spec.channels());
+    summaries_.require(chunks * spec.value_heads * sizeof(ChunkSummary));
+    if (spec.is_channelwise()) {
+      lasting_keys_.require(2 * tokens * spec.key_width());
+      chunk_decays_.require(chunks * spec.step_width() * sizeof(float));
+    }
+  }
+
+  std::string kernels() const override { return "convolution, one-pass decode, mma chunked scan"; }
+
+  std::vector<Plane> planes() const override {
+    const int64_t tail_bytes = int64_t{2} * (RecurrenceSpec::kTaps - 1) * spec_.channels();
+    const int64_t state_bytes = int64_t{4} * spec_.value_width() * spec_.key_size;
+    return {{"tails", "bfloat16 [token, channel]", tail_bytes, 1},
+            {"states", "float32 [head, value, key]", state_bytes, 1}};
+  }
+
+  void run(const RecurrenceArguments& arguments) const override {
+    const BatchShape& shape = arguments.batch.shape;
+    const auto rows_in = [&](const Scratch& scratch, int columns) {
+      return Tensor::dense(scratch.data(), DType::kBF16, shape.tokens, columns);
+    };
+    const RecurrenceProblem problem{
+        .spec = spec_,
+        .batch = arguments.batch,
+        .group = arguments.group,
+        .tails = arguments.tails,
+        .states = arguments.states,
+        .qkv = arguments.qkv,
+        .steps = arguments.steps,
+        .strengths = arguments.strengths,
+        .output = arguments.output,
+        .convolved = rows_in(convolved_, spec_.channels()),
+        .summaries = summaries_.data<ChunkSummary>(),
+        .lasting_keys = rows_in(lasting_keys_, spec_.key_width()),
+        .chunk_decays = chunk_decays_.data<float>(),
+    };
+    convolve(context_.queue(), problem);
+    if (shape.single_rows > 0) {
+      scan_single_rows(context_.queue(), problem);
+    }
+    if (shape.rows > shape.single_rows) {
+      scan_long_rows(context_.queue(), problem);
+    }
+  }
+
+ private:
+  Context& context_;
+  RecurrenceSpec spec_;
+  Scratch& convolved_ = context_.scratch["convolved rows"];
+  Scratch& summaries_ = context_.scratch["chunk summaries"];
+  Scratch& lasting_keys_ = context_.scratch["lasting keys"];
+  Scratch& chunk_decays_ = context_.scratch["chunk decays"];
+};
+
+class OutputGate : public OutputGateOp {
+ public:
+  OutputGate(Context& context, const OutputGateSpec& spec) : context_(context), spec_(spec) {}
+
+  std::string kernels() const override { return "gate"; }
+
+  void run(Tensor values, Tensor gates) const override {
+    gate_output(context_.queue(), spec_, values, gates);
+  }
+
+ private:
+  Context& context_;
+  OutputGateSpec spec_;
+};
+
+class StreamWeights : public StreamWeightsOp {
+ public:
+  StreamWeights(Context& context, const StreamWeightsSpec& spec) : context_(context), spec_(spec) {}
+
+  std::string kernels() const override { return "Sinkhorn in a half warp"; }
+
+  void run(Tensor logits, Tensor reading, Tensor writing) const override {
+    weigh_streams(context_.queue(), spec_, logits, reading, writing);
+  }
+
+ private:
+  Context& context_;
+  StreamWeightsSpec spec_;
+};
+
+class StreamMix : public StreamMixOp {
+ public:
+  StreamMix(Context& context, int width) : context_(context), width_(width) {}
+
+  std::string kernels() const override { return "mix"; }
+
+  void run(const StreamMixArguments& arguments) const override {
+    mix_streams(context_.queue(), arguments, width_);
+  }
+
+ private:
+  Context& context_;
+  int width_;
+};
+
+}  // namespace
+
+std::unique_ptr<RecurrenceOp> bind_recurrence(Context& context, const RecurrenceSpec& spec) {
+  const auto key_size = static_cast<unsigned>(spec.key_size);
+  if (!std::has_single_bit(key_size) || key_size < 32 || key_size > 256 ||
+      spec.value_size % 16 != 0) {
+    throw StartupError(
+        "the CUDA back end needs recurrent keys of 32, 64, 128 or 256 and values of a multiple of "
+        "16, not {} and {}; try --device cpu",
+        spec.key_size, spec.value_size);
+  }
+  return std::make_unique<Recurrence>(context, spec);
+}
+
+// The products around these ops have already refused the widths that their kernels cannot take.
+std::unique_ptr<OutputGateOp> bind_output_gate(Context& context, const OutputGateSpec& spec) {
+  return std::make_unique<OutputGate>(context, spec);
+}
+
+std::unique_ptr<StreamWeightsOp> bind_stream_weights(Context& context,
+                                                     const StreamWeightsSpec& spec) {
+  return std::make_unique<StreamWeights>(context, spec);
+}
+
+std::unique_ptr<StreamMixOp> bind_stream_mix(Context& context, int width) {
+  return std::make_unique<StreamMix>(context, width);
+}
+
+}  // namespace sapwood::cuda
