@@ -128,7 +128,7 @@ def make(family, folder, seed=0, **changes):
     """Writes a bfloat16 checkpoint whose config has these changes, and returns its folder."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    written = dict(model_type=family) | _COMMON | FAMILIES[family] | changes
+    written = dict(model_type=family) | _COMMON | FAMILIES.get(family, {}) | changes
     write_config(folder, written)
     config = transformers.AutoConfig.from_pretrained(folder)
     with torch.device("meta"):
