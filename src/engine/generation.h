@@ -27,6 +27,7 @@ struct Generation {
   std::vector<std::string> stop_strings;
   bool keep_stop = false;  // leave the stop string or stop token in the text
   bool skip_special_tokens = true;
+  std::vector<TokenId> marker_tokens{};  // special tokens that a parser needs, so never skipped
   bool continues_prompt = true;  // false for a chat reply, whose text starts afresh
   Constraint constraint{};
   std::vector<std::string> stop_patterns{};  // regular expressions that end the text

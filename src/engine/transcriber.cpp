@@ -8,6 +8,7 @@ namespace sapwood {
 
 Transcriber::Transcriber(const Generation& generation, const Tokenizer* tokenizer)
     : stop_tokens_(generation.request.stop_tokens),
+      marker_tokens_(generation.marker_tokens),
       keep_stop_(generation.keep_stop),
       stop_strings_(generation.stop_strings, generation.keep_stop) {
   if (tokenizer != nullptr) {
@@ -42,7 +43,8 @@ Chunk Transcriber::transcribe(Progress progress) {
 std::optional<Finish> Transcriber::push(TokenId token, std::string& text) {
   const bool is_stop = std::ranges::find(stop_tokens_, token) != stop_tokens_.end();
   if (detokenizer_ && (!is_stop || keep_stop_)) {
-    text += stop_strings_.push(detokenizer_->push(token));
+    const bool is_marker = std::ranges::count(marker_tokens_, token) > 0;
+    text += stop_strings_.push(detokenizer_->push(token, is_marker));
     if (stop_strings_.match()) {
       return Finish{.stop_string = stop_strings_.match()};
     }

@@ -29,6 +29,7 @@ class Transcriber {
   void release_held_text(Finish& finish, std::string& text);
 
   std::vector<TokenId> stop_tokens_;
+  std::vector<TokenId> marker_tokens_;
   bool keep_stop_;
   std::optional<Detokenizer> detokenizer_;
   StopStrings stop_strings_;

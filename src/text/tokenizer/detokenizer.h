@@ -15,7 +15,7 @@ class Detokenizer {
   Detokenizer(const Tokenizer& tokenizer, std::span<const TokenId> prompt,
               bool skip_special_tokens);
 
-  std::string push(TokenId token);
+  std::string push(TokenId token, bool is_never_skipped = false);
   std::string finish();  // releases what was held back
 
  private:
