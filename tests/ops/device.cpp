@@ -27,7 +27,7 @@ testing::AssertionResult all_close(std::span<const float> actual, std::span<cons
     const double rms = std::sqrt(squares / columns);
     for (int column = 0; column < columns; ++column) {
       const bool close =
-          fabs(got[column] - wanted[column]) <= tolerance * (rms + fabs(wanted[column]));
+          std::fabs(got[column] - wanted[column]) <= tolerance * (rms + std::fabs(wanted[column]));
       if (!close && wrong_count++ < 4) {
         examples += sapwood::format("\n  row {}, column {}: {} for {} (row RMS {:.3})", row, column,
                                     got[column], wanted[column], rms);
