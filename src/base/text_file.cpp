@@ -67,7 +67,16 @@ std::string read_text_file(const std::filesystem::path& path) {
 }
 
 Json read_json_file(const std::filesystem::path& path) {
-  Result<Json> parsed = Json::parse(read_text_file(path));
+  std::string text = read_text_file(path);
+  Result<Json> parsed = Json::parse(text);
+  // Python writes this word, which is no JSON, and published configs have it.
+  constexpr std::string_view kInfinity = " Infinity";
+  if (!parsed && text.find(kInfinity) != std::string::npos) {
+    for (size_t at = 0; (at = text.find(kInfinity, at)) != std::string::npos;) {
+      text.replace(at, kInfinity.size(), " 1.0e+308");
+    }
+    parsed = Json::parse(text);
+  }
   if (!parsed) {
     throw StartupError("{}: {}", path.string(), parsed.error().message);
   }

@@ -18,6 +18,11 @@ constexpr int64_t kUsualHostCacheBytes = int64_t{2} << 30;
 // The scheduler keeps a record of each page. Only a toy model has pages small enough to get here.
 constexpr int kMaxPages = 1 << 24;
 
+// Recurrent states: one that is live and one snapshot at the least, and a snapshot for every so
+// many cached tokens, since prompts end and branch far more often than the interval comes round.
+constexpr int64_t kLeastStates = 2;
+constexpr int kTokensPerSnapshot = 2048;
+
 int64_t spare_bytes(const ExecutorOptions& options, const DeviceMemory& memory, bool is_host) {
   if (!options.memory_fraction) {
     return memory.free_bytes - (is_host ? 0 : kUsualDriverBytes);
@@ -37,11 +42,19 @@ int64_t spare_bytes(const ExecutorOptions& options, const DeviceMemory& memory, 
       format_bytes(memory.allocated_bytes), format_bytes(memory.total_bytes));
 }
 
-// Sizes every group's pool from one number: the pages of a group that keeps all positions.
+// Sizes every group's pool from one number: the pages of a group that keeps all positions. A
+// recurrent state can outweigh thousands of tokens, so states get at most half of the budget.
 class PoolSizes {
  public:
-  PoolSizes(const CacheLayout& layout, const BackendOptions& limits)
-      : layout_(layout), limits_(limits) {}
+  PoolSizes(const CacheLayout& layout, const BackendOptions& limits, int64_t budget_bytes)
+      : layout_(layout), limits_(limits), budget_bytes_(budget_bytes) {
+    int64_t state_bytes = 0;
+    for (const CacheGroup& group : layout.groups) {
+      state_bytes += group.retention.kind == Retention::Kind::kSnapshot ? group.page_bytes() : 0;
+    }
+    most_states_ = std::clamp<int64_t>(budget_bytes / 2 / std::max<int64_t>(state_bytes, 1),
+                                       kLeastStates, kMaxPages);
+  }
 
   std::vector<int> pages(int full_pages) const {
     std::vector<int> pages(layout_.groups.size());
@@ -60,11 +73,11 @@ class PoolSizes {
   }
 
   // 0 if not even one page fits.
-  int most_within(int64_t budget_bytes, int most_pages) const {
+  int most_that_fit(int most_pages) const {
     int fits = 0;
     for (int too_many = most_pages + 1; too_many - fits > 1;) {
       const int middle = fits + (too_many - fits) / 2;
-      (bytes(middle) <= budget_bytes ? fits : too_many) = middle;
+      (bytes(middle) <= budget_bytes_ ? fits : too_many) = middle;
     }
     return fits;
   }
@@ -87,14 +100,17 @@ class PoolSizes {
         return std::min<int64_t>(full_pages, running + full_pages / 4);
       }
       case Retention::Kind::kSnapshot:
-        return std::min<int64_t>(kMaxPages,
-                                 slots + ceil_div(full_pages * page_tokens, retention.tokens));
+        // Each slot's live state and the end of its prompt. Neither is of use without a page.
+        return std::min({most_states_, kLeastStates * full_pages,
+                         2 * slots + full_pages * page_tokens / kTokensPerSnapshot});
     }
     SAPWOOD_UNREACHABLE();
   }
 
   const CacheLayout& layout_;
   const BackendOptions& limits_;
+  int64_t budget_bytes_;
+  int64_t most_states_ = 0;
 };
 
 }  // namespace
@@ -129,7 +145,8 @@ std::string MemoryPlan::summary() const {
 
 std::vector<int> plan_cache(const CacheLayout& layout, const ExecutorOptions& options,
                             const DeviceMemory& memory, bool is_host) {
-  const PoolSizes sizes(layout, options.backend);
+  const int64_t spare = spare_bytes(options, memory, is_host);
+  int64_t budget_bytes = spare;
   int wanted_pages = kMaxPages;
   if (options.max_cache_tokens) {
     if (*options.max_cache_tokens < layout.page_tokens) {
@@ -140,12 +157,14 @@ std::vector<int> plan_cache(const CacheLayout& layout, const ExecutorOptions& op
   } else if (is_host && !options.memory_fraction) {
     // The host is shared with other programs, so it gives only what one full context needs.
     const int context_pages = ceil_div(options.backend.context_tokens, layout.page_tokens);
-    const int64_t modest_bytes = std::max(kUsualHostCacheBytes, sizes.bytes(context_pages));
-    wanted_pages = sizes.most_within(std::min(modest_bytes, memory.total_bytes / 4), kMaxPages);
+    const int64_t most_bytes = std::min(spare, memory.total_bytes / 4);
+    const int64_t context_bytes =
+        PoolSizes(layout, options.backend, most_bytes).bytes(context_pages);
+    budget_bytes = std::min(std::max(kUsualHostCacheBytes, context_bytes), most_bytes);
   }
 
-  const int64_t spare = spare_bytes(options, memory, is_host);
-  const int pages = sizes.most_within(spare, wanted_pages);
+  const PoolSizes sizes(layout, options.backend, budget_bytes);
+  const int pages = sizes.most_that_fit(wanted_pages);
   if (pages == 0) {
     refuse("the cache", sizes.bytes(1), spare, memory);
   }
@@ -156,9 +175,18 @@ std::vector<int> plan_cache(const CacheLayout& layout, const ExecutorOptions& op
   return sizes.pages(pages);
 }
 
+int usable_slots(const CacheLayout& layout, const std::vector<int>& pages, int slots) {
+  for (size_t group = 0; group < pages.size(); ++group) {
+    if (layout.groups[group].retention.kind == Retention::Kind::kSnapshot) {
+      slots = std::min(slots, pages[group] - ceil_div(pages[group], 4));
+    }
+  }
+  return slots;
+}
+
 int64_t missing_cache_bytes(const CacheLayout& layout, const ExecutorOptions& options,
                             const DeviceMemory& memory, bool is_host) {
-  const int64_t least_bytes = PoolSizes(layout, options.backend).bytes(1);
+  const int64_t least_bytes = PoolSizes(layout, options.backend, 0).bytes(1);
   return std::max<int64_t>(least_bytes - spare_bytes(options, memory, is_host), 0);
 }
 

@@ -46,6 +46,10 @@ class MemoryPlan {
 std::vector<int> plan_cache(const CacheLayout& layout, const ExecutorOptions& options,
                             const DeviceMemory& memory, bool is_host);
 
+// How many requests may run at once. Each needs a live recurrent state, if the model has any, and a
+// quarter of those pages is left for snapshots.
+int usable_slots(const CacheLayout& layout, const std::vector<int>& pages, int slots);
+
 // How much more memory `plan_cache` would need in order not to throw.
 int64_t missing_cache_bytes(const CacheLayout& layout, const ExecutorOptions& options,
                             const DeviceMemory& memory, bool is_host);

@@ -2,6 +2,9 @@
 //
 // It is layer-major: each layer of each plane has all its pages in one run, which is what a kernel
 // indexes. Every run ends with a spare page that padding rows write to.
+//
+// Recurrent states are copied all the time, so their pool is page-major instead: one run of whole
+// pages, in which the `page_bytes` of a view is the distance between them.
 #pragma once
 
 #include <cstdint>
@@ -30,6 +33,7 @@ class Pool {
   int pages_;
   Buffer memory_;
   std::vector<std::vector<PlaneView>> views_;  // [planes, layers]
+  std::vector<PlaneView> runs_;
 };
 
 }  // namespace sapwood

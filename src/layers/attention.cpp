@@ -28,24 +28,42 @@ AttentionSpec load_spec(const Builder& builder, const AttentionSettings& setting
   };
 }
 
+// To queries, keys, values, and then the gates if there are any.
+Linear load_projections(const Builder& builder, const AttentionSettings& settings) {
+  const int queries = settings.query_width();
+  const int keys = settings.kv_width();
+  if (settings.output_gate) {
+    const StackedModules stored = {{{"q_proj", {queries, queries}, settings.query_heads},
+                                    {"k_proj", {keys}},
+                                    {"v_proj", {keys}}},
+                                   {0, 2, 3, 1}};
+    return {builder, stored, settings.width, settings.qkv_bias};
+  }
+  return {builder,
+          {.modules = settings.qkv_modules,
+           .inputs = settings.width,
+           .outputs = {queries, keys, keys},
+           .sharding = Sharding::by_outputs(settings.head_size),
+           .bias = settings.qkv_bias}};
+}
+
 }  // namespace
 
 Attention::Attention(const Builder& builder, const AttentionSettings& settings)
-    : qkv_proj_(builder,
-                {.modules = settings.qkv_modules,
-                 .inputs = settings.width,
-                 .outputs = {settings.query_width(), settings.kv_width(), settings.kv_width()},
-                 .sharding = Sharding::by_outputs(settings.head_size),
-                 .bias = settings.qkv_bias}),
+    : qkv_proj_(load_projections(builder, settings)),
       o_proj_(builder, {.modules = {"o_proj"},
                         .inputs = settings.query_width(),
                         .outputs = {settings.width},
                         .sharding = Sharding::by_inputs(settings.head_size),
                         .bias = settings.output_bias}),
       query_width_(settings.query_width()),
+      qkv_width_(settings.query_width() + 2 * settings.kv_width()),
       rotary_(settings.rope ? builder.bind_rotary(settings.rope->spec) : RotaryId()) {
   const AttentionSpec spec = load_spec(builder, settings);
   op_ = builder.bind_attention(spec);
+  if (settings.output_gate) {
+    gate_ = builder.bind_output_gate({.group_size = settings.head_size});
+  }
 
   group_ = builder.cache_group(spec.window > 0 ? Retention{Retention::Kind::kWindow, spec.window}
                                                : Retention{});
@@ -56,16 +74,20 @@ Attention::Attention(const Builder& builder, const AttentionSettings& settings)
 }
 
 PendingProduct Attention::operator()(Step& step, const Normed& input) const {
+  const Tensor projected = qkv_proj_(step, input);
   const AttentionArguments arguments{
       .batch = step.batch(),
       .group = group_,
       .keys = step.plane(keys_),
       .values = step.plane(values_),
       .angles = rotary_.valid() ? step.angles(rotary_) : Tensor{},
-      .qkv = qkv_proj_(step, input),
+      .qkv = projected.column_range(0, qkv_width_),
       .output = step.activations(query_width_),
   };
   step.run(*op_, arguments);
+  if (gate_) {
+    step.run(*gate_, arguments.output, projected.column_range(qkv_width_, query_width_));
+  }
   return o_proj_.deferred(arguments.output);
 }
 

@@ -25,6 +25,7 @@ struct AttentionSettings {
   bool qkv_bias = false;
   bool output_bias = false;
   bool sinks = false;
+  bool output_gate = false;  // `q_proj` follows each head with the logits of its sigmoid gate
   std::vector<std::string> qkv_modules = {"q_proj", "k_proj", "v_proj"};
 
   int query_width() const { return query_heads * head_size; }
@@ -41,7 +42,9 @@ class Attention {
   Linear qkv_proj_;
   Linear o_proj_;
   std::unique_ptr<AttentionOp> op_;
+  std::unique_ptr<OutputGateOp> gate_;  // null if there is none
   int query_width_;
+  int qkv_width_;
   RotaryId rotary_;  // not valid if nothing rotates
   int group_;
   ClaimId keys_;

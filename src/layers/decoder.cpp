@@ -9,7 +9,6 @@
 namespace sapwood {
 namespace {
 
-constexpr std::string_view kEmbedding = "model.embed_tokens.weight";
 constexpr std::string_view kHead = "lm_head.weight";
 
 bool have_equal_bytes(const WeightSource& first, const WeightSource& second) {
@@ -32,27 +31,41 @@ bool have_equal_bytes(const WeightSource& first, const WeightSource& second) {
   return true;
 }
 
+const std::string& find_trunk(const Builder& builder, const DecoderNames& names) {
+  const auto found = std::ranges::find_if(names.trunks, [&](const std::string& trunk) {
+    return builder.at(trunk).at(names.norm).has("weight");
+  });
+  return found == names.trunks.end() ? names.trunks.front() : *found;
+}
+
 }  // namespace
 
 Decoder::Decoder(const Builder& builder, const DecoderSettings& settings,
                  const BlockFactory& make_block)
     : settings_(settings) {
-  load_embedding_and_head(builder);
+  const std::string& trunk = find_trunk(builder, settings.names);
+  load_embedding_and_head(builder, format("{}.{}.weight", trunk, settings.names.embedding));
   for (int layer = 0; layer < settings.layers; ++layer) {
-    layers_.push_back(make_block(builder.at(format("model.layers.{}", layer)), layer));
+    layers_.push_back(make_block(builder.at(format("{}.layers.{}", trunk, layer)), layer));
   }
-  norm_ = load_norm(builder.at("model.norm"), settings.norm);
+  norm_ = load_norm(builder.at(trunk).at(settings.names.norm), settings.norm);
+  norm_op_ = builder.bind_norm(settings.width);
+  if (const int streams = settings.streams; streams > 1) {
+    mix_ = builder.bind_stream_mix(settings.width);
+    copying_weights_ = builder.load(std::vector<float>(streams, 1));
+    averaging_weights_ = builder.load(std::vector<float>(streams, 1.0F / streams));
+  }
 }
 
 // A tied matrix may be stored under either name, or under both. If the two copies differ, each is
 // used as it is, as in transformers.
-void Decoder::load_embedding_and_head(const Builder& builder) {
+void Decoder::load_embedding_and_head(const Builder& builder, const std::string& embedding_name) {
   const auto weight = [&](std::string_view name) {
     return builder.weight(name, {settings_.vocabulary, settings_.width}, Sharding::by_outputs());
   };
   const bool tied = settings_.tied_head;
-  const bool only_head = tied && builder.has(kHead) && !builder.has(kEmbedding);
-  const WeightSource table = weight(only_head ? kHead : kEmbedding);
+  const bool only_head = tied && builder.has(kHead) && !builder.has(embedding_name);
+  const WeightSource table = weight(only_head ? kHead : embedding_name);
   const bool shared =
       tied && (only_head || !builder.has(kHead) || have_equal_bytes(table, weight(kHead)));
 
@@ -70,11 +83,24 @@ Tensor Decoder::forward(Step& step) const {
   const Tensor embedded = step.floats(settings_.width);
   step.run(*embed_tokens_, step.batch().tokens, embedded);
 
-  Residual stream(step, embedded);
+  Residual stream(
+      step, mix_ ? mix_streams(step, copying_weights_, embedded, settings_.streams) : embedded);
   for (const std::unique_ptr<Block>& block : layers_) {
     block->forward(step, stream);
   }
-  return stream.rows();
+  return mix_ ? mix_streams(step, averaging_weights_, stream.rows(), 1) : stream.rows();
+}
+
+// All tokens share the weights, which are only read.
+Tensor Decoder::mix_streams(Step& step, const float* weights, Tensor rows,
+                            int output_streams) const {
+  const StreamMixArguments arguments{
+      .weights = {const_cast<float*>(weights), DType::kF32, rows.rows, settings_.streams, 0},
+      .streams = rows,
+      .output = step.floats(output_streams * settings_.width),
+  };
+  step.run(*mix_, arguments);
+  return arguments.output;
 }
 
 void Decoder::head(Step& step, Tensor hidden, Tensor logits) const {
@@ -82,6 +108,10 @@ void Decoder::head(Step& step, Tensor hidden, Tensor logits) const {
   if (settings_.logit_cap > 0) {
     step.soft_cap(logits, settings_.logit_cap);
   }
+}
+
+void Decoder::last_states(Step& step, Tensor hidden, Tensor states) const {
+  step.run(*norm_op_, norm_, hidden, states, /*accumulate=*/false);
 }
 
 }  // namespace sapwood

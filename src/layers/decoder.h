@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "layers/builder.h"
@@ -23,6 +24,13 @@ class Block {
 // The builder is at the block's own place in the checkpoint.
 using BlockFactory = std::function<std::unique_ptr<Block>(const Builder& builder, int layer)>;
 
+struct DecoderNames {
+  // Where checkpoints keep all but the head. The first that has the final norm is taken.
+  std::vector<std::string> trunks = {"model"};
+  std::string embedding = "embed_tokens";
+  std::string norm = "norm";
+};
+
 struct DecoderSettings {
   int vocabulary = 0;
   int width = 0;
@@ -31,6 +39,8 @@ struct DecoderSettings {
   bool tied_head = false;
   float embedding_scale = 1;
   float logit_cap = 0;  // 0: none
+  int streams = 1;  // of the residual: each starts as the embedding, and the head reads their mean
+  DecoderNames names;
 };
 
 class Decoder final : public Model {
@@ -40,15 +50,23 @@ class Decoder final : public Model {
   int vocabulary() const override { return settings_.vocabulary; }
   Tensor forward(Step& step) const override;
   void head(Step& step, Tensor hidden, Tensor logits) const override;
+  void last_states(Step& step, Tensor hidden, Tensor states) const override;
 
  private:
-  void load_embedding_and_head(const Builder& builder);
+  void load_embedding_and_head(const Builder& builder, const std::string& embedding_name);
+  Tensor mix_streams(Step& step, const float* weights, Tensor rows, int output_streams) const;
 
   DecoderSettings settings_;
   std::unique_ptr<EmbeddingOp> embed_tokens_;
   std::vector<std::unique_ptr<Block>> layers_;
   Norm norm_;
+  std::unique_ptr<NormOp> norm_op_;  // the head applies the norm itself
   std::unique_ptr<LinearOp> lm_head_;
+
+  // Only with several streams.
+  std::unique_ptr<StreamMixOp> mix_;
+  const float* copying_weights_ = nullptr;
+  const float* averaging_weights_ = nullptr;
 };
 
 }  // namespace sapwood

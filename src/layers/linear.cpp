@@ -1,6 +1,6 @@
 #include "layers/linear.h"
 
-#include <string_view>
+#include <algorithm>
 
 #include "base/strings.h"
 
@@ -22,19 +22,52 @@ std::vector<WeightSource> find_parts(const Builder& builder, const LinearSetting
   return parts;
 }
 
-const float* load_bias(const Builder& builder, const LinearSettings& settings) {
+std::vector<float> read_bias(const Builder& builder, const LinearSettings& settings) {
   const Sharding sharding = settings.sharding.axis == Sharding::Axis::kOutputs
                                 ? settings.sharding
                                 : Sharding::replicated();
-  std::vector<float> bias;
-  for (const WeightSource& part : find_parts(builder, settings, "bias", {}, sharding)) {
-    const std::vector<float> values = part.to_floats();
-    bias.insert(bias.end(), values.begin(), values.end());
-  }
-  return builder.load(bias);
+  return concatenate(find_parts(builder, settings, "bias", {}, sharding));
 }
 
 }  // namespace
+
+std::vector<WeightSource> StackedModules::find(const Builder& builder, std::string_view name,
+                                               const Shape& rest, Sharding sharding) const {
+  std::vector<std::vector<WeightSource>> parts;
+  for (const auto& [module, sizes, rounds] : modules) {
+    std::vector<int> shares(rounds * sizes.size());
+    for (size_t index = 0; index < shares.size(); ++index) {
+      shares[index] = sizes[index % sizes.size()] / rounds;
+    }
+    const Builder place = builder.at(module);
+    Shape shape = rest;
+    shape.insert(shape.begin(), shares[0]);
+    // A tensor that is not cut can still be drawn in place if it is noise.
+    const std::vector<WeightSource> slices =
+        shares.size() == 1 ? std::vector{place.weight(name, shape, sharding)}
+                           : place.stacked_weights(name, shares, rest, sharding);
+    const size_t first = parts.size();
+    parts.resize(first + sizes.size());
+    for (size_t index = 0; index < slices.size(); ++index) {
+      parts[first + index % sizes.size()].push_back(slices[index]);
+    }
+  }
+  std::vector<WeightSource> arranged;
+  for (size_t index = 0; index < parts.size(); ++index) {
+    const std::vector<WeightSource>& part = parts[order.empty() ? index : order[index]];
+    arranged.insert(arranged.end(), part.begin(), part.end());
+  }
+  return arranged;
+}
+
+std::vector<float> concatenate(const std::vector<WeightSource>& parts) {
+  std::vector<float> all;
+  for (const WeightSource& part : parts) {
+    const std::vector<float> values = part.to_floats();
+    all.insert(all.end(), values.begin(), values.end());
+  }
+  return all;
+}
 
 void PendingProduct::finish(Step& step, Tensor output, bool accumulate) const {
   step.run(op_, LinearArguments{.input = input_, .output = output, .accumulate = accumulate});
@@ -45,14 +78,37 @@ Linear::Linear(const Builder& builder, const LinearSettings& settings) {
       .parts = find_parts(builder, settings, "weight", {settings.inputs}, settings.sharding),
       .gate = settings.gate,
   };
+  bind(builder, matrix, settings.bias ? read_bias(builder, settings) : std::vector<float>(),
+       settings.modules);
+}
+
+Linear::Linear(const Builder& builder, const StackedModules& stored, int inputs, bool bias) {
+  constexpr int kAlignmentColumns = 8;
+  MatrixSpec matrix{stored.find(builder, "weight", {inputs}, Sharding::by_outputs())};
+  if (const int64_t zeros = round_up(matrix.rows(), kAlignmentColumns) - matrix.rows(); zeros > 0) {
+    matrix.parts.push_back(
+        WeightSource::from_values("padding", {zeros, inputs}, std::vector<float>(zeros * inputs)));
+  }
+  std::vector<float> biases;
+  if (bias) {
+    biases = concatenate(stored.find(builder, "bias", {}, Sharding::by_outputs()));
+    biases.resize(matrix.rows());
+  }
+  std::vector<std::string> names(stored.modules.size());
+  std::ranges::transform(stored.modules, names.begin(), &StackedModules::Module::name);
+  bind(builder, matrix, biases, names);
+}
+
+void Linear::bind(const Builder& builder, const MatrixSpec& matrix, const std::vector<float>& bias,
+                  const std::vector<std::string>& modules) {
   outputs_ = matrix.outputs();
   op_ = builder.bind_linear(
       {
           .matrix = builder.load(matrix),
-          .bias = settings.bias ? load_bias(builder, settings) : nullptr,
+          .bias = bias.empty() ? nullptr : builder.load(bias),
           .max_rows = builder.limits().step_tokens,
       },
-      format("{} {} -> {}", join(settings.modules, "+"), settings.inputs, outputs_));
+      format("{} {} -> {}", join(modules, "+"), matrix.inputs(), outputs_));
 }
 
 Tensor Linear::operator()(Step& step, const Normed& input) const {

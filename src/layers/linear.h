@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "layers/builder.h"
@@ -21,6 +22,25 @@ struct LinearSettings {
   Gate gate = Gate::kNone;
 };
 
+// Modules whose tensors each hold several parts along their first dimension, and the order in which
+// a layer wants those parts.
+struct StackedModules {
+  struct Module {
+    std::string name;
+    std::vector<int> sizes;
+    int rounds = 1;  // each stores an equal share of every part in turn
+  };
+
+  // Slices of each module's tensor called `name`, whose other dimensions are `rest`.
+  std::vector<WeightSource> find(const Builder& builder, std::string_view name, const Shape& rest,
+                                 Sharding sharding) const;
+
+  std::vector<Module> modules;
+  std::vector<int> order;  // counts the parts of all modules; empty: as they are listed
+};
+
+std::vector<float> concatenate(const std::vector<WeightSource>& parts);
+
 class PendingProduct final : public Pending {
  public:
   PendingProduct(const LinearOp& op, Tensor input) : op_(op), input_(input) {}
@@ -35,6 +55,8 @@ class PendingProduct final : public Pending {
 class Linear {
  public:
   Linear(const Builder& builder, const LinearSettings& settings);
+  // Columns of zeros follow the last part where needed, so that every row of the output is aligned.
+  Linear(const Builder& builder, const StackedModules& stored, int inputs, bool bias);
 
   // Opens a sublayer. Returns the projections side by side, or their gated product.
   Tensor operator()(Step& step, const Normed& input) const;
@@ -43,6 +65,9 @@ class Linear {
   PendingProduct deferred(Tensor input) const { return {*op_, input}; }
 
  private:
+  void bind(const Builder& builder, const MatrixSpec& matrix, const std::vector<float>& bias,
+            const std::vector<std::string>& modules);
+
   std::unique_ptr<LinearOp> op_;
   int outputs_ = 0;
 };

@@ -11,37 +11,10 @@
 namespace sapwood {
 namespace {
 
-// Far above any real model, and low enough that no sum or product of sizes overflows.
-constexpr int kMaxCount = 1 << 12;  // layers, heads, and the dimensions of a head
-constexpr int kMaxWidth = 1 << 24;
-
-int bounded_size(const Config& config, std::string_view key, int limit) {
-  const int size = config.size(key);
-  if (size > limit) {
-    throw StartupError("config.json: {} is {}, but at most {} is supported", key, size, limit);
-  }
-  return size;
-}
-
 void refuse_flag(const Config& config, std::string_view key, bool refused) {
   if (config.flag(key, !refused) == refused) {
     throw StartupError("config.json: {} is {}, which is not supported", key, refused);
   }
-}
-
-DecoderSettings read_decoder(const Config& config) {
-  const auto epsilon = static_cast<float>(config.number("rms_norm_eps", 1e-6));
-  if (epsilon < 0) {
-    throw StartupError("config.json: rms_norm_eps is negative");
-  }
-  const int width = bounded_size(config, "hidden_size", kMaxWidth);
-  return {
-      .vocabulary = bounded_size(config, "vocab_size", kMaxWidth),
-      .width = width,
-      .layers = bounded_size(config, "num_hidden_layers", kMaxCount),
-      .norm = {.width = width, .epsilon = epsilon},
-      .tied_head = config.flag("tie_word_embeddings", false),
-  };
 }
 
 Gate read_gate(const Config& config, std::string_view key) {
@@ -119,6 +92,29 @@ FeedForwardSettings DenseSettings::feed_forward(int layer) const {
     return *moe;
   }
   return mlp;
+}
+
+int bounded_size(const Config& config, std::string_view key, int limit) {
+  const int size = config.size(key);
+  if (size > limit) {
+    throw StartupError("config.json: {} is {}, but at most {} is supported", key, size, limit);
+  }
+  return size;
+}
+
+DecoderSettings read_decoder(const Config& config) {
+  const auto epsilon = static_cast<float>(config.number("rms_norm_eps", 1e-6));
+  if (epsilon < 0) {
+    throw StartupError("config.json: rms_norm_eps is negative");
+  }
+  const int width = bounded_size(config, "hidden_size", kMaxWidth);
+  return {
+      .vocabulary = bounded_size(config, "vocab_size", kMaxWidth),
+      .width = width,
+      .layers = bounded_size(config, "num_hidden_layers", kMaxCount),
+      .norm = {.width = width, .epsilon = epsilon},
+      .tied_head = config.flag("tie_word_embeddings", false),
+  };
 }
 
 Config with_defaults(const Config& file, std::initializer_list<Json::Member> defaults) {

@@ -37,6 +37,14 @@ struct DenseConventions {
   bool allows_partial_rotary = false;
 };
 
+// Far above any real model, and low enough that no sum or product of sizes overflows.
+inline constexpr int kMaxCount = 1 << 12;  // layers, heads, and the dimensions of a head
+inline constexpr int kMaxWidth = 1 << 24;
+
+int bounded_size(const Config& config, std::string_view key, int limit);
+
+DecoderSettings read_decoder(const Config& config);
+
 // Fills in the keys that the file leaves out. A key that is null stays so: it turns a feature off.
 Config with_defaults(const Config& file, std::initializer_list<Json::Member> defaults);
 

@@ -301,5 +301,17 @@ TEST_F(CachePlan, GroupsShareTheMemoryByWhatTheyKeep) {
   EXPECT_GE(with_spares, 59 * 1024 - 2);
 }
 
+TEST_F(CachePlan, LargeStatesLowerTheSlotsAndLeaveHalfOfTheMemory) {
+  layout.groups.push_back({{Retention::Kind::kSnapshot, 8192}, {{"states", "", kGiB / 4, 4}}});
+  options.backend.max_rows = 256;
+  EXPECT_EQ(pages(false), (std::vector{29 * 1024 - 1, 29}));
+  EXPECT_EQ(usable_slots(layout, pages(false), 256), 21);
+  EXPECT_EQ(usable_slots(layout, pages(false), 8), 8);
+
+  memory.free_bytes = 5 * kGiB;
+  EXPECT_EQ(pages(false), (std::vector{1024 - 1, 2}));
+  EXPECT_EQ(usable_slots(layout, pages(false), 256), 1);
+}
+
 }  // namespace
 }  // namespace sapwood
