@@ -2,6 +2,7 @@ sapwood_find_archive(SAPWOOD_PCRE2 pcre2-8)
 sapwood_find_archive(SAPWOOD_UTF8PROC utf8proc)
 add_subdirectory(tokenizer)
 add_subdirectory(template)
+add_subdirectory(parsers)
 
 add_library(sapwood_text INTERFACE)
-target_link_libraries(sapwood_text INTERFACE sapwood_tokenizer sapwood_template)
+target_link_libraries(sapwood_text INTERFACE sapwood_tokenizer sapwood_template sapwood_parsers)

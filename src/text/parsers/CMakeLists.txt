@@ -1,0 +1,1 @@
+sapwood_library(parsers sapwood_template)
