@@ -6,18 +6,21 @@ namespace sapwood {
 namespace {
 
 // Takes a time that depends only on the length of what the client has sent.
-bool presents_key(const HttpRequest& request, std::string_view key) {
-  constexpr std::string_view kScheme = "bearer ";
-  std::string_view given = request.header("authorization");
-  if (key.empty() || to_lower(given.substr(0, kScheme.size())) != kScheme) {
-    return false;
-  }
-  given.remove_prefix(kScheme.size());
+bool is_key(std::string_view given, std::string_view key) {
   volatile size_t difference = given.size() ^ key.size();
   for (size_t index = 0; index < given.size(); ++index) {
     difference = difference | static_cast<unsigned char>(given[index] ^ key[index % key.size()]);
   }
   return difference == 0;
+}
+
+// Anthropic's clients send it as X-Api-Key.
+bool presents_key(const HttpRequest& request, std::string_view key) {
+  constexpr std::string_view kScheme = "bearer ";
+  const std::string_view authorization = request.header("authorization");
+  const bool is_bearer = to_lower(authorization.substr(0, kScheme.size())) == kScheme;
+  return !key.empty() && ((is_bearer && is_key(authorization.substr(kScheme.size()), key)) ||
+                          is_key(request.header("x-api-key"), key));
 }
 
 // A proxy on this machine speaks for a client that may be anywhere.

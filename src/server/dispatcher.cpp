@@ -177,6 +177,12 @@ Result<HttpResponse> Dispatcher::start(Job job, std::unique_ptr<ReplyWriter> wri
   if (const Status fits = check_size(job); !fits) {
     return fits.error();
   }
+  // Once for all of a prompt's choices, and before `submit` takes the lock.
+  for (Prompt& prompt : job.prompts) {
+    if (const Status compiled = engine_.compile(prompt.generation); !compiled) {
+      return compiled.error();
+    }
+  }
   HttpResponse response{.streamed = job.streamed};
   if (job.streamed) {
     response.headers = {{"Content-Type", "text/event-stream; charset=utf-8"},

@@ -36,6 +36,24 @@ Fields Fields::child(std::string_view name) {
   return nested;
 }
 
+void Fields::for_each(std::string_view name, const std::function<void(Fields&)>& visit) {
+  const Json& list = get(name);
+  if (!expect(name, list, list.is_array(), "a list")) {
+    return;
+  }
+  for (size_t index = 0; index < list.as_array().size() && !failed(); ++index) {
+    const Json& item = list.as_array()[index];
+    const std::string place = sapwood::format("{}[{}]", name, index);
+    if (!item.is_object()) {
+      fail(place, sapwood::format("must be an object, not {}", item.kind()));
+      return;
+    }
+    Fields nested(item, *error_);
+    nested.prefix_ = sapwood::format("{}{}.", prefix_, place);
+    visit(nested);
+  }
+}
+
 Fields Fields::item(size_t index, size_t count) const {
   Fields view(*object_, *error_);
   view.item_index_ = index;
@@ -93,6 +111,23 @@ std::optional<double> Fields::number(std::string_view name, double lowest, doubl
 
 std::optional<std::string> Fields::text(std::string_view name, size_t max_bytes) {
   return text_of(name, get(name), max_bytes);
+}
+
+std::string Fields::required_text(std::string_view name, size_t max_bytes) {
+  if (!has(name)) {
+    fail(name, "is required");
+  }
+  return text(name, max_bytes).value_or("");
+}
+
+std::string Fields::one_of(std::string_view name, std::initializer_list<std::string_view> choices) {
+  std::string choice = required_text(name);
+  if (std::ranges::count(choices, choice) == 0) {
+    const std::vector<std::string> names(choices.begin(), choices.end());
+    fail(name, sapwood::format("is '{:.64}', but only these are supported: {}", choice,
+                               join(names, ", ")));
+  }
+  return choice;
 }
 
 std::vector<std::string> Fields::texts(std::string_view name, size_t max_count, size_t max_bytes) {

@@ -1,6 +1,7 @@
 // Reads the fields of a request's JSON, checking each one's type and range.
 #pragma once
 
+#include <functional>
 #include <initializer_list>
 #include <limits>
 #include <optional>
@@ -20,11 +21,15 @@ class Fields {
  public:
   static constexpr int64_t kLowest = std::numeric_limits<int64_t>::min();
   static constexpr int64_t kHighest = std::numeric_limits<int64_t>::max();
+  static constexpr size_t kAnySize = std::numeric_limits<size_t>::max();
 
   Fields(const Json& object, std::optional<Error>& error) : object_(&object), error_(&error) {}
 
   // The fields of a nested object, which has none if it is absent.
   Fields child(std::string_view name);
+
+  // Visits the objects of an optional list, until a field is found wrong.
+  void for_each(std::string_view name, const std::function<void(Fields&)>& visit);
 
   // The view of one item of a batch, in which a list holds one value for each item.
   Fields item(size_t index, size_t count) const;
@@ -36,6 +41,8 @@ class Fields {
   std::optional<int64_t> integer(std::string_view name, int64_t lowest, int64_t highest = kHighest);
   std::optional<double> number(std::string_view name, double lowest, double highest);
   std::optional<std::string> text(std::string_view name, size_t max_bytes);
+  std::string required_text(std::string_view name, size_t max_bytes = kAnySize);
+  std::string one_of(std::string_view name, std::initializer_list<std::string_view> choices);
   // One string, or a list of them.
   std::vector<std::string> texts(std::string_view name, size_t max_count, size_t max_bytes);
   // `list` is the field `name`, or a part of it.

@@ -7,12 +7,13 @@ namespace sapwood {
 namespace {
 
 size_t count_logprobs(const std::vector<TokenScore>& scores) {
-  return scores.empty() ? 0 : scores.size() * (1 + scores.front().top.size());
+  return scores.empty() ? 0 : scores.size() * (1 + scores[0].top.size() + scores[0].watched.size());
 }
 
 size_t count_entries(const Chunk& chunk) {
+  const size_t states = chunk.states.empty() ? 0 : chunk.states.size() * chunk.states[0].size();
   return chunk.tokens.size() + count_logprobs(chunk.output_scores) +
-         count_logprobs(chunk.prompt_scores);
+         count_logprobs(chunk.prompt_scores) + states;
 }
 
 }  // namespace

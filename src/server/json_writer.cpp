@@ -2,6 +2,7 @@
 
 #include <array>
 #include <charconv>
+#include <cmath>
 
 #include "base/json.h"
 
@@ -15,6 +16,14 @@ std::string_view print(Digits& digits, auto number) {
 }
 
 }  // namespace
+
+JsonWriter& JsonWriter::value(std::span<const float> numbers) {
+  begin_list();
+  for (const float number : numbers) {
+    std::isfinite(number) ? value(number) : value(nullptr);
+  }
+  return end_list();
+}
 
 JsonWriter& JsonWriter::raw(std::string_view json) {
   const char last = out_.empty() ? ' ' : out_.back();

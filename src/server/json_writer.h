@@ -32,6 +32,7 @@ class JsonWriter {
   JsonWriter& value(std::integral auto number) { return integer(number); }
   JsonWriter& value(float number);  // must be finite
   JsonWriter& value(std::span<const TokenId> tokens);
+  JsonWriter& value(std::span<const float> numbers);  // with null for those that are not finite
 
   JsonWriter& field(std::string_view name, const auto& content) { return key(name).value(content); }
 

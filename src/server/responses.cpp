@@ -55,4 +55,12 @@ HttpResponse error_response(const Error& error) {
   return error_response(http_status(error.kind), error.message, error.param);
 }
 
+void reword_for_anthropic(HttpResponse& response) {
+  Json error = (*Json::parse(response.body))["error"];
+  if (response.status >= 500) {
+    error.set("type", response.status == 503 ? "overloaded_error" : "api_error");
+  }
+  response.body = Json::object({{"type", "error"}, {"error", error}}).dump();
+}
+
 }  // namespace sapwood

@@ -17,4 +17,7 @@ HttpResponse json_response(const Json& document);
 HttpResponse error_response(int status, std::string_view message, std::string_view param = {});
 HttpResponse error_response(const Error& error);
 
+// Gives a response of `error_response` the shape that Anthropic's clients expect.
+void reword_for_anthropic(HttpResponse& response);
+
 }  // namespace sapwood

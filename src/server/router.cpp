@@ -29,6 +29,10 @@ struct Route {
 constexpr Route kRoutes[] = {
     {"/v1/chat/completions", "POST", Access::kUser, Work::kJson, routes::chat_completions},
     {"/v1/completions", "POST", Access::kUser, Work::kJson, routes::completions},
+    {"/v1/responses", "POST", Access::kUser, Work::kJson, routes::create_response},
+    {"/v1/responses/", "GET, DELETE", Access::kUser, Work::kBlocking, routes::stored_response},
+    {"/v1/messages", "POST", Access::kUser, Work::kJson, routes::create_message},
+    {"/v1/messages/count_tokens", "POST", Access::kUser, Work::kJson, routes::count_message_tokens},
     {"/generate", "POST, PUT", Access::kUser, Work::kJson, routes::generate},
     {"/tokenize", "POST", Access::kUser, Work::kJson, routes::tokenize},
     {"/v1/tokenize", "POST", Access::kUser, Work::kJson, routes::tokenize},
@@ -69,6 +73,13 @@ HttpResponse allow_any_origin(HttpResponse response) {
   return response;
 }
 
+HttpResponse address_to(const HttpRequest& request, HttpResponse response) {
+  if (response.status >= 400 && request.path.starts_with("/v1/messages")) {
+    reword_for_anthropic(response);
+  }
+  return allow_any_origin(std::move(response));
+}
+
 HttpResponse preflight(const Route& route, const HttpRequest& request) {
   HttpResponse response;
   response.headers.emplace_back("Access-Control-Allow-Methods", route.methods);
@@ -107,12 +118,12 @@ HttpResponse run(const Route& route, Service& service, const HttpRequest& reques
 
 std::optional<HttpResponse> Router::screen(const HttpRequest& request) {
   std::optional<HttpResponse> response = answer_at_once(request);
-  return response ? std::optional(allow_any_origin(std::move(*response))) : std::nullopt;
+  return response ? std::optional(address_to(request, std::move(*response))) : std::nullopt;
 }
 
 HttpResponse Router::handle(const HttpRequest& request, const Wake& wake) {
   try {
-    return allow_any_origin(run(*find_route(request.path), *service_, request, wake));
+    return address_to(request, run(*find_route(request.path), *service_, request, wake));
   } catch (const std::exception& error) {
     log_error("{} failed: {}", request.path, error.what());
     return refuse(500, "the server failed to handle this request; its log says why");

@@ -100,6 +100,8 @@ class HttpServer final : public Server {
 }  // namespace
 
 std::unique_ptr<Server> Server::bind(ServerOptions options) {
+  // A wrong name should fail before the model loads.
+  ReplyFormat::choose(options.tool_call_parser, options.reasoning_parser, nullptr);
   return std::make_unique<HttpServer>(std::move(options));
 }
 

@@ -1,29 +1,112 @@
 // /v1/chat/completions
+#include "server/api/chat_job.h"
 #include "server/api/openai.h"
-#include "server/api/prompts.h"
-#include "server/api/settings.h"
 
 namespace sapwood {
 namespace {
 
+// What one chunk adds to a message.
+struct Delta {
+  struct ToolCall {
+    std::optional<std::string> name;  // none: an earlier chunk has begun the call
+    std::string arguments;
+  };
+
+  explicit Delta(const Pieces& pieces) {
+    for (const auto& [kind, piece] : pieces) {
+      if (kind == Piece::Kind::kCall) {
+        calls.push_back({.name = piece});
+      } else if (kind == Piece::Kind::kArguments) {
+        (calls.empty() ? calls.emplace_back() : calls.back()).arguments += piece;
+      } else {
+        (kind == Piece::Kind::kReasoning ? reasoning : text) += piece;
+      }
+    }
+  }
+
+  std::string reasoning;
+  std::string text;
+  std::vector<ToolCall> calls;
+};
+
 class ChatWriter final : public OpenAiWriter {
  public:
-  ChatWriter(Call& call, const Job& job)
+  ChatWriter(Call& call, const Job& job, ChatRules rules)
       : OpenAiWriter(call, job, job.streamed ? "chat.completion.chunk" : "chat.completion"),
-        message_key_(job.streamed ? "delta" : "message") {}
+        is_streamed_(job.streamed),
+        rules_(std::move(rules)) {
+    const int choices = job.prompts.empty() ? 0 : job.prompts.front().samples;
+    readers_.reserve(choices);
+    while (std::ssize(readers_) < choices) {
+      readers_.emplace_back(rules_, tokenizer());
+    }
+  }
 
  private:
   void write_content(JsonWriter& json, const Choice& choice, const Chunk& chunk) override {
-    json.key(message_key_).begin_object();
+    ReplyReader& reader = readers_[choice.index];
+    const Delta delta(reader.read(chunk));
+    json.key(is_streamed_ ? "delta" : "message").begin_object();
     if (choice.is_first_chunk()) {
       json.field("role", "assistant");
     }
-    json.field("content", chunk.text).end_object();
+    // A message of calls alone has no content, so a stream gives none until it is sure.
+    const bool may_be_calls = chunk.finish ? reader.calls() > 0 : !rules_.reply.tools.empty();
+    if (delta.text.empty() && may_be_calls) {
+      json.field("content", nullptr);
+    } else {
+      json.field("content", delta.text);
+    }
+    if (!delta.reasoning.empty()) {
+      json.field("reasoning_content", delta.reasoning);
+    }
+    if (!delta.calls.empty()) {
+      write_calls(json.key("tool_calls"), delta.calls, reader);
+    }
+    json.end_object();
     if (choice.request().logprobs.output) {
       write_logprobs(json.key("logprobs"), chunk.output_scores);
     } else {
       json.field("logprobs", nullptr);
     }
+  }
+
+  std::string_view finish_reason(const Choice& choice, const Finish& /*finish*/) const override {
+    switch (readers_[choice.index].outcome()) {
+      case Outcome::kAnswered:
+        return "stop";
+      case Outcome::kCalled:
+        return "tool_calls";
+      case Outcome::kUnfinished:
+        return "length";
+      case Outcome::kAborted:
+        return "abort";
+    }
+    SAPWOOD_UNREACHABLE();
+  }
+
+  int reasoning_tokens(const Choice& choice) const override {
+    return readers_[choice.index].reasoning_tokens();
+  }
+
+  // These are the latest calls of `reader`.
+  static void write_calls(JsonWriter& json, std::span<const Delta::ToolCall> calls,
+                          const ReplyReader& reader) {
+    int index = reader.calls() - static_cast<int>(calls.size());
+    json.begin_list();
+    for (const auto& [name, arguments] : calls) {
+      json.begin_object().field("index", index);
+      if (name) {
+        json.field("id", reader.call_id(*name, index)).field("type", "function");
+      }
+      json.key("function").begin_object();
+      if (name) {
+        json.field("name", *name);
+      }
+      json.field("arguments", arguments).end_object().end_object();
+      ++index;
+    }
+    json.end_list();
   }
 
   void write_logprobs(JsonWriter& json, std::span<const TokenScore> scores) const {
@@ -49,48 +132,16 @@ class ChatWriter final : public OpenAiWriter {
     json.end_list();
   }
 
-  std::string_view message_key_;
+  bool is_streamed_;
+  ChatRules rules_;
+  std::vector<ReplyReader> readers_;  // one for each choice
 };
-
-void refuse_unsupported(Fields& fields) {
-  fields.refuse({"functions", "function_call", "audio", "web_search_options", "return_meta_info"});
-  const Json& choice = fields.get("tool_choice");
-  if (!choice.is_null() && choice != Json("auto") && choice != Json("none")) {
-    fields.fail("tool_choice", R"(is not supported, other than as "auto" or "none")");
-  }
-  if (fields.has("modalities") && fields.get("modalities") != Json::array({"text"})) {
-    fields.fail("modalities", R"(is not supported, other than as ["text"])");
-  }
-}
-
-Generation read_chat_settings(Call& call) {
-  Fields& fields = call.fields;
-  Generation settings;
-  Request& request = settings.request;
-  if (call.service.options.sampling_defaults == SamplingDefaults::kModel) {
-    request.sampling = call.model().default_sampling;
-  }
-  const int older_limit = read_token_limit(fields, "max_tokens").value_or(kUnlimitedTokens);
-  request.max_new_tokens = read_token_limit(fields, "max_completion_tokens").value_or(older_limit);
-  request.logprobs.output = fields.flag("logprobs").value_or(false);
-  request.logprobs.top_count =
-      fields.integer("top_logprobs", 0, LogprobsWanted::kMaxTop).value_or(0);
-  if (request.logprobs.top_count > 0 && !request.logprobs.output) {
-    fields.fail("top_logprobs", "needs logprobs to be true");
-  }
-  settings.continues_prompt = fields.flag("continue_final_message").value_or(false);
-  return settings;
-}
 
 }  // namespace
 
 Result<HttpResponse> routes::chat_completions(Call& call) {
-  refuse_unsupported(call.fields);
-  Generation settings = read_chat_settings(call);
-  std::vector<Prompt> prompts;
-  prompts.push_back(read_chat_prompt(call));
-  Job job = read_openai_job(call, "chatcmpl-", std::move(settings), std::move(prompts));
-  auto writer = std::make_unique<ChatWriter>(call, job);
+  auto [job, rules] = read_chat_job(call, "chatcmpl-");
+  auto writer = std::make_unique<ChatWriter>(call, job, std::move(rules));
   return call.start(std::move(job), std::move(writer));
 }
 

@@ -1,4 +1,5 @@
 // /generate, SGLang's own API.
+#include <algorithm>
 #include <chrono>
 
 #include "server/api/finish.h"
@@ -9,11 +10,13 @@ namespace sapwood {
 namespace {
 
 constexpr int kDefaultMaxNewTokens = 128;
+constexpr int64_t kMaxJobStates = 8192;  // a few hundred megabytes of JSON
 
-// The items of a list of scored tokens, and of the parallel list of their alternatives.
+// The items of a list of scored tokens, and of the parallel lists of their alternatives.
 struct ScoreLists {
   std::string tokens;
   std::string top;
+  std::string watched;
 };
 
 // A choice's output as JSON. Every event of a stream repeats all of it, so it is serialized once,
@@ -23,6 +26,7 @@ struct Output {
   std::string ids;
   ScoreLists prompt_scores;
   ScoreLists output_scores;
+  std::string states;
 
   void append_text(std::string_view more) {
     const size_t closing_quote = text.size() - 1;
@@ -90,12 +94,24 @@ class GenerateWriter final : public ReplyWriter {
       // The list opens with the token at the start, which has no score.
       write_entry(JsonWriter(output.prompt_scores.tokens), request.prompt[start], std::nullopt);
       JsonWriter(output.prompt_scores.top).value(nullptr);
+      JsonWriter(output.prompt_scores.watched).value(nullptr);
     }
-    add_scores(output.prompt_scores, chunk.prompt_scores);
-    add_scores(output.output_scores, chunk.output_scores);
+    add_scores(output.prompt_scores, chunk.prompt_scores, request.logprobs.watched);
+    add_scores(output.output_scores, chunk.output_scores, request.logprobs.watched);
+
+    // As in SGLang, the first item is a list of the prompt's states. Here it has only the last.
+    for (const std::vector<float>& state : chunk.states) {
+      JsonWriter json(output.states);
+      if (choice.is_first_chunk() && &state == chunk.states.data()) {
+        json.begin_list().value(state).end_list();
+      } else {
+        json.value(state);
+      }
+    }
   }
 
-  void add_scores(ScoreLists& lists, std::span<const TokenScore> scores) const {
+  void add_scores(ScoreLists& lists, std::span<const TokenScore> scores,
+                  std::span<const TokenId> watched_tokens) const {
     for (const TokenScore& score : scores) {
       write_entry(JsonWriter(lists.tokens), score.token, score.logprob);
       JsonWriter top(lists.top);
@@ -104,6 +120,14 @@ class GenerateWriter final : public ReplyWriter {
         write_entry(top, candidate.token, candidate.logprob);
       }
       top.end_list();
+      if (!watched_tokens.empty()) {
+        JsonWriter watched(lists.watched);
+        watched.begin_list();
+        for (size_t index = 0; index < watched_tokens.size(); ++index) {
+          write_entry(watched, watched_tokens[index], score.watched[index]);
+        }
+        watched.end_list();
+      }
     }
   }
 
@@ -134,6 +158,13 @@ class GenerateWriter final : public ReplyWriter {
     if (request.logprobs.top_count > 0) {
       json.key("input_top_logprobs").raw_list(output.prompt_scores.top);
       json.key("output_top_logprobs").raw_list(output.output_scores.top);
+    }
+    if (!request.logprobs.watched.empty()) {
+      json.key("input_token_ids_logprobs").raw_list(output.prompt_scores.watched);
+      json.key("output_token_ids_logprobs").raw_list(output.output_scores.watched);
+    }
+    if (request.wants_states && (is_incremental_ || chunk.finish)) {
+      json.key("hidden_states").raw_list(output.states);
     }
     if (chunk.finish) {
       write_finish(json.key("finish_reason"), *chunk.finish, choice);
@@ -170,20 +201,35 @@ class GenerateWriter final : public ReplyWriter {
   Clock::time_point started_ = Clock::now();
 };
 
-void read_logprobs(Fields& item, Request& request) {
+// One list serves all the prompts of a batch, unless it holds a list for each.
+std::vector<TokenId> read_watched(Call& call, Fields& item) {
+  constexpr std::string_view kName = "token_ids_logprob";
+  const Json& whole = call.fields.get(kName);
+  const bool is_shared =
+      whole.is_array() && (whole.as_array().empty() || whole.as_array().front().is_number());
+  std::vector<TokenId> tokens =
+      item.tokens(kName, is_shared ? whole : item.get(kName), call.model().vocabulary);
+  if (tokens.size() > LogprobsWanted::kMaxWatched) {
+    item.fail(kName, format("may list at most {} ids", LogprobsWanted::kMaxWatched));
+  }
+  return tokens;
+}
+
+void read_logprobs(Call& call, Fields& item, Request& request) {
   if (item.flag("return_logprob").value_or(false)) {
     LogprobsWanted& wanted = request.logprobs;
     wanted.output = true;
     wanted.top_count = item.integer("top_logprobs_num", 0, LogprobsWanted::kMaxTop).value_or(0);
     wanted.prompt_start =
         item.integer("logprob_start_len", -1, std::ssize(request.prompt)).value_or(-1);
+    wanted.watched = read_watched(call, item);
   }
 }
 
 void read_item(Call& call, Fields item, Prompt& prompt, Job& job) {
   Request& request = prompt.generation.request;
-  read_logprobs(item, request);
-  request.cache_salt = read_cache_salt(item);
+  read_logprobs(call, item, request);
+  read_request_fields(item, request);
 
   Fields params = item.child("sampling_params");
   read_settings(call, params, "sampling_seed", prompt.generation);
@@ -194,6 +240,19 @@ void read_item(Call& call, Fields item, Prompt& prompt, Job& job) {
   request.max_new_tokens = read_token_limit(params, "max_new_tokens")
                                .value_or(is_given ? kUnlimitedTokens : kDefaultMaxNewTokens);
   params.refuse_unknown();
+  check_copies(item, prompt.generation, job.prompts.size());
+}
+
+void check_state_count(Fields& fields, const Job& job) {
+  int64_t states = 0;
+  for (const Prompt& prompt : job.prompts) {
+    const Request& request = prompt.generation.request;
+    states += request.wants_states ? int64_t{prompt.samples} * request.max_new_tokens : 0;
+  }
+  if (states > kMaxJobStates) {
+    fields.fail("return_hidden_states",
+                format("allows at most {} new tokens, over all choices", kMaxJobStates));
+  }
 }
 
 }  // namespace
@@ -201,7 +260,6 @@ void read_item(Call& call, Fields item, Prompt& prompt, Job& job) {
 Result<HttpResponse> routes::generate(Call& call) {
   Fields& fields = call.fields;
   refuse_extensions(fields);
-  fields.refuse({"token_ids_logprob"});
   if (fields.has("text") == fields.has("input_ids")) {
     fields.fail(invalid("exactly one of text and input_ids is required"));
   }
@@ -222,6 +280,7 @@ Result<HttpResponse> routes::generate(Call& call) {
     }
     read_item(call, std::move(item), job.prompts[index], job);
   }
+  check_state_count(fields, job);
   const bool is_list = has_batch || (!job.prompts.empty() && job.prompts.front().samples > 1);
   return call.start(std::move(job), std::make_unique<GenerateWriter>(call, is_list));
 }

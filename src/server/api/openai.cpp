@@ -19,42 +19,18 @@ void check_model(Call& call) {
   }
 }
 
-void check_response_format(Fields& fields) {
-  if (fields.child("response_format").text("type", kMaxNameBytes).value_or("text") != "text") {
-    fields.fail("response_format", "is not supported, other than with the type \"text\"");
-  }
-}
-
-// A prompt counts once, however many samples it has.
-void write_usage(JsonWriter& json, std::span<const Choice> choices) {
-  int64_t prompt_tokens = 0;
-  int64_t cached_tokens = 0;
-  int64_t completion_tokens = 0;
-  const Prompt* counted = nullptr;
-  for (const Choice& choice : choices) {
-    if (std::exchange(counted, choice.prompt) != choice.prompt) {
-      prompt_tokens += std::ssize(choice.request().prompt);
-      cached_tokens += choice.cached_tokens;
-    }
-    completion_tokens += choice.completion_tokens;
-  }
-  json.key("usage").begin_object();
-  json.field("prompt_tokens", prompt_tokens).field("completion_tokens", completion_tokens);
-  json.field("total_tokens", prompt_tokens + completion_tokens);
-  json.key("prompt_tokens_details").begin_object().field("cached_tokens", cached_tokens);
-  json.end_object().end_object();
-}
-
 }  // namespace
 
 Job read_openai_job(Call& call, std::string_view id_prefix, Generation settings,
                     std::vector<Prompt> prompts) {
   Fields& fields = call.fields;
   check_model(call);
-  check_response_format(fields);
   refuse_extensions(fields);
   read_settings(call, fields, "seed", settings);
-  settings.request.cache_salt = read_cache_salt(fields);
+  read_response_format(fields, settings.constraint);
+  read_request_fields(fields, settings.request);
+  settings.last_state_only = true;
+  check_copies(fields, settings, prompts.size());
   const int samples = fields.integer("n", 1, kMaxSamples).value_or(1);
   if (fields.integer("best_of", 1).value_or(1) > samples) {
     fields.fail("best_of", "is not supported, other than up to n");
@@ -132,14 +108,45 @@ void OpenAiWriter::write_choice(JsonWriter& json, const Choice& choice, const Ch
     }
     json.field("token_ids", chunk.tokens);
   }
+  if (!chunk.states.empty()) {
+    json.field("hidden_states", chunk.states.back());
+  }
   if (chunk.finish) {
-    json.field("finish_reason", finish_reason_name(chunk.finish->reason));
+    json.field("finish_reason", finish_reason(choice, *chunk.finish));
     write_matched_stop(json.key("matched_stop"), *chunk.finish);
     json.field("num_retractions", choice.retractions);
   } else {
     json.field("finish_reason", nullptr);
   }
   json.end_object();
+}
+
+// A prompt counts once, however many samples it has.
+void OpenAiWriter::write_usage(JsonWriter& json, std::span<const Choice> choices) const {
+  int64_t prompt_tokens = 0;
+  int64_t cached_tokens = 0;
+  int64_t completion_tokens = 0;
+  int64_t thinking_tokens = 0;
+  const Prompt* counted = nullptr;
+  for (const Choice& choice : choices) {
+    if (std::exchange(counted, choice.prompt) != choice.prompt) {
+      prompt_tokens += std::ssize(choice.request().prompt);
+      cached_tokens += choice.cached_tokens;
+    }
+    completion_tokens += choice.completion_tokens;
+    thinking_tokens += reasoning_tokens(choice);
+  }
+  json.key("usage").begin_object();
+  json.field("prompt_tokens", prompt_tokens).field("completion_tokens", completion_tokens);
+  json.field("total_tokens", prompt_tokens + completion_tokens);
+  json.key("prompt_tokens_details").begin_object().field("cached_tokens", cached_tokens);
+  json.end_object().field("reasoning_tokens", thinking_tokens);
+  json.key("completion_tokens_details").begin_object().field("reasoning_tokens", thinking_tokens);
+  json.end_object().end_object();
+}
+
+std::string_view OpenAiWriter::finish_reason(const Choice& /*choice*/, const Finish& finish) const {
+  return finish_reason_name(finish.reason);
 }
 
 std::string_view OpenAiWriter::token_bytes(TokenId token) const {

@@ -27,6 +27,9 @@ class OpenAiWriter : public ReplyWriter {
   OpenAiWriter(Call& call, const Job& job, std::string_view object);
 
   virtual void write_content(JsonWriter& json, const Choice& choice, const Chunk& chunk) = 0;
+  // These two follow `write_content`.
+  virtual std::string_view finish_reason(const Choice& choice, const Finish& finish) const;
+  virtual int reasoning_tokens(const Choice& /*choice*/) const { return 0; }
 
   const Tokenizer* tokenizer() const { return tokenizer_; }
   std::string_view token_bytes(TokenId token) const;
@@ -35,6 +38,7 @@ class OpenAiWriter : public ReplyWriter {
 
  private:
   void write_choice(JsonWriter& json, const Choice& choice, const Chunk& chunk);
+  void write_usage(JsonWriter& json, std::span<const Choice> choices) const;
 
   const Tokenizer* tokenizer_;
   std::string opening_;  // of every document, up to the first choice

@@ -1,5 +1,7 @@
 #include "server/api/prompts.h"
 
+#include "text/parsers/pattern.h"
+
 namespace sapwood {
 namespace {
 
@@ -47,6 +49,26 @@ void add_default_template_arguments(Json& body, const Json& defaults) {
   body.set("chat_template_kwargs", std::move(merged));
 }
 
+// gpt-oss may think, remark and call in one turn, but its template takes only one text with a call.
+void merge_remarks_into_reasoning(Json& body) {
+  if (!body["messages"].is_array()) {
+    return;
+  }
+  Json messages = body["messages"];
+  for (Json& message : messages.as_array()) {
+    const Json& reasoning = message["reasoning_content"];
+    const Json& remark = message["content"];
+    const Json& calls = message["tool_calls"];
+    if (calls.is_array() && calls != Json::array() && reasoning.is_string() && remark.is_string()) {
+      const std::string both =
+          sapwood::format("{}\n\n{}", reasoning.as_string(), remark.as_string());
+      message.set("reasoning_content", trim(both));
+      message.erase("content");
+    }
+  }
+  body.set("messages", std::move(messages));
+}
+
 }  // namespace
 
 bool is_batch(const Json& value) {
@@ -87,6 +109,9 @@ std::vector<TokenId> encode_chat(Call& call) {
     return {};
   }
   add_default_template_arguments(call.body, call.service.options.default_chat_template_kwargs);
+  if (call.service.chat_format.replies.tools == find_tool_format("gpt-oss")) {
+    merge_remarks_into_reasoning(call.body);
+  }
   const Result<std::string> text = chat_template->render(call.body);
   if (!text) {
     call.fields.fail(text.error());

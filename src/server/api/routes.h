@@ -6,6 +6,8 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "engine/engine.h"
+#include "server/api/chat_format.h"
+#include "server/api/response_store.h"
 #include "server/dispatcher.h"
 #include "server/fields.h"
 #include "server/http/message.h"
@@ -20,6 +22,8 @@ struct Service {
   std::string model_name;
   int64_t started_unix_seconds = 0;
   Dispatcher dispatcher{engine, options};
+  ChatFormat chat_format{engine, options};
+  ResponseStore responses{};
 };
 
 struct Call {
@@ -46,6 +50,14 @@ namespace routes {
 Result<HttpResponse> chat_completions(Call& call);  // chat.cpp
 Result<HttpResponse> completions(Call& call);       // completions.cpp
 Result<HttpResponse> generate(Call& call);          // generate.cpp
+
+// responses.cpp
+Result<HttpResponse> create_response(Call& call);
+Result<HttpResponse> stored_response(Call& call);
+
+// messages.cpp
+Result<HttpResponse> create_message(Call& call);
+Result<HttpResponse> count_message_tokens(Call& call);
 
 // tokenize.cpp
 Result<HttpResponse> tokenize(Call& call);

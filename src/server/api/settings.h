@@ -12,9 +12,19 @@ namespace sapwood {
 inline constexpr int kUnlimitedTokens = std::numeric_limits<int>::max();
 inline constexpr size_t kMaxNameBytes = 1024;  // of a request id or a cache salt
 
-// Sampling and stopping. Whatever `fields` leaves unset keeps its value in `generation`.
+// Sampling, stopping and the constraint. Whatever `fields` leaves unset keeps its value in
+// `generation`.
 void read_settings(const Call& call, Fields& fields, std::string_view seed_name,
                    Generation& generation);
+
+// OpenAI's `response_format`. A request may have one constraint only.
+void read_response_format(Fields& fields, Constraint& constraint);
+
+// The fields beside the settings: cache_salt, extra_key, priority and return_hidden_states.
+void read_request_fields(Fields& fields, Request& request);
+
+// Settings are copied for each prompt, so a large constraint cannot go with very many of those.
+void check_copies(Fields& fields, const Generation& generation, size_t prompts);
 
 // A limit on new tokens. The engine lowers it further, to what fits.
 std::optional<int> read_token_limit(Fields& fields, std::string_view name);

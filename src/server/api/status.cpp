@@ -77,10 +77,14 @@ Result<HttpResponse> routes::retrieve_model(Call& call) {
 
 Result<HttpResponse> routes::model_info(Call& call) {
   const ModelInfo& model = call.model();
+  const ReplyFormat& replies = call.service.chat_format.replies;
+  const auto name_of = [](const auto* format) { return format ? format->names.front() : Json(); };
   return json_response(Json::object({{"model_path", model.model_path},
                                      {"served_model_name", call.service.model_name},
                                      {"tokenizer_path", model.tokenizer_path},
                                      {"is_generation", true},
+                                     {"tool_call_parser", name_of(replies.tools)},
+                                     {"reasoning_parser", name_of(replies.reasoning)},
                                      {"has_image_understanding", false},
                                      {"has_audio_understanding", false},
                                      {"model_type", model.model_type},
