@@ -8,6 +8,7 @@
 
 #include "format/cache_layout.h"
 #include "format/tensor.h"
+#include "format/e4m3.h"
 #include "format/weight.h"
 
 namespace sapwood {
@@ -92,6 +93,24 @@ TEST(CacheGroup, APageCoversEveryPlaneOfEveryLayer) {
   const CacheGroup group{
       .planes = {{.page_bytes = int64_t{1} << 30, .layers = 8}, {.page_bytes = 132, .layers = 3}}};
   EXPECT_EQ(group.page_bytes(), (int64_t{8} << 30) + 396);
+}
+
+TEST(E4M3, EveryValueRoundsToTheNearestCodeWithTiesToEven) {
+  EXPECT_EQ(e4m3_to_float(0x01), 0x1p-9F);
+  EXPECT_EQ(e4m3_to_float(0x38), 1);
+  EXPECT_EQ(e4m3_to_float(0xfe), -kLargestE4M3);
+  for (int code = 0; code < 0x7e; ++code) {
+    const float middle = (e4m3_to_float(code) + e4m3_to_float(code + 1)) / 2;
+    EXPECT_EQ(float_to_e4m3(e4m3_to_float(code)), code);
+    EXPECT_EQ(float_to_e4m3(std::nextafter(middle, 0.0F)), code);
+    EXPECT_EQ(float_to_e4m3(middle), code + code % 2);
+    EXPECT_EQ(float_to_e4m3(-std::nextafter(middle, kLargestE4M3)), 0x80 + code + 1);
+  }
+}
+
+TEST(E4M3, WhatIsTooLargeSaturates) {
+  EXPECT_EQ(float_to_e4m3(1e9F), 0x7e);
+  EXPECT_EQ(float_to_e4m3(-INFINITY), 0xfe);
 }
 
 }  // namespace

@@ -129,3 +129,11 @@ def test_too_little_memory_names_the_flags_to_change(tmp_path):
     flags = ["--mem-fraction-static", 0.001, "--chunked-prefill-size", 2**20]
     message = server.refusal(*config_only(tmp_path, "llama"), *flags)
     assert "not enough memory" in message and "--mem-fraction-static" in message
+
+
+def test_a_dual_chunk_model_is_held_to_where_it_equals_plain_attention(tmp_path):
+    chunks = dict(chunk_size=512, local_size=64, original_max_position_embeddings=1024)
+    checkpoints.make("qwen2", tmp_path, dual_chunk_attention_config=chunks)
+    with server.launch(tmp_path, "--device", "cpu") as running:
+        assert running.get("/v1/models").json()["data"][0]["max_model_len"] == 512
+        assert "dual_chunk_attention_config" in running.log()

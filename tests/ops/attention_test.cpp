@@ -30,6 +30,7 @@ struct AttentionFeatures {
   float soft_cap = 0;
   bool sinks = false;
   bool norms = false;
+  bool fp8_cache = false;
 };
 
 struct AttentionCase : AttentionFeatures {
@@ -106,6 +107,11 @@ const std::vector<AttentionCase> kAttentionCases = {
     {"partial_rotation", 4, 2, 128, kMixed, {.rotary_size = 32}},
     {"partial_rotation_decode", 4, 2, 80, decoding(3, 100), {.rotary_size = 48}},
     {"odd_rotation", 4, 2, 80, decoding(3, 100), {.rotary_size = 20}},
+    {"fp8", 8, 2, 128, kMixed, {.fp8_cache = true}},
+    {"fp8_head_80", 4, 2, 80, kMixed, {.page_tokens = 1, .window = 21, .fp8_cache = true}},
+    {"fp8_long", 4, 2, 64, {{2500, 1}, {300, 90}}, {.norms = true, .fp8_cache = true}},
+    // More tiles of queries than a GPU has multiprocessors.
+    {"prefill_many_rows", 16, 8, 64, std::vector<Sequence>(14, {60, 70})},
     {"no_rotation", 4, 2, 64, kMixed, {.rotary_size = 0}},
     {"everything",
      6,
@@ -146,7 +152,7 @@ struct AttentionValues {
 };
 
 BackendOptions options_for(const AttentionCase& test) {
-  BackendOptions options = {.page_tokens = test.page_tokens};
+  BackendOptions options = {.page_tokens = test.page_tokens, .fp8_cache = test.fp8_cache};
   options.max_rows = static_cast<int>(test.sequences.size()) + test.padding_rows;
   options.max_tokens = test.padding_rows;
   for (const auto& [cached, fed] : test.sequences) {

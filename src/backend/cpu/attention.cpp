@@ -31,6 +31,7 @@ class Attention final : public AttentionOp {
       : workers_(workers),
         spec_(spec),
         dtype_(options.dtype),
+        is_coded_(options.fp8_cache),
         page_tokens_(options.page_tokens),
         group_size_(spec.query_heads / spec.kv_heads) {
     if (spec.head_size > AttentionTask::kMaxHeadSize || group_size_ > AttentionTask::kMaxQueries) {
@@ -50,7 +51,8 @@ class Attention final : public AttentionOp {
   }
 
   std::vector<Plane> planes() const override {
-    const std::string codec = sapwood::format("{} rows in blocks of 32", dtype_name(dtype_));
+    const std::string codec =
+        sapwood::format("{} rows in blocks of 32", is_coded_ ? "e4m3" : dtype_name(dtype_));
     const int64_t page_bytes = head_bytes() * page_tokens_ * spec_.kv_heads;
     return {{"keys", codec, page_bytes, 1}, {"values", codec, page_bytes, 1}};
   }
@@ -85,7 +87,9 @@ class Attention final : public AttentionOp {
   static int splits_of(int span) { return std::clamp(ceil_div(span, kSplitTokens), 1, kMaxSplits); }
 
   int piece_tokens() const { return AttentionTask::kMaxQueries / group_size_; }
-  int64_t head_bytes() const { return round_up(spec_.head_size, kBlock) * element_bytes(dtype_); }
+  int64_t head_bytes() const {
+    return round_up(spec_.head_size, kBlock) * (is_coded_ ? 1 : element_bytes(dtype_));
+  }
 
   // A split's result: an output for each head, then the logarithm of each head's total weight.
   int64_t partial_floats() const { return int64_t{spec_.query_heads} * (spec_.head_size + 1); }
@@ -104,7 +108,8 @@ class Attention final : public AttentionOp {
             batch.state.page_table(arguments.group, batch.token_slots[token]),
             std::countr_zero<unsigned>(page_tokens_),
             head_bytes(),
-            head};
+            head,
+            is_coded_};
   }
 
   std::span<const Piece> cut(const Batch& batch) const {
@@ -182,6 +187,7 @@ class Attention final : public AttentionOp {
   Workers& workers_;
   AttentionSpec spec_;
   DType dtype_;
+  bool is_coded_;
   int page_tokens_;
   int group_size_;
   int64_t pieces_bytes_ = 0;  // at the start of the shared scratch; the splits' results follow

@@ -80,6 +80,7 @@ struct CachedHead {
   int page_shift = 0;
   int64_t head_bytes = 0;
   int head = 0;
+  bool is_coded = false;  // rows are E4M3 codes, not blocks of words
 };
 
 // The query heads that share a key-value head, for consecutive tokens, over a span of positions.

@@ -6,6 +6,7 @@
 
 #include "backend/ref/ops.h"
 #include "base/strings.h"
+#include "format/e4m3.h"
 
 namespace sapwood::ref {
 namespace {
@@ -13,12 +14,15 @@ namespace {
 class Attention final : public AttentionOp {
  public:
   Attention(const AttentionSpec& spec, const BackendOptions& options)
-      : spec_(spec), dtype_(options.dtype), page_tokens_(options.page_tokens) {}
+      : spec_(spec),
+        dtype_(options.dtype),
+        is_coded_(options.fp8_cache),
+        page_tokens_(options.page_tokens) {}
 
   std::string kernels() const override { return "scalar"; }
 
   std::vector<Plane> planes() const override {
-    const std::string codec = sapwood::format("{} rows", dtype_name(dtype_));
+    const std::string codec = sapwood::format("{} rows", is_coded_ ? "e4m3" : dtype_name(dtype_));
     const int64_t page_bytes = head_bytes() * page_tokens_ * spec_.kv_heads;
     return {{"keys", codec, page_bytes, 1}, {"values", codec, page_bytes, 1}};
   }
@@ -35,7 +39,28 @@ class Attention final : public AttentionOp {
   }
 
  private:
-  int64_t head_bytes() const { return int64_t{spec_.head_size} * element_bytes(dtype_); }
+  int64_t head_bytes() const {
+    return int64_t{spec_.head_size} * (is_coded_ ? 1 : element_bytes(dtype_));
+  }
+
+  void write(std::span<const float> values, std::byte* row) const {
+    if (!is_coded_) {
+      narrow(values, dtype_, row);
+      return;
+    }
+    std::ranges::transform(values, reinterpret_cast<uint8_t*>(row), [&](float value) {
+      return float_to_e4m3(dtype_ == DType::kF32 ? value : bf16_to_float(float_to_bf16(value)));
+    });
+  }
+
+  void read(const std::byte* row, std::span<float> values) const {
+    if (!is_coded_) {
+      widen(dtype_, row, values);
+      return;
+    }
+    const auto* codes = reinterpret_cast<const uint8_t*>(row);
+    std::transform(codes, codes + values.size(), values.begin(), e4m3_to_float);
+  }
 
   std::span<float> head_of(Tensor tensor, int token, int head) const {
     return {tensor.row<float>(token) + head * spec_.head_size,
@@ -67,10 +92,10 @@ class Attention final : public AttentionOp {
     }
     const int position = arguments.batch.positions[token];
     for (int head = 0; head < spec_.kv_heads; ++head) {
-      narrow(head_of(arguments.qkv, token, spec_.query_heads + head), dtype_,
-             cached(arguments, arguments.keys, token, position, head));
-      narrow(head_of(arguments.qkv, token, spec_.query_heads + spec_.kv_heads + head), dtype_,
-             cached(arguments, arguments.values, token, position, head));
+      write(head_of(arguments.qkv, token, spec_.query_heads + head),
+            cached(arguments, arguments.keys, token, position, head));
+      write(head_of(arguments.qkv, token, spec_.query_heads + spec_.kv_heads + head),
+            cached(arguments, arguments.values, token, position, head));
     }
   }
 
@@ -83,7 +108,7 @@ class Attention final : public AttentionOp {
 
     std::vector<double> weights;
     for (int position = first; position <= last; ++position) {
-      widen(dtype_, cached(arguments, arguments.keys, token, position, kv_head), entry);
+      read(cached(arguments, arguments.keys, token, position, kv_head), entry);
       const double logit =
           std::transform_reduce(query.begin(), query.end(), entry.begin(), 0.0) * spec_.scale;
       const double cap = spec_.soft_cap;
@@ -100,7 +125,7 @@ class Attention final : public AttentionOp {
 
     std::vector<double> sums(spec_.head_size);
     for (int position = first; position <= last; ++position) {
-      widen(dtype_, cached(arguments, arguments.values, token, position, kv_head), entry);
+      read(cached(arguments, arguments.values, token, position, kv_head), entry);
       for (int index = 0; index < spec_.head_size; ++index) {
         sums[index] += weights[position - first] * entry[index];
       }
@@ -111,6 +136,7 @@ class Attention final : public AttentionOp {
 
   AttentionSpec spec_;
   DType dtype_;
+  bool is_coded_;  // as E4M3
   int page_tokens_;
 };
 

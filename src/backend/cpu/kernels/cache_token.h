@@ -1,7 +1,7 @@
 // What happens to a token before it attends: norms, rotation and the write to the cache.
 #pragma once
 
-#include "backend/cpu/kernels/blocks.h"
+#include "backend/cpu/kernels/coded_rows.h"
 #include "backend/cpu/kernels/rows.h"
 
 SAPWOOD_BEGIN_KERNELS
@@ -30,9 +30,13 @@ void cache_token(const AttentionSpec& spec, float* qkv, const float* angles, Cac
   }
   const float* keys = qkv + spec.query_heads * size;
   const float* values = keys + spec.kv_heads * size;
+  const auto write = [&](const float* head, Word* row) {
+    cache.is_coded ? encode_row<Stored>(head, size, row)
+                   : pack_row<Stored>(head, size, 1, nullptr, row);
+  };
   for (cache.head = 0; cache.head < spec.kv_heads; ++cache.head) {
-    pack_row<Stored>(keys + cache.head * size, size, 1, nullptr, cache.key(position));
-    pack_row<Stored>(values + cache.head * size, size, 1, nullptr, cache.value(position));
+    write(keys + cache.head * size, cache.key(position));
+    write(values + cache.head * size, cache.value(position));
   }
 }
 

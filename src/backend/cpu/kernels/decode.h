@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <new>
 
-#include "backend/cpu/kernels/blocks.h"
+#include "backend/cpu/kernels/coded_rows.h"
 #include "backend/cpu/kernels/softmax.h"
 
 SAPWOOD_BEGIN_KERNELS
@@ -72,6 +72,10 @@ class Decode {
       CachedHead neighbor = task_.cache;
       neighbor.head = std::min(neighbor.head + 1, task_.spec.kv_heads - 1);
       locate(neighbor, task_.begin, *next_);
+    }
+    if (task_.cache.is_coded) {
+      coded_keys_.widen(current_->keys, blocks_);
+      coded_values_.widen(current_->values, blocks_);
     }
     const int padded_count = round_up(count, kLanes);
     int fetched = 0;
@@ -164,6 +168,8 @@ class Decode {
   Run* current_ = &runs_[0];
   Run* next_ = &runs_[1];
   RunningSoftmax softmaxes_[kMaxHeads];
+  CodedRows<Stored> coded_keys_;
+  CodedRows<Stored> coded_values_;
   alignas(kLineBytes) float weights_[kMaxHeads][kRun];
   alignas(kLineBytes) Word queries_[kMaxHeads * AttentionTask::kMaxHeadSize];
   alignas(kLineBytes) float sums_[kMaxHeads * AttentionTask::kMaxHeadSize];

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <new>
 
+#include "backend/cpu/kernels/coded_rows.h"
 #include "backend/cpu/kernels/softmax.h"
 #include "backend/cpu/kernels/tile.h"
 
@@ -71,6 +72,10 @@ class Prefill {
       const bool cached = position >= task_.begin && position < task_.end;
       keys[index] = cached ? task_.cache.key(position) : zeros_;
       values[index] = cached ? task_.cache.value(position) : zeros_;
+    }
+    if (task_.cache.is_coded) {
+      coded_keys_.widen(keys, blocks_);
+      coded_values_.widen(values, blocks_);
     }
     pack_keys(keys, key_panel(block));
     for (int panel = 0; panel < blocks_; ++panel) {
@@ -156,6 +161,8 @@ class Prefill {
   int query_count_;
   int blocks_;  // in a head
   RunningSoftmax softmaxes_[kMaxQueries];
+  CodedRows<Stored> coded_keys_;
+  CodedRows<Stored> coded_values_;
   alignas(kLineBytes) Word zeros_[kMaxHeadSize];
   alignas(kLineBytes) float scores_[kTileRows][kRun];
   alignas(kLineBytes) Word weights_[kTileRows * kRun];
