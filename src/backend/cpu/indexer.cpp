@@ -77,15 +77,10 @@ class Indexer final : public IndexerOp {
     return reinterpret_cast<float*>(panels_of(kPassTokens)) + int64_t{index} * most_pools_;
   }
 
-  int scored_pools(const Batch& batch, int token) const {
-    const int position = batch.positions[token];
-    return spec_.sparsity.leaves_out(position) ? spec_.sparsity.finished_pools(position) : 0;
-  }
-
   void run_pass(const IndexerArguments& arguments, int first, int count) const {
     int pools = 0;
     for (int index = 0; index < count; ++index) {
-      pools = std::max(pools, scored_pools(arguments.batch, first + index));
+      pools = std::max(pools, cache_.scored_pools(arguments.batch, first + index));
     }
     if (pools > 0) {
       workers_.pool.run(count, [&](int index, int /*thread*/) {
@@ -127,7 +122,7 @@ class Indexer final : public IndexerOp {
       if (index > 0 && batch.token_slots[token] != batch.token_slots[token - 1]) {
         packed_keys = 0;
       }
-      const int keys = std::min(kRunKeys, scored_pools(batch, token) - first_pool);
+      const int keys = std::min(kRunKeys, cache_.scored_pools(batch, token) - first_pool);
       if (keys <= 0) {
         continue;
       }

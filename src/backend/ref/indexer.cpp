@@ -35,7 +35,7 @@ class Indexer final : public IndexerOp {
       cache_.finish_pool(arguments, token);
     }
     for (int token = 0; token < tokens; ++token) {
-      std::vector<float> scores(spec_.sparsity.finished_pools(arguments.batch.positions[token]));
+      std::vector<float> scores(cache_.scored_pools(arguments.batch, token));
       for (int pool = 0; pool < std::ssize(scores); ++pool) {
         scores[pool] = score(arguments, token, pool);
       }

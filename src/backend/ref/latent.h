@@ -31,8 +31,13 @@ class IndexCache {
 
   void read_key(const IndexerArguments& arguments, int token, int pool, std::span<float> key) const;
 
-  // Writes the token's selection. If it leaves pools out, `scores` has one for each finished pool,
-  // and `spare` has as much room.
+  // None if the token attends to all positions anyway.
+  int scored_pools(const Batch& batch, int token) const {
+    const int position = batch.positions[token];
+    return spec_.sparsity.leaves_out(position) ? spec_.sparsity.finished_pools(position) : 0;
+  }
+
+  // Writes the token's selection. `spare` has as much room as `scores`.
   void select(const IndexerArguments& arguments, int token, const float* scores,
               float* spare) const;
 

@@ -1,0 +1,255 @@
+// The indexer's two passes: scoring every pool for every token, and choosing the best.
+//
+// Scores: a warp keeps one token's queries in registers and streams tiles of 16 keys past them,
+// straight from the cache. Neighbouring warps take neighbouring tokens, and so share keys in L1.
+// Bound by memory in decoding, and by the tensor cores in a prefill.
+//
+// Choice: a block finds one token's threshold digit by digit, with a histogram for each, and then
+// lists what reaches it in order. Bound by reading the scores four times from L2.
+#include "backend/cuda/kernels/latent.cuh"
+
+namespace sapwood::cuda {
+namespace {
+
+constexpr int kScoreWarps = 4;
+constexpr int kTileKeys = 16;
+constexpr int kVectors = kIndexHeadSize / 32;
+
+// A lane's share of pools g and g + 8 of a tile. The last pool stands in for those beyond it.
+struct KeyTile {
+  uint4 vectors[2][kVectors];
+
+  __device__ KeyTile(const IndexProblem& problem, CacheRows rows, int first_pool, int pools) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int pool = min(first_pool + 8 * half + lane_index() / 4, pools - 1);
+      const Bf16* key = static_cast<const Bf16*>(problem.key_plane) +
+                        problem.key_row(rows, pool) * kIndexHeadSize + lane_index() % 4 * 8;
+#pragma unroll
+      for (int vector = 0; vector < kVectors; ++vector) {
+        vectors[half][vector] = vector_at<uint4>(key + 32 * vector);
+      }
+    }
+  }
+};
+
+template <int kHeads>
+__global__ void __launch_bounds__(kScoreWarps* kWarpSize)
+    score_pools_kernel(const __grid_constant__ IndexProblem problem, int first_token, Tensor scores,
+                       int splits) {
+  const IndexerSpec& spec = problem.spec;
+  const int warp = blockIdx.x * kScoreWarps + warp_index();
+  const int split = warp / scores.rows;
+  const int token = first_token + warp % scores.rows;
+  const int position = problem.batch.positions[token];
+  const int pools = spec.sparsity.finished_pools(position);
+  take_turn();
+  if (split >= splits || split * kTileKeys >= pools || !spec.sparsity.leaves_out(position)) {
+    return;
+  }
+  uint4 queries[kHeads / 8][kVectors];
+  float weights[kHeads / 8][2];
+#pragma unroll
+  for (int tile = 0; tile < kHeads / 8; ++tile) {
+    const int head = min(8 * tile + lane_index() / 4, spec.heads - 1);
+    const Bf16* query = row_at<Bf16>(problem.queries, token) + head * kIndexHeadSize;
+#pragma unroll
+    for (int vector = 0; vector < kVectors; ++vector) {
+      queries[tile][vector] = vector_at<uint4>(query + 32 * vector + lane_index() % 4 * 8);
+    }
+#pragma unroll
+    for (int own = 0; own < 2; ++own) {
+      const int summed = 8 * tile + lane_index() % 4 * 2 + own;
+      weights[tile][own] = summed < spec.heads ? row_at<float>(problem.weights, token)[summed] : 0;
+    }
+  }
+
+  const CacheRows rows = problem.rows_of(token);
+  KeyTile next(problem, rows, split * kTileKeys, pools);
+  for (int first = split * kTileKeys; first < pools; first += splits * kTileKeys) {
+    const KeyTile keys = next;
+    next = KeyTile(problem, rows, first + splits * kTileKeys, pools);
+    float totals[2] = {};
+#pragma unroll
+    for (int tile = 0; tile < kHeads / 8; ++tile) {
+      float sums[4] = {};
+#pragma unroll
+      for (int vector = 0; vector < kVectors; ++vector) {
+        multiply_vectors(sums, keys.vectors[0][vector], keys.vectors[1][vector],
+                         queries[tile][vector]);
+      }
+#pragma unroll
+      for (int index = 0; index < 4; ++index) {
+        totals[index / 2] += weights[tile][index % 2] * fmaxf(sums[index], 0);
+      }
+    }
+    const float upper = warp_reduce<1, 4>(totals[0], Sum{});
+    const float lower = warp_reduce<1, 4>(totals[1], Sum{});
+    if (const int half = lane_index() % 4; half < 2) {
+      row_at<float>(scores, token - first_token)[first + 8 * half + lane_index() / 4] =
+          half == 0 ? upper : lower;
+    }
+  }
+}
+
+constexpr int kChoiceThreads = 512;
+constexpr int kDigitBits = 11;
+constexpr int kBins = 1 << kDigitBits;
+constexpr int kThreadBins = kBins / kChoiceThreads;
+
+// Four adjacent scores as integers in the same order. NaN is the lowest, at 1, and 0 is no pool.
+struct Ranks {
+  uint32_t values[4] = {};
+
+  __device__ Ranks(const float* scores, int first, int pools) {
+    const float4 four = first < pools ? vector_at<float4>(scores + first) : float4{};
+#pragma unroll
+    for (int index = 0; index < 4; ++index) {
+      const float score = (&four.x)[index];
+      const uint32_t bits = score == 0 ? 0 : __float_as_uint(score);
+      const uint32_t rank = isnan(score) ? 1 : bits >> 31 ? ~bits : bits | 1U << 31;
+      values[index] = first + index < pools ? rank : 0;
+    }
+  }
+};
+
+struct Scan {
+  int before;  // the sum over earlier threads
+  int total;
+};
+
+__device__ Scan scan_block(int value) {
+  __shared__ int totals[kChoiceThreads / kWarpSize];
+  int running = value;
+#pragma unroll
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    const int earlier = __shfl_up_sync(kAllLanes, running, step);
+    running += lane_index() >= step ? earlier : 0;
+  }
+  __syncthreads();
+  if (lane_index() == kWarpSize - 1) {
+    totals[warp_index()] = running;
+  }
+  __syncthreads();
+  const int total = lane_index() < kChoiceThreads / kWarpSize ? totals[lane_index()] : 0;
+  return {running - value + __reduce_add_sync(kAllLanes, lane_index() < warp_index() ? total : 0),
+          __reduce_add_sync(kAllLanes, total)};
+}
+
+// The rank of the last pool to be chosen, and how many of that very rank are.
+struct Threshold {
+  uint32_t rank;
+  int ties;
+};
+
+__device__ Threshold find_threshold(const float* scores, int pools, int wanted) {
+  __shared__ int bins[kBins];  // the highest digit first
+  __shared__ Threshold found;
+  Threshold known{0, wanted};
+  for (int top = 32; top > 0; top -= kDigitBits) {
+    const int shift = max(top - kDigitBits, 0);
+    const uint32_t last_digit = (1U << (top - shift)) - 1;
+    int* own_bins = bins + threadIdx.x * kThreadBins;
+    for (int bin = 0; bin < kThreadBins; ++bin) {
+      own_bins[bin] = 0;
+    }
+    __syncthreads();
+    for (int first = 4 * threadIdx.x; first < pools; first += 4 * kChoiceThreads) {
+      const Ranks ranks(scores, first, pools);
+#pragma unroll
+      for (const uint32_t rank : ranks.values) {
+        if (const uint32_t digit = (rank ^ known.rank) >> shift; rank > 0 && digit <= last_digit) {
+          atomicAdd(&bins[last_digit - digit], 1);
+        }
+      }
+    }
+    __syncthreads();
+    int own_count = 0;
+    for (int bin = 0; bin < kThreadBins; ++bin) {
+      own_count += own_bins[bin];
+    }
+    int higher = scan_block(own_count).before;
+    for (int bin = 0; bin < kThreadBins; higher += own_bins[bin++]) {
+      if (higher < known.ties && known.ties <= higher + own_bins[bin]) {
+        const uint32_t digit = last_digit - (threadIdx.x * kThreadBins + bin);
+        found = {known.rank | digit << shift, known.ties - higher};
+      }
+    }
+    __syncthreads();
+    known = found;
+  }
+  return known;
+}
+
+__global__ void __launch_bounds__(kChoiceThreads)
+    choose_pools_kernel(const __grid_constant__ IndexProblem problem, int first_token,
+                        Tensor all_scores) {
+  const Sparsity& sparsity = problem.spec.sparsity;
+  const int token = first_token + blockIdx.x;
+  const int position = problem.batch.positions[token];
+  const CacheRows rows = problem.rows_of(token);
+  int32_t* selection = row_at<int32_t>(problem.selection, token);
+  take_turn();
+
+  // What no score decides: all positions, or those of the unfinished pool.
+  const int attended = sparsity.attended(position);
+  const int chosen = sparsity.leaves_out(position) ? sparsity.top_tokens : 0;
+  for (int entry = chosen + threadIdx.x; entry < attended; entry += kChoiceThreads) {
+    selection[entry] = rows[position + 1 - attended + entry];
+  }
+  if (chosen == 0) {
+    return;
+  }
+  const float* scores = row_at<float>(all_scores, blockIdx.x);
+  const int pools = sparsity.finished_pools(position);
+  const Threshold threshold = find_threshold(scores, pools, sparsity.top_pools());
+  int above = 0;
+  int tied = 0;
+  for (int start = 0; start < pools; start += 4 * kChoiceThreads) {
+    const int first = start + 4 * threadIdx.x;
+    const Ranks ranks(scores, first, pools);
+    // One scan carries both counts, each in 16 bits.
+    const auto counts_of = [&](uint32_t rank) {
+      return (rank > threshold.rank) + ((rank == threshold.rank) << 16);
+    };
+    int counts = 0;
+#pragma unroll
+    for (const uint32_t rank : ranks.values) {
+      counts += counts_of(rank);
+    }
+    auto [before, total] = scan_block(counts);
+#pragma unroll
+    for (int index = 0; index < 4; ++index) {
+      const uint32_t rank = ranks.values[index];
+      const int tied_before = tied + (before >> 16);
+      if (rank > threshold.rank || (rank == threshold.rank && tied_before < threshold.ties)) {
+        const int place = above + (before & 0xffff) + min(tied_before, threshold.ties);
+        for (int member = 0; member < sparsity.pool_tokens; ++member) {
+          selection[place * sparsity.pool_tokens + member] =
+              rows[(first + index) * sparsity.pool_tokens + member];
+        }
+      }
+      before += counts_of(rank);
+    }
+    above += total & 0xffff;
+    tied += total >> 16;
+  }
+}
+
+}  // namespace
+
+void select_positions(const Queue& queue, const IndexProblem& problem, int first_token,
+                      Tensor scores) {
+  const int wanted_warps = 16 * queue.multiprocessors;
+  const int splits = std::clamp(wanted_warps / scores.rows, 1, scores.columns / kTileKeys);
+  const Grid grid{.blocks = dim3(ceil_div(scores.rows * splits, kScoreWarps)),
+                  .threads = kScoreWarps * kWarpSize,
+                  .shares_multiprocessor = false};
+  launch(queue,
+         problem.spec.heads <= 32 ? score_pools_kernel<32> : score_pools_kernel<kMaxIndexHeads>,
+         grid, problem, first_token, scores, splits);
+  launch(queue, choose_pools_kernel, {dim3(scores.rows), kChoiceThreads}, problem, first_token,
+         scores);
+}
+
+}  // namespace sapwood::cuda

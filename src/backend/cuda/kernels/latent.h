@@ -1,0 +1,83 @@
+// Kernels for latent attention and its indexer; ops/latent.h says what they compute. Planes are
+// bfloat16 rows, numbered as CacheRows numbers them.
+#pragma once
+
+#include "backend/cuda/kernels/queue.h"
+#include "backend/cuda/kernels/step.h"
+#include "ops/latent.h"
+
+namespace sapwood::cuda {
+
+// The sizes that every published model has. A model may also rotate nothing.
+inline constexpr int kLatentSize = 512;
+inline constexpr int kLatentRotarySize = 64;
+inline constexpr int kIndexHeadSize = 128;
+inline constexpr int kMaxIndexHeads = 64;
+inline constexpr int kMaxHeadProductInputs = 512;
+
+// `weights` is [heads * outputs, inputs]. Inputs are a multiple of 8, and outputs of 16.
+void head_product(const Queue& queue, Tensor weights, int heads, Tensor input, Tensor output);
+
+struct PagedBatch {
+  Batch batch;
+  int group = 0;
+  int page_shift = 0;  // log2 of the tokens in a page
+
+  constexpr CacheRows rows_of(int token) const {
+    return {batch.state.page_table(group, batch.token_slots[token]), page_shift};
+  }
+};
+
+struct LatentProblem : PagedBatch {
+  LatentAttentionSpec spec;
+  void* plane = nullptr;
+  Tensor rotary_queries;
+  Tensor selection;
+  Tensor latents;
+};
+
+void cache_latents(const Queue& queue, const LatentProblem& problem, Tensor rows, Tensor angles);
+
+// The pieces that a decoding row was cut into, as places in the workspace.
+struct LatentPieces {
+  int32_t first = 0;
+  int32_t count = 0;
+};
+
+struct LatentWorkspace {
+  const DecodePart* parts = nullptr;
+  LatentPieces* pieces = nullptr;  // [rows]
+  float* outputs = nullptr;        // [places, heads, kLatentSize]
+  float* log_masses = nullptr;     // [places, heads]
+};
+
+int latent_workspace_places(const Queue& queue, int heads, int max_rows);
+void attend_latents(const Queue& queue, const LatentProblem& problem,
+                    const LatentWorkspace& workspace);
+
+struct IndexProblem : PagedBatch {
+  IndexerSpec spec;
+  void* key_plane = nullptr;
+  void* member_plane = nullptr;
+  Tensor angles;
+  Tensor keys;
+  Tensor gates;
+  Tensor weights;
+  Tensor queries;
+  Tensor selection;
+
+  // A pool's key lies in the page of its last position.
+  constexpr int64_t key_row(CacheRows rows, int pool) const {
+    const int members = spec.sparsity.pool_tokens;
+    return rows[(pool + 1) * members - 1] / std::min(members, 1 << page_shift);
+  }
+};
+
+void cache_index_keys(const Queue& queue, const IndexProblem& problem);
+
+// For `scores.rows` tokens from `first_token` on. `scores` is float32 scratch memory, with a column
+// for each pool of the longest sequence, rounded up to a multiple of 16.
+void select_positions(const Queue& queue, const IndexProblem& problem, int first_token,
+                      Tensor scores);
+
+}  // namespace sapwood::cuda

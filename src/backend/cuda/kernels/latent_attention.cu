@@ -1,0 +1,264 @@
+// Latent attention for up to 16 queries that share their rows, on any GPU. Bound by reading the
+// cache. This file also picks the kernel, and merges the pieces of decoding rows.
+//
+// Work: each of four warps takes a quarter of the dimensions, in both products. Their partial
+// scores meet in shared memory, and each then runs the same softmax.
+//
+// Memory: queries stay in registers. Two tiles of 32 rows take turns in shared memory, and two
+// blocks share a multiprocessor, so that some copies are always in flight.
+#include "backend/cuda/kernels/latent_share.cuh"
+
+namespace sapwood::cuda {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kTileRows = 32;
+constexpr int kWarpRows = kTileRows / kWarps;
+constexpr int kWarpVectors = kLatentVectors / kWarps;
+constexpr int kLatentSteps = kWarpVectors / 2;
+constexpr int kMaxCuts = 4;
+
+// One more vector in each row spreads the rows over the banks.
+using Tile = uint4[kTileRows][kLatentVectors + kRotaryVectors + 1];
+using Scores = float[kTileRows / 8][4];
+
+struct Shared {
+  Tile tiles[2];
+  float4 partial_scores[kWarps][kTileRows / 8][kWarpSize];
+};
+
+// Four matrices of 8 x 8, whose rows the lanes name in order.
+__device__ uint4 load_matrices(const uint4* row) {
+  uint4 pairs;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs.x), "=r"(pairs.y), "=r"(pairs.z), "=r"(pairs.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return pairs;
+}
+
+__device__ uint4 load_transposed_matrices(const uint4* row) {
+  uint4 pairs;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs.x), "=r"(pairs.y), "=r"(pairs.z), "=r"(pairs.w)
+               : "r"(shared_address(row))
+               : "memory");
+  return pairs;
+}
+
+// The warp's 128 latent dimensions in steps of 16, and last its 16 rotary ones.
+class WarpQueries {
+ public:
+  __device__ WarpQueries(const LatentProblem& problem, const LatentShare& share)
+      : rotates_(problem.spec.rotary_size > 0) {
+    const auto source = [&](int half) {
+      return query_row(problem,
+                       share.first_query + min(lane_index() / 4 + 8 * half, share.queries - 1));
+    };
+    const LatentSource upper = source(0);
+    const LatentSource lower = source(1);
+    const auto operand = [](const Bf16* first, const Bf16* second, int dimension) {
+      const int column = dimension + lane_index() % 4 * 2;
+      return uint4{vector_at<uint32_t>(first + column), vector_at<uint32_t>(second + column),
+                   vector_at<uint32_t>(first + column + 8),
+                   vector_at<uint32_t>(second + column + 8)};
+    };
+#pragma unroll
+    for (int step = 0; step < kLatentSteps; ++step) {
+      steps_[step] = operand(upper.latent, lower.latent, 8 * first_vector(step));
+    }
+    steps_[kLatentSteps] =
+        rotates_ ? operand(upper.rotary, lower.rotary, 16 * warp_index()) : uint4{};
+  }
+
+  __device__ void multiply(const Tile& tile, Scores& scores) const {
+    const int row = lane_index() % 8 + lane_index() / 16 * 8;
+#pragma unroll
+    for (int step = 0; step <= kLatentSteps; ++step) {
+      if (step < kLatentSteps || rotates_) {
+#pragma unroll
+        for (int pair = 0; pair < kTileRows / 16; ++pair) {
+          const uint4 keys =
+              load_matrices(&tile[16 * pair + row][first_vector(step) + lane_index() / 8 % 2]);
+          multiply_add(scores[2 * pair], steps_[step], {keys.x, keys.y});
+          multiply_add(scores[2 * pair + 1], steps_[step], {keys.z, keys.w});
+        }
+      }
+    }
+  }
+
+ private:
+  __device__ static int first_vector(int step) {
+    return step < kLatentSteps ? warp_index() * kWarpVectors + 2 * step
+                               : kLatentVectors + 2 * warp_index();
+  }
+
+  bool rotates_;
+  uint4 steps_[kLatentSteps + 1];
+};
+
+__device__ void sum_over_warps(Shared& shared, Scores& scores) {
+#pragma unroll
+  for (int index = 0; index < kTileRows / 8; ++index) {
+    const float(&own)[4] = scores[index];
+    shared.partial_scores[warp_index()][index][lane_index()] = {own[0], own[1], own[2], own[3]};
+  }
+  __syncthreads();
+#pragma unroll
+  for (int index = 0; index < kTileRows / 8; ++index) {
+    float4 sum = shared.partial_scores[0][index][lane_index()];
+#pragma unroll
+    for (int warp = 1; warp < kWarps; ++warp) {
+      sum = sum + shared.partial_scores[warp][index][lane_index()];
+    }
+    scores[index][0] = sum.x;
+    scores[index][1] = sum.y;
+    scores[index][2] = sum.z;
+    scores[index][3] = sum.w;
+  }
+}
+
+__device__ void add_values(const Tile& tile, const uint4 (&weights)[kTileRows / 16],
+                           LatentOutputs& outputs) {
+#pragma unroll
+  for (int step = 0; step < kTileRows / 16; ++step) {
+    const uint4* row = tile[16 * step + lane_index() % 16] + warp_index() * kWarpVectors;
+#pragma unroll
+    for (int vector = 0; vector < kWarpVectors; vector += 2) {
+      const uint4 values = load_transposed_matrices(row + vector + lane_index() / 16);
+      multiply_add(outputs[vector], weights[step], {values.x, values.y});
+      multiply_add(outputs[vector + 1], weights[step], {values.z, values.w});
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    latent_attention_kernel(const __grid_constant__ LatentPass pass) {
+  extern __shared__ uint4 memory[];
+  auto& shared = *reinterpret_cast<Shared*>(memory);
+  const LatentProblem& problem = pass.problem;
+  const LatentShare share(pass, kNarrowQueries);
+  if (share.queries <= 0) {
+    return;
+  }
+  LatentSoftmax softmax(problem, share, 0);
+  const int tiles = ceil_div(share.end - share.begin, kTileRows);
+  const auto row_in = [&](int tile) {
+    return share.row_of(share.begin + tile * kTileRows + warp_index() * kWarpRows +
+                        lane_index() % kWarpRows);
+  };
+  const auto fetch = [&](int tile, int row) {
+    if (tile < tiles) {
+      fetch_rows<kWarpRows>(problem, row, cached_row, [&](int index, int vector) {
+        return &shared.tiles[tile % 2][warp_index() * kWarpRows + index][vector];
+      });
+    }
+    commit_copies();
+  };
+
+  take_turn();
+  share.report(pass);
+  const int first_rows[2] = {row_in(0), row_in(1)};
+  const WarpQueries queries(problem, share);
+  fetch(0, first_rows[0]);
+  fetch(1, first_rows[1]);
+  LatentOutputs outputs = {};
+  for (int tile = 0; tile < tiles; ++tile) {
+    const int later_row = row_in(tile + 2);
+    await_copies<1>();
+    __syncthreads();
+    Scores scores = {};
+    queries.multiply(shared.tiles[tile % 2], scores);
+    sum_over_warps(shared, scores);
+    uint4 weights[kTileRows / 16];
+    rescale(outputs, softmax.weigh(scores, share.begin + tile * kTileRows, weights));
+    add_values(shared.tiles[tile % 2], weights, outputs);
+    __syncthreads();
+    fetch(tile + 2, later_row);
+  }
+  store_latents(pass, share, 0, 8 * warp_index() * kWarpVectors, outputs, softmax.totals());
+}
+
+// A block for each head of each decoding row.
+__global__ void __launch_bounds__(kLatentSize / 4)
+    merge_latents_kernel(const __grid_constant__ LatentPass pass) {
+  take_turn();
+  const LatentWorkspace& workspace = pass.workspace;
+  const int heads = pass.problem.spec.heads;
+  const auto [first, count] = workspace.pieces[blockIdx.y];
+  if (count == 1) {
+    return;
+  }
+  float4 sum = {};
+  float peak = kNoScore;
+  float mass = 0;
+#pragma unroll 8
+  for (int piece = first; piece < first + count; ++piece) {
+    const int64_t place = int64_t{piece} * heads + blockIdx.x;
+    const float log_mass = workspace.log_masses[place];
+    const float higher = fmaxf(peak, log_mass);
+    const float decay = fast_exp2(peak - higher);
+    const float weight = fast_exp2(log_mass - higher);
+    sum = sum * decay +
+          vector_at<float4>(workspace.outputs + place * kLatentSize + 4 * threadIdx.x) * weight;
+    mass = mass * decay + weight;
+    peak = higher;
+  }
+  vector_at<uint2>(query_latent(pass.problem, blockIdx.y * heads + blockIdx.x) + 4 * threadIdx.x) =
+      pack_four(sum * __fdividef(1, mass));
+}
+
+int block_queries_for(const Queue& queue, int64_t queries_sharing_rows) {
+  return queue.generation == 9 && queries_sharing_rows > kNarrowQueries ? kWideQueries
+                                                                        : kNarrowQueries;
+}
+
+// The step's parts are sized for kernels with a block for each key head, so they may need cutting
+// again to fill the GPU.
+int cuts_for(const Queue& queue, int heads, int rows) {
+  const int block_queries = block_queries_for(queue, heads);
+  const int resident_blocks = queue.multiprocessors * (block_queries == kNarrowQueries ? 2 : 1);
+  const int usual_parts = std::max(rows, decode_part_count(rows) - rows);
+  return std::clamp(resident_blocks / (usual_parts * ceil_div(heads, block_queries)), 1, kMaxCuts);
+}
+
+void launch_pass(const Queue& queue, const LatentPass& pass, int block_queries, dim3 blocks) {
+  if (block_queries == kWideQueries) {
+    attend_latents_hopper(queue, pass, blocks);
+  } else {
+    launch(queue, latent_attention_kernel, {blocks, kWarps * kWarpSize, sizeof(Shared)}, pass);
+  }
+}
+
+}  // namespace
+
+int latent_workspace_places(const Queue& queue, int heads, int max_rows) {
+  int places = 0;
+  for (int rows = 1; rows <= max_rows; ++rows) {
+    places = std::max(places, decode_part_count(rows) * cuts_for(queue, heads, rows));
+  }
+  return places;
+}
+
+void attend_latents(const Queue& queue, const LatentProblem& problem,
+                    const LatentWorkspace& workspace) {
+  const BatchShape& shape = problem.batch.shape;
+  const int heads = problem.spec.heads;
+  const int singles = shape.single_rows;
+  if (const int tokens = shape.tokens - singles; tokens > 0) {
+    const bool sparse = static_cast<bool>(problem.spec.sparsity);
+    const int queries = block_queries_for(queue, int64_t{heads} * (sparse ? 1 : shape.longest_row));
+    const int blocks = sparse ? tokens * ceil_div(heads, queries)
+                              : first_dense_block(tokens, shape.rows - singles, heads, queries);
+    launch_pass(queue, {problem, workspace}, queries, dim3(blocks));
+  }
+  if (singles > 0) {
+    const int queries = block_queries_for(queue, heads);
+    const LatentPass pass{problem, workspace, cuts_for(queue, heads, singles)};
+    launch_pass(queue, pass, queries,
+                dim3(ceil_div(heads, queries) * pass.cuts, decode_part_count(singles)));
+    launch(queue, merge_latents_kernel, {dim3(heads, singles), kLatentSize / 4}, pass);
+  }
+}
+
+}  // namespace sapwood::cuda

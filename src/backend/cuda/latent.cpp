@@ -1,0 +1,174 @@
+#include "backend/cuda/latent.h"
+
+#include <bit>
+
+#include "backend/cuda/kernels/latent.h"
+#include "base/error.h"
+
+namespace sapwood::cuda {
+namespace {
+
+// The indexer scores as many tokens at a time as fit in this, at the longest context.
+constexpr int64_t kScoreBytes = 256 << 20;
+
+PagedBatch paged(const Context& context, const Batch& batch, int group) {
+  return {batch, group, std::countr_zero<unsigned>(context.options.page_tokens)};
+}
+
+Plane plane_of(const char* name, int page_rows, int row_size) {
+  return {name, "bfloat16 rows", int64_t{2} * page_rows * row_size, 1};
+}
+
+class HeadProduct : public HeadProductOp {
+ public:
+  HeadProduct(Context& context, const MatrixSpec& spec)
+      : context_(context),
+        matrix_(std::static_pointer_cast<const DeviceMatrix>(load_matrix(context, spec))),
+        heads_(static_cast<int>(spec.parts.size())) {}
+
+  std::string kernels() const override { return "mma with weights in registers"; }
+
+  void run(Tensor input, Tensor output) const override {
+    head_product(context_.queue(), matrix_->weights, heads_, input, output);
+  }
+
+ private:
+  Context& context_;
+  std::shared_ptr<const DeviceMatrix> matrix_;
+  int heads_;
+};
+
+class LatentAttention : public LatentAttentionOp {
+ public:
+  LatentAttention(Context& context, const LatentAttentionSpec& spec)
+      : context_(context), spec_(spec) {
+    const int rows = context.options.max_rows;
+    const int64_t place_heads =
+        int64_t{latent_workspace_places(context.queue(), spec.heads, rows)} * spec.heads;
+    pieces_.require(rows * sizeof(LatentPieces));
+    outputs_.require(place_heads * kLatentSize * sizeof(float));
+    log_masses_.require(place_heads * sizeof(float));
+  }
+
+  std::string kernels() const override {
+    return context_.queue().generation == 9 ? "mma up to 16 queries, then wgmma" : "mma";
+  }
+
+  Plane plane() const override {
+    return plane_of("latents", context_.options.page_tokens, spec_.row_size());
+  }
+
+  void run(const LatentCacheArguments& arguments) const override {
+    cache_latents(context_.queue(),
+                  {paged(context_, arguments.batch, arguments.group), spec_, arguments.plane.data,
+                   arguments.rotary_queries},
+                  arguments.rows, arguments.angles);
+  }
+
+  void run(const LatentAttentionArguments& arguments) const override {
+    attend_latents(context_.queue(),
+                   {paged(context_, arguments.batch, arguments.group), spec_, arguments.plane.data,
+                    arguments.rotary_queries, arguments.selection, arguments.latents},
+                   {context_.decode_parts.data<DecodePart>(), pieces_.data<LatentPieces>(),
+                    outputs_.data<float>(), log_masses_.data<float>()});
+  }
+
+ private:
+  Context& context_;
+  LatentAttentionSpec spec_;
+  Scratch& pieces_ = context_.scratch["latent pieces"];
+  Scratch& outputs_ = context_.scratch["decode outputs"];
+  Scratch& log_masses_ = context_.scratch["decode log masses"];
+};
+
+class Indexer : public IndexerOp {
+ public:
+  Indexer(Context& context, const IndexerSpec& spec)
+      : context_(context),
+        spec_(spec),
+        pools_(round_up(ceil_div(context.options.context_tokens, spec.sparsity.pool_tokens), 16)),
+        pass_tokens_(static_cast<int>(std::clamp<int64_t>(kScoreBytes / sizeof(float) / pools_, 1,
+                                                          context.options.max_tokens))) {
+    scores_.require(int64_t{pass_tokens_} * pools_ * sizeof(float));
+  }
+
+  std::string kernels() const override { return "mma scores, radix selection"; }
+
+  std::vector<Plane> planes() const override {
+    const int page_tokens = context_.options.page_tokens;
+    std::vector<Plane> planes = {
+        plane_of("index keys", ceil_div(page_tokens, spec_.sparsity.pool_tokens), kIndexHeadSize)};
+    if (spec_.pools()) {
+      planes.push_back(plane_of("index pool members", page_tokens, 2 * kIndexHeadSize));
+    }
+    return planes;
+  }
+
+  void run(const IndexerArguments& arguments) const override {
+    const IndexProblem problem{paged(context_, arguments.batch, arguments.group),
+                               spec_,
+                               arguments.key_plane.data,
+                               arguments.member_plane.data,
+                               arguments.angles,
+                               arguments.keys,
+                               arguments.gates,
+                               arguments.weights,
+                               arguments.queries,
+                               arguments.selection};
+    cache_index_keys(context_.queue(), problem);
+    const int tokens = arguments.batch.shape.tokens;
+    for (int first = 0; first < tokens; first += pass_tokens_) {
+      select_positions(context_.queue(), problem, first,
+                       Tensor::dense(scores_.data(), DType::kF32,
+                                     std::min(pass_tokens_, tokens - first), pools_));
+    }
+  }
+
+ private:
+  Context& context_;
+  IndexerSpec spec_;
+  int pools_;
+  int pass_tokens_;
+  Scratch& scores_ = context_.scratch["index scores"];
+};
+
+}  // namespace
+
+std::unique_ptr<HeadProductOp> bind_head_product(Context& context, const MatrixSpec& spec) {
+  const WeightSource& head = spec.parts.front();
+  if (head.columns() > kMaxHeadProductInputs || head.rows() % 16 != 0) {
+    throw StartupError(
+        "the CUDA back end needs up to {} inputs and a multiple of 16 outputs for a head of {}, "
+        "not {} and {}; try --device cpu",
+        kMaxHeadProductInputs, head.name, head.columns(), head.rows());
+  }
+  return std::make_unique<HeadProduct>(context, spec);
+}
+
+std::unique_ptr<LatentAttentionOp> bind_latent_attention(Context& context,
+                                                         const LatentAttentionSpec& spec) {
+  if (spec.latent_size != kLatentSize ||
+      (spec.rotary_size != kLatentRotarySize && spec.rotary_size != 0)) {
+    throw StartupError(
+        "the CUDA back end needs a kv_lora_rank of {} and a qk_rope_head_dim of {} or 0, not {} "
+        "and {}; try --device cpu",
+        kLatentSize, kLatentRotarySize, spec.latent_size, spec.rotary_size);
+  }
+  if (context.options.fp8_cache) {
+    throw StartupError("--kv-cache-dtype fp8_e4m3 is not supported with latent attention");
+  }
+  return std::make_unique<LatentAttention>(context, spec);
+}
+
+std::unique_ptr<IndexerOp> bind_indexer(Context& context, const IndexerSpec& spec) {
+  if (spec.head_size != kIndexHeadSize || spec.heads > kMaxIndexHeads) {
+    throw StartupError(
+        "the CUDA back end needs an index_head_dim of {} and up to {} index_n_heads, not {} and "
+        "{}; try --device cpu",
+        kIndexHeadSize, kMaxIndexHeads, spec.head_size, spec.heads);
+  }
+  SAPWOOD_CHECK(spec.rotary_size == kLatentRotarySize || spec.rotary_size == 0);
+  return std::make_unique<Indexer>(context, spec);
+}
+
+}  // namespace sapwood::cuda
