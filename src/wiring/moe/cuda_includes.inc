@@ -1,1 +1,1 @@
-#include "base/error.h"
+#include "backend/cuda/moe.h"

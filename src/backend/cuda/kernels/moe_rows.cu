@@ -1,0 +1,173 @@
+// The passes over rows around grouped products. One block sorts; the others take a token each, and
+// are bound by memory bandwidth.
+#include "backend/cuda/kernels/launch.cuh"
+#include "backend/cuda/kernels/moe.cuh"
+
+namespace sapwood::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kSortThreads = 1024;
+
+template <class T>
+__device__ T* row_of(const Tensor& tensor, int64_t row) {
+  return static_cast<T*>(tensor.data) + row * tensor.stride;
+}
+
+// Some kernels split a row over blockIdx.y, four columns to a thread.
+__device__ int own_column() {
+  return 4 * (blockIdx.y * kThreads + threadIdx.x);
+}
+
+Grid split_rows(const Tensor& output) {
+  return {dim3(output.rows, ceil_div(output.columns, 4 * kThreads)), kThreads};
+}
+
+__global__ void activate_kernel(Activation activation, Tensor input, Tensor output) {
+  take_turn();
+  if (own_column() >= output.columns) {
+    return;
+  }
+  const Bf16* source = row_of<Bf16>(input, blockIdx.x) + own_column();
+  uint2& target = vector_at<uint2>(row_of<Bf16>(output, blockIdx.x) + own_column());
+  const float4 first = unpack_four(vector_at<uint2>(source));
+  if (activation.gated()) {
+    const float4 up = unpack_four(vector_at<uint2>(source + output.columns));
+    target = {swiglu_pair(activation, {first.x, first.y}, {up.x, up.y}),
+              swiglu_pair(activation, {first.z, first.w}, {up.z, up.w})};
+  } else {
+    target = pack_four({relu2(first.x), relu2(first.y), relu2(first.z), relu2(first.w)});
+  }
+}
+
+// A counting sort. Experts take their rows and tiles in whatever order they ask.
+__global__ void __launch_bounds__(kSortThreads) sort_kernel(Routing routing, SortedPairs sorted) {
+  __shared__ int cursors[RouteSpec::kMaxExperts + RouteSpec::kMaxSlots];  // counts at first
+  __shared__ int taken_rows;
+  __shared__ int taken_tiles;
+  for (int expert = threadIdx.x; expert < sorted.experts; expert += kSortThreads) {
+    cursors[expert] = 0;
+  }
+  if (threadIdx.x == 0) {
+    taken_rows = taken_tiles = 0;
+  }
+  __syncthreads();
+  take_turn();
+  const auto for_each_pair = [&](auto visit) {
+    constexpr int kInFlight = 8;
+    for (int first = threadIdx.x; first < sorted.pairs; first += kInFlight * kSortThreads) {
+      int experts[kInFlight];
+#pragma unroll
+      for (int index = 0, pair = first; index < kInFlight; ++index, pair += kSortThreads) {
+        experts[index] = pair < sorted.pairs ? routing.experts[pair] : -1;
+      }
+#pragma unroll
+      for (int index = 0, pair = first; index < kInFlight; ++index, pair += kSortThreads) {
+        if (experts[index] >= 0) {
+          visit(pair, &cursors[experts[index]]);
+        }
+      }
+    }
+    __syncthreads();
+  };
+
+  for_each_pair([](int /*pair*/, int* count) { atomicAdd(count, 1); });
+  for (int expert = threadIdx.x; expert < sorted.experts; expert += kSortThreads) {
+    const int count = cursors[expert];
+    const int first_row = cursors[expert] = atomicAdd(&taken_rows, count);
+    int tile = atomicAdd(&taken_tiles, ceil_div(count, sorted.tile_rows));
+    for (int row = 0; row < count; row += sorted.tile_rows) {
+      sorted.tiles[tile++] = {expert, first_row + row, min(sorted.tile_rows, count - row)};
+    }
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    *sorted.tile_count = taken_tiles;
+  }
+  for_each_pair([&](int pair, int* cursor) { sorted.rows[pair] = atomicAdd(cursor, 1); });
+}
+
+__global__ void dispatch_kernel(Tensor input, Norm norm, const int32_t* pair_rows, int slots,
+                                Tensor rows) {
+  __shared__ int targets[RouteSpec::kMaxSlots];
+  take_turn();
+  if (threadIdx.x < slots) {
+    targets[threadIdx.x] = pair_rows[blockIdx.x * slots + threadIdx.x];
+  }
+  const float* floats = row_of<float>(input, blockIdx.x);
+  float squares = 0;
+#pragma unroll 4
+  for (int column = 4 * threadIdx.x; norm && column < input.columns; column += 4 * kThreads) {
+    squares += sum_of_squares(vector_at<float4>(floats + column));
+  }
+  const float factor = rsqrtf(block_reduce(squares, Sum{}) / input.columns + norm.epsilon);
+  const auto normalized = [&](int column) {
+    return pack_four(vector_at<float4>(floats + column) * factor *
+                     __ldg(&vector_at<float4>(norm.scale + column)));
+  };
+  for (int column = 8 * threadIdx.x; column < input.columns; column += 8 * kThreads) {
+    uint4 values;
+    if (norm) {
+      const uint2 low = normalized(column);
+      const uint2 high = normalized(column + 4);
+      values = {low.x, low.y, high.x, high.y};
+    } else {
+      values = vector_at<uint4>(row_of<Bf16>(input, blockIdx.x) + column);
+    }
+    for (int slot = 0; slot < slots; ++slot) {
+      vector_at<uint4>(row_of<Bf16>(rows, targets[slot]) + column) = values;
+    }
+  }
+}
+
+__global__ void combine_kernel(ExpertsArguments arguments, const int32_t* pair_rows, int slots,
+                               Tensor rows) {
+  __shared__ int sources[RouteSpec::kMaxSlots];
+  __shared__ float weights[RouteSpec::kMaxSlots];
+  take_turn();
+  if (threadIdx.x < slots) {
+    sources[threadIdx.x] = pair_rows[blockIdx.x * slots + threadIdx.x];
+    weights[threadIdx.x] = arguments.routing.weights[blockIdx.x * slots + threadIdx.x];
+  }
+  __syncthreads();
+  if (own_column() >= rows.columns) {
+    return;
+  }
+  float4& target = vector_at<float4>(row_of<float>(arguments.output, blockIdx.x) + own_column());
+  const float4 earlier = arguments.accumulate ? target : float4{};
+  float4 sum{};
+#pragma unroll 4
+  for (int slot = 0; slot < slots; ++slot) {
+    const uint2 values = vector_at<uint2>(row_of<Bf16>(rows, sources[slot]) + own_column());
+    sum = sum + unpack_four(values) * weights[slot];
+  }
+  target = earlier + sum;
+}
+
+}  // namespace
+
+void activate(const Queue& queue, const Activation& activation, Tensor input, Tensor output) {
+  launch(queue, activate_kernel, split_rows(output), activation, input, output);
+}
+
+void sort_pairs(const Queue& queue, Routing routing, const SortedPairs& sorted) {
+  launch(queue, sort_kernel, {dim3(1), kSortThreads}, routing, sorted);
+}
+
+void dispatch(const Queue& queue, const ExpertsArguments& arguments, const SortedPairs& sorted,
+              Tensor rows) {
+  const int tokens = arguments.input.rows;
+  const Grid grid{.blocks = dim3(tokens), .threads = kThreads, .shares_multiprocessor = false};
+  launch(queue, dispatch_kernel, grid, arguments.input, arguments.norm, sorted.rows,
+         sorted.pairs / tokens, rows);
+}
+
+void combine(const Queue& queue, const ExpertsArguments& arguments, const SortedPairs& sorted,
+             Tensor rows) {
+  Grid grid = split_rows(arguments.output);
+  grid.shares_multiprocessor = false;
+  launch(queue, combine_kernel, grid, arguments, sorted.rows, sorted.pairs / arguments.input.rows,
+         rows);
+}
+
+}  // namespace sapwood::cuda
