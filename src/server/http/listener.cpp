@@ -169,6 +169,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
         screen();
         break;
       case RequestReader::Event::kComplete:
+        request_ = std::make_shared<const HttpRequest>(std::move(reader_->request()));
         handle();
         break;
       case RequestReader::Event::kFailed:
@@ -179,6 +180,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   void screen() {
+    if (!reader_->limit_body(loop_.handler.max_body_bytes(reader_->request()))) {
+      refuse(reader_->failure().status, reader_->failure().message);
+      return;
+    }
     framing_ = reader_->framing();
     if (std::optional<HttpResponse> response = loop_.handler.screen(reader_->request())) {
       framing_.keep_alive = framing_.keep_alive && !reader_->has_unread_body();
@@ -200,8 +205,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
         }
       });
     };
-    on_worker([&handler = loop_.handler, request = std::move(reader_->request()),
-               wake] { return handler.handle(request, wake); },
+    on_worker([&handler = loop_.handler, request = request_,
+               wake] { return handler.handle(*request, wake); },
               [this](HttpResponse response) { begin_reply(std::move(response)); });
   }
 
@@ -230,6 +235,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void begin_reply(HttpResponse response) {
     reader_.reset();
     response_ = std::move(response);
+    if (!response_.postponed) {
+      request_.reset();
+    }
     if (response_.streamed || !response_.source) {
       append_response(output_, response_, framing_);
     }
@@ -245,6 +253,11 @@ class Connection : public std::enable_shared_from_this<Connection> {
       return true;
     }
     if (!std::exchange(is_woken_, false)) {
+      return false;
+    }
+    if (response_.postponed) {
+      response_ = {};
+      handle();
       return false;
     }
     if (!response_.source->has_heavy_work()) {
@@ -265,6 +278,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   void deliver(bool is_last) {
+    if (response_.source->has_failed()) {
+      close();
+      return;
+    }
     if (response_.streamed) {
       append_stream_piece(output_, response_.body, is_last, framing_);
       response_.body.clear();
@@ -330,6 +347,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   std::string input_;  // received, and not yet parsed
   std::optional<RequestReader> reader_;
+  std::shared_ptr<const HttpRequest> request_;  // while it may be handled; shared with the worker
   Framing framing_;
   HttpResponse response_;
   std::string output_;

@@ -11,6 +11,8 @@
 
 namespace sapwood {
 
+inline constexpr size_t kMaxBodyBytes = 64 << 20;  // unless the handler allows more
+
 using HttpHeaders = std::vector<std::pair<std::string, std::string>>;
 
 struct HttpRequest {
@@ -20,6 +22,7 @@ struct HttpRequest {
   HttpHeaders headers;  // names in lower case
   std::string body;
   bool from_loopback = false;
+  bool is_batch_line = false;  // made by this process, from a line of a batch
 
   // Both are empty if absent.
   std::string_view header(std::string_view name) const;
@@ -38,6 +41,9 @@ class BodySource {
 
   // Appends what is ready, which may be nothing. Returns true once the body is complete.
   virtual bool produce(std::string& out) = 0;
+
+  // If so, the connection is closed, which is the only way to tell a client that has the headers.
+  virtual bool has_failed() const { return false; }
 };
 
 // Tells a connection that its source has more. Any thread may call it while the source lives.
@@ -49,11 +55,14 @@ struct HttpResponse {
   std::string body;
   std::unique_ptr<BodySource> source;  // in place of `body`
   bool streamed = false;               // send the source's pieces as they come, not once it ends
+  bool postponed = false;              // send nothing, and handle the request again after a wake
 };
 
 class HttpHandler {
  public:
   virtual ~HttpHandler() = default;
+
+  virtual size_t max_body_bytes(const HttpRequest& /*headers*/) const { return kMaxBodyBytes; }
 
   // Sees each request before its body is read, and may answer it. Runs on the I/O thread.
   virtual std::optional<HttpResponse> screen(const HttpRequest& request) = 0;

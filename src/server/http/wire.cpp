@@ -27,7 +27,7 @@ struct RequestReader::Parser : http::request_parser<http::string_body> {};
 
 RequestReader::RequestReader() : parser_(std::make_unique<Parser>()) {
   parser_->header_limit(kMaxHeaderBytes);
-  parser_->body_limit(kMaxBodyBytes);
+  parser_->body_limit(boost::none);
 }
 
 RequestReader::~RequestReader() = default;
@@ -47,7 +47,7 @@ RequestReader::Event RequestReader::read(std::string& input) {
     return fail(431, format("the headers are larger than {}", format_bytes(kMaxHeaderBytes)));
   }
   if (error == http::error::body_limit) {
-    return fail(413, format("the body is larger than {}", format_bytes(kMaxBodyBytes)));
+    return fail_for_size();
   }
   if (error && !needs_more) {
     return fail(400, sapwood::format("malformed HTTP request: {}", error.message()));
@@ -83,6 +83,20 @@ RequestReader::Event RequestReader::finish_headers() {
 RequestReader::Event RequestReader::fail(int status, std::string message) {
   failure_ = {status, std::move(message)};
   return Event::kFailed;
+}
+
+RequestReader::Event RequestReader::fail_for_size() {
+  return fail(413, format("the body is larger than {}", format_bytes(max_body_bytes_)));
+}
+
+bool RequestReader::limit_body(size_t max_bytes) {
+  max_body_bytes_ = max_bytes;
+  parser_->body_limit(max_bytes);  // from here on, Beast checks only a chunked body
+  if (parser_->content_length().value_or(0) > max_bytes) {
+    fail_for_size();
+    return false;
+  }
+  return true;
 }
 
 Framing RequestReader::framing() const {

@@ -10,7 +10,6 @@
 namespace sapwood {
 
 inline constexpr size_t kMaxHeaderBytes = 32 << 10;
-inline constexpr size_t kMaxBodyBytes = 64 << 20;
 
 // What a request says about how its response is to be sent.
 struct Framing {
@@ -38,6 +37,9 @@ class RequestReader {
   HttpRequest& request() { return request_; }
   const Failure& failure() const { return failure_; }
 
+  // Due at kHeaders. Fails if the body is already known to be larger.
+  bool limit_body(size_t max_bytes);
+
   // Valid from kHeaders on.
   Framing framing() const;
   bool has_unread_body() const;
@@ -48,9 +50,11 @@ class RequestReader {
 
   Event finish_headers();
   Event fail(int status, std::string message);
+  Event fail_for_size();
 
   std::unique_ptr<Parser> parser_;
   size_t header_bytes_ = 0;
+  size_t max_body_bytes_ = 0;
   HttpRequest request_;
   Failure failure_;
 };
