@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
 
 #include "base/arithmetic.h"
 #include "base/log.h"
@@ -14,6 +15,7 @@ namespace {
 
 // Entries that take about a third of a millisecond to write.
 constexpr size_t kHeavyBacklog = 2048;
+constexpr size_t kMaxPostponed = 16384;
 
 // Checked before any prompt is copied for its samples.
 Status check_size(const Job& job) {
@@ -56,10 +58,13 @@ std::vector<Choice> list_choices(Job& job) {
 }
 
 // The first sample keeps the request's seed, so that raising `n` only adds choices.
-Generation generation_of(const Choice& choice) {
+Generation generation_of(const Choice& choice, Lane lane) {
   Generation generation = choice.prompt->generation;
   uint64_t& seed = generation.request.sampling.seed;
   seed = choice.sample == 0 ? seed : random_bits(seed, choice.sample);
+  if (lane == Lane::kBatch) {
+    generation.request.priority = std::numeric_limits<int32_t>::min();
+  }
   return generation;
 }
 
@@ -72,10 +77,33 @@ void count_chunk(Choice& choice, const Chunk& chunk) {
 
 }  // namespace
 
+// Stands for a request that has arrived during a pause, for as long as its client waits.
+class Dispatcher::Postponement final : public BodySource {
+ public:
+  // The dispatcher's mutex must be held.
+  Postponement(Dispatcher& dispatcher, const Wake& wake)
+      : dispatcher_(dispatcher),
+        place_(dispatcher.postponed_.insert(dispatcher.postponed_.end(), wake)) {}
+
+  ~Postponement() override {
+    const std::lock_guard lock(dispatcher_.mutex_);
+    dispatcher_.postponed_.erase(place_);
+  }
+
+  bool has_heavy_work() const override { return false; }
+  bool produce(std::string& /*out*/) override { return false; }
+
+ private:
+  Dispatcher& dispatcher_;
+  std::list<Wake>::iterator place_;
+};
+
 class Dispatcher::OpenJob final : public BodySource {
  public:
-  OpenJob(Dispatcher& dispatcher, Job job, std::unique_ptr<ReplyWriter> writer, const Wake& wake)
+  OpenJob(Dispatcher& dispatcher, Job job, std::unique_ptr<ReplyWriter> writer, const Wake& wake,
+          Lane lane)
       : dispatcher_(dispatcher),
+        lane_(lane),
         job_(std::move(job)),
         choices_(list_choices(job_)),
         writer_(std::move(writer)),
@@ -84,42 +112,60 @@ class Dispatcher::OpenJob final : public BodySource {
   ~OpenJob() override {
     {
       const std::lock_guard lock(dispatcher_.mutex_);
-      dispatcher_.open_jobs_.erase(this);
+      if (dispatcher_.open_jobs_.erase(this) > 0) {
+        dispatcher_.open_batch_choices_ -= batch_choices();
+      }
     }
     const bool is_abandoned = inbox_->close();
     if (is_abandoned) {
-      abort(std::nullopt);
+      std::ranges::for_each(requests_, [this](RequestId id) { dispatcher_.engine_.abort(id); });
     }
     if (dispatcher_.options_.log_requests && !requests_.empty()) {
       log_end(is_abandoned);
     }
   }
 
+  // Comes before `submit`, so that a job that shows in the engine's load can be aborted. The
+  // dispatcher's mutex must be held.
+  void enlist() {
+    dispatcher_.open_jobs_.insert(this);
+    dispatcher_.open_batch_choices_ += batch_choices();
+  }
+
+  // Does not hold the mutex while the engine checks the job, which may take as long as a grammar
+  // takes to compile.
   Status submit() {
     std::vector<Generation> generations;
     std::vector<ChunkSink> sinks;
     for (const Choice& choice : choices_) {
-      generations.push_back(generation_of(choice));
-      sinks.emplace_back([inbox = inbox_, index = choice.index](Chunk chunk) {
-        inbox->put(index, std::move(chunk));
-      });
+      generations.push_back(generation_of(choice, lane_));
+      sinks.push_back(sink_of(choice));
     }
-    // Held across the submission, so that a job that shows in the engine's load can be aborted.
-    const std::lock_guard lock(dispatcher_.mutex_);
     auto requests = dispatcher_.engine_.submit(std::move(generations), std::move(sinks));
     if (!requests) {
       return requests.error();
     }
+    const std::lock_guard lock(dispatcher_.mutex_);
     requests_ = std::move(*requests);
-    dispatcher_.open_jobs_.insert(this);
+    for (const int index : early_aborts_) {
+      dispatcher_.engine_.abort(requests_[index]);
+    }
     return Ok{};
   }
 
-  void abort(std::optional<std::string_view> name) const {
-    for (size_t index = 0; index < requests_.size(); ++index) {
-      const Choice& choice = choices_[index];
-      if (!name || name == job_.id || name == choice.prompt->name || name == choice.name) {
-        dispatcher_.engine_.abort(requests_[index]);
+  // The dispatcher's mutex must be held.
+  void abort(std::optional<std::string_view> name) {
+    if (lane_ == Lane::kBatch) {
+      return;
+    }
+    for (const Choice& choice : choices_) {
+      if (name && name != job_.id && name != choice.prompt->name && name != choice.name) {
+        continue;
+      }
+      if (requests_.empty()) {
+        early_aborts_.push_back(choice.index);
+      } else {
+        dispatcher_.engine_.abort(requests_[choice.index]);
       }
     }
   }
@@ -131,7 +177,6 @@ class Dispatcher::OpenJob final : public BodySource {
     if (delivery_.chunks.empty()) {
       return false;
     }
-    dispatcher_.last_output_.store(Clock::now(), std::memory_order_relaxed);
     for (size_t place = 0; place < delivery_.chunks.size(); ++place) {
       Choice& choice = choices_[delivery_.indexes[place]];
       count_chunk(choice, delivery_.chunks[place]);
@@ -148,6 +193,20 @@ class Dispatcher::OpenJob final : public BodySource {
   }
 
  private:
+  int batch_choices() const { return lane_ == Lane::kBatch ? std::ssize(choices_) : 0; }
+
+  ChunkSink sink_of(const Choice& choice) const {
+    using Kind = Metrics::Meter::Kind;
+    const Kind reply = job_.streamed ? Kind::kStreamed : Kind::kWhole;
+    auto meter = std::make_shared<Metrics::Meter>(dispatcher_.metrics_,
+                                                  lane_ == Lane::kProbe ? Kind::kProbe : reply,
+                                                  std::ssize(choice.request().prompt));
+    return [inbox = inbox_, meter = std::move(meter), index = choice.index](Chunk chunk) {
+      meter->count(chunk);
+      inbox->put(index, std::move(chunk));
+    };
+  }
+
   int interval_tokens() const {
     const int usual = std::max(dispatcher_.options_.stream_interval, 1);
     return !job_.streamed ? 0 : job_.stream_interval > 0 ? job_.stream_interval : usual;
@@ -163,17 +222,19 @@ class Dispatcher::OpenJob final : public BodySource {
   }
 
   Dispatcher& dispatcher_;
+  const Lane lane_;
   Job job_;
   std::vector<Choice> choices_;
   std::unique_ptr<ReplyWriter> writer_;
   std::shared_ptr<Inbox> inbox_;     // shared with the sinks, which outlive an abandoned job
   std::vector<RequestId> requests_;  // one for each choice, once submitted
+  std::vector<int> early_aborts_;    // choices that were aborted before then
   Inbox::Delivery delivery_;
   Clock::time_point started_ = Clock::now();
 };
 
 Result<HttpResponse> Dispatcher::start(Job job, std::unique_ptr<ReplyWriter> writer,
-                                       const Wake& wake) {
+                                       const Wake& wake, Lane lane) {
   if (const Status fits = check_size(job); !fits) {
     return fits.error();
   }
@@ -191,7 +252,18 @@ Result<HttpResponse> Dispatcher::start(Job job, std::unique_ptr<ReplyWriter> wri
   } else {
     response.headers = {{"Content-Type", "application/json"}};
   }
-  auto open = std::make_unique<OpenJob>(*this, std::move(job), std::move(writer), wake);
+  auto open = std::make_unique<OpenJob>(*this, std::move(job), std::move(writer), wake, lane);
+  {
+    const std::lock_guard lock(mutex_);
+    if (is_paused_ && lane != Lane::kProbe) {
+      if (postponed_.size() >= kMaxPostponed) {
+        return Error{.message = format("generation is paused, and {} requests wait", kMaxPostponed),
+                     .kind = ErrorKind::kUnavailable};
+      }
+      return HttpResponse{.source = std::make_unique<Postponement>(*this, wake), .postponed = true};
+    }
+    open->enlist();
+  }
   if (const Status submitted = open->submit(); !submitted) {
     return submitted.error();
   }
@@ -201,8 +273,24 @@ Result<HttpResponse> Dispatcher::start(Job job, std::unique_ptr<ReplyWriter> wri
 
 void Dispatcher::abort(std::optional<std::string_view> name) {
   const std::lock_guard lock(mutex_);
-  for (const OpenJob* job : open_jobs_) {
+  for (OpenJob* job : open_jobs_) {
     job->abort(name);
+  }
+}
+
+void Dispatcher::pause() {
+  const std::lock_guard lock(mutex_);
+  is_paused_ = true;
+  for (OpenJob* job : open_jobs_) {
+    job->abort(std::nullopt);
+  }
+}
+
+void Dispatcher::resume() {
+  const std::lock_guard lock(mutex_);
+  is_paused_ = false;
+  for (const Wake& wake : postponed_) {
+    wake();
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -12,9 +13,16 @@
 #include "engine/engine.h"
 #include "server/http/message.h"
 #include "server/job.h"
+#include "server/metrics.h"
 #include "server/server.h"
 
 namespace sapwood {
+
+enum class Lane : uint8_t {
+  kInteractive,
+  kBatch,  // has the lowest priority, so others displace it; only its owner aborts it
+  kProbe,  // of health: passes a pause, and is not counted
+};
 
 // Safe to use from many threads. It must outlive the responses that it makes.
 class Dispatcher {
@@ -23,23 +31,35 @@ class Dispatcher {
 
   Dispatcher(Engine& engine, const ServerOptions& options) : engine_(engine), options_(options) {}
 
-  // Fails before any byte is sent, or not at all. Destroying the response aborts the job.
-  Result<HttpResponse> start(Job job, std::unique_ptr<ReplyWriter> writer, const Wake& wake);
+  // Fails before any byte is sent, or not at all. Destroying the response aborts the job. During
+  // a pause the response is a postponed one.
+  Result<HttpResponse> start(Job job, std::unique_ptr<ReplyWriter> writer, const Wake& wake,
+                             Lane lane = Lane::kInteractive);
 
   // Aborts the jobs, prompts and choices that have exactly this name, or with no name all of them.
   void abort(std::optional<std::string_view> name);
 
-  // When a job last took a chunk from the engine.
-  Clock::time_point last_output() const { return last_output_; }
+  // Aborts as `abort` does with no name, and starts no other until `resume`.
+  void pause();
+  void resume();
+  bool is_paused() const { return is_paused_; }
+
+  int open_batch_choices() const { return open_batch_choices_; }
+  Metrics& metrics() const { return *metrics_; }
 
  private:
   class OpenJob;
+  class Postponement;
 
   Engine& engine_;
   const ServerOptions& options_;
-  std::atomic<Clock::time_point> last_output_;
+  const std::shared_ptr<Metrics> metrics_ = std::make_shared<Metrics>();
   std::mutex mutex_;
-  std::unordered_set<const OpenJob*> open_jobs_;
+  std::unordered_set<OpenJob*> open_jobs_;
+  std::list<Wake> postponed_;  // oldest first
+  // These change under the mutex.
+  std::atomic<bool> is_paused_ = false;
+  std::atomic<int> open_batch_choices_ = 0;
 };
 
 // `prefix` and 32 random hexadecimal digits.

@@ -30,15 +30,40 @@ Json model_card(const Call& call) {
 
 Json current_load(const Call& call) {
   const EngineLoad load = call.service.engine.load();
+  const Activity activity = call.service.dispatcher.metrics().activity();
   const int64_t capacity = call.model().cache_tokens;
   return Json::object({{"dp_rank", 0},
                        {"num_running_reqs", load.running_requests},
                        {"num_waiting_reqs", load.waiting_requests},
                        {"num_used_tokens", load.used_tokens},
+                       {"num_total_tokens", load.used_tokens + activity.pending_prompt_tokens},
                        {"num_cached_tokens", load.cached_tokens},
                        {"max_total_num_tokens", capacity},
                        {"token_usage", static_cast<double>(load.used_tokens) / capacity},
-                       {"max_running_requests", call.model().max_running_requests}});
+                       {"gen_throughput", activity.output_tokens_per_second},
+                       {"cache_hit_rate", activity.cache_hit_rate},
+                       {"max_running_requests", call.model().max_running_requests},
+                       {"is_paused", call.service.dispatcher.is_paused()}});
+}
+
+// The flags whose defaults depend on the model or the device, as they came out.
+void resolve_limits(Json& flags, const ModelInfo& model) {
+  for (const std::string_view name : {"chunked_prefill_size", "max_prefill_tokens"}) {
+    const Json& given = flags[name];
+    if (!given.is_integer() || given.as_integer() > 0) {  // the others turn chunking off
+      flags.set(name, model.step_tokens);
+    }
+  }
+  flags.set("max_total_tokens", model.cache_tokens);
+  if (flags["kv_cache_dtype"] == "auto") {
+    flags.set("kv_cache_dtype", model.dtype);
+  }
+  // Routers read these.
+  for (const std::string_view name : {"tp_size", "pp_size", "dp_size"}) {
+    if (flags[name].is_null()) {
+      flags.set(name, 1);
+    }
+  }
 }
 
 }  // namespace
@@ -50,13 +75,15 @@ Result<HttpResponse> routes::health(Call& /*call*/) {
 
 // Behind a long queue the probe would time out, so there recent output is proof enough.
 Result<HttpResponse> routes::health_generate(Call& call) {
-  const auto silence = Dispatcher::Clock::now() - call.service.dispatcher.last_output();
-  if (call.service.engine.load().running_requests > 0 && silence < kMaxSilence) {
+  Dispatcher& dispatcher = call.service.dispatcher;
+  const auto silence = Metrics::Clock::now() - dispatcher.metrics().last_chunk_time();
+  const bool is_working = call.service.engine.load().running_requests > 0 && silence < kMaxSilence;
+  if (is_working || dispatcher.is_paused()) {
     return HttpResponse{};
   }
   Job job{.id = random_id("health-")};
   job.prompts.push_back({.generation = {.request = {.prompt = {0}, .max_new_tokens = 1}}});
-  return call.start(std::move(job), std::make_unique<EmptyWriter>());
+  return dispatcher.start(std::move(job), std::make_unique<EmptyWriter>(), call.wake, Lane::kProbe);
 }
 
 Result<HttpResponse> routes::list_models(Call& call) {
@@ -113,6 +140,7 @@ Result<HttpResponse> routes::server_info(Call& call) {
                                  {"version", version()},
                                  {"internal_states", Json::array({current_load(call)})}};
   Json info = options.flags;
+  resolve_limits(info, model);
   for (const auto& [name, value] : resolved) {
     info.set(name, value);
   }

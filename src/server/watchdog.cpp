@@ -1,0 +1,58 @@
+#include "server/watchdog.h"
+
+#include <condition_variable>
+#include <cstdlib>
+#include <utility>
+
+#include "base/log.h"
+
+namespace sapwood {
+namespace {
+
+// Looks are counted, and not time, so that a process that was suspended is not taken for stuck.
+constexpr int kLooksPerTimeout = 8;
+
+// What only the engine's own work changes. A long prompt has no output, but it takes pages.
+struct Pulse {
+  int64_t chunks = 0;
+  int running_requests = 0;
+  int64_t used_tokens = 0;
+  int64_t cached_tokens = 0;
+
+  bool operator==(const Pulse&) const = default;
+};
+
+void watch(const std::stop_token& stop, const Engine& engine, const Metrics& metrics,
+           double timeout_seconds) {
+  const std::chrono::duration<double> interval(timeout_seconds / kLooksPerTimeout);
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any sleep;
+  Pulse last;
+  int still_looks = 0;
+  while (!sleep.wait_for(lock, stop, interval, [&stop] { return stop.stop_requested(); })) {
+    const EngineLoad load = engine.load();
+    const Pulse pulse{metrics.chunks(), load.running_requests, load.used_tokens,
+                      load.cached_tokens};
+    const bool has_moved = std::exchange(last, pulse) != pulse;
+    const bool has_work = load.running_requests + load.waiting_requests > 0;
+    still_looks = has_work && !has_moved ? still_looks + 1 : 0;
+    if (still_looks > kLooksPerTimeout) {
+      log_error(
+          "the engine has made no progress for {} s, with {} requests running and {} waiting; "
+          "exiting. If one step can take this long, raise --watchdog-timeout",
+          timeout_seconds, load.running_requests, load.waiting_requests);
+      std::_Exit(EXIT_FAILURE);  // destructors would wait for the engine
+    }
+  }
+}
+
+}  // namespace
+
+Watchdog::Watchdog(const Engine& engine, const Metrics& metrics, double timeout_seconds) {
+  if (timeout_seconds > 0) {
+    thread_ = std::jthread(watch, std::cref(engine), std::cref(metrics), timeout_seconds);
+  }
+}
+
+}  // namespace sapwood
