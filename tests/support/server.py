@@ -122,11 +122,18 @@ def _spawn(model, flags, env):
 
 
 @contextmanager
-def launch(model, *flags, env=None):
-    """Yields a healthy Server. When the block ends, SIGTERM must make it exit with status 0."""
+def launch_to_kill(model, *flags, env=None):
+    """Yields a healthy Server, which gets SIGKILL when the block ends."""
     with _spawn(model, flags, env) as running:
         eventually(lambda: running.process.poll() is not None or running.healthy())
         assert running.process.returncode is None, f"exited with {running.process.returncode}"
+        yield running
+
+
+@contextmanager
+def launch(model, *flags, env=None):
+    """Yields a healthy Server. When the block ends, SIGTERM must make it exit with status 0."""
+    with launch_to_kill(model, *flags, env=env) as running:
         yield running
         running.process.terminate()
         assert running.process.wait(PATIENCE_SECONDS) == 0, running.log()[-4000:]
