@@ -22,13 +22,15 @@ bool contains(std::string_view text, std::string_view part) {
   return !part.empty() && text.find(part) != std::string_view::npos;
 }
 
-// What the template renders for a call and for a first turn, with thinking on and off. Its source
-// would not do: templates put their markers together from parts.
+// What the template renders for a call, an answer and a first turn, with thinking on and off. Its
+// source would not do: templates put their markers together from parts.
 std::string sample_renderings(const ChatTemplate& chat_template) {
   Json request = *Json::parse(kProbe);
+  const Json question = request["messages"].as_array().front();
+  const Json answer = Json::object({{"role", "assistant"}, {"content", "Hello."}});
   std::string renderings;
   for (const Json& messages :
-       {request["messages"], Json::array({request["messages"].as_array()[0]})}) {
+       {request["messages"], Json::array({question, answer, question}), Json::array({question})}) {
     request.set("messages", messages);
     for (const bool thinks : {true, false}) {
       request.set("chat_template_kwargs",

@@ -1,0 +1,1 @@
+sapwood_test(parsers sapwood_parsers)
