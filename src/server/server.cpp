@@ -7,8 +7,10 @@
 #include <ctime>
 
 #include "base/log.h"
+#include "server/batch/queue.h"
 #include "server/http/listener.h"
 #include "server/router.h"
+#include "server/watchdog.h"
 
 namespace sapwood {
 namespace {
@@ -52,17 +54,17 @@ class HttpServer final : public Server {
  public:
   explicit HttpServer(ServerOptions options)
       : options_(std::move(options)),
+        storage_(options_.file_storage_path),
         router_(options_),
         listener_(HttpListener::start(options_.host, options_.port, router_)) {
     options_.port = listener_->port();
   }
 
   void serve(Engine& engine) override {
-    const std::string& name = options_.served_model_name;
-    Service service{.options = options_,
-                    .engine = engine,
-                    .model_name = name.empty() ? engine.info().model_path : name,
-                    .started_unix_seconds = std::time(nullptr)};
+    Service service{.options = options_, .engine = engine};
+    const Watchdog watchdog(engine, service.dispatcher.metrics(), options_.watchdog_seconds);
+    BatchQueue batches(service, storage_);
+    service.batches = &batches;
     const StopBell bell;
     router_.open(service);
     log_info("serving {} at {}", service.model_name, url());
@@ -70,6 +72,8 @@ class HttpServer final : public Server {
     bell.wait();
     log_info("stopping when the open requests have ended; a second signal aborts them");
     router_.close();
+    batches.stop();
+    service.dispatcher.resume();
     std::atomic<bool> is_drained = false;
     listener_->when_idle([&] {
       is_drained = true;
@@ -93,6 +97,7 @@ class HttpServer final : public Server {
   }
 
   ServerOptions options_;
+  Storage storage_;
   Router router_;
   std::unique_ptr<HttpListener> listener_;
 };

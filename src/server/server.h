@@ -22,6 +22,9 @@ struct ServerOptions {
   bool incremental_streaming_output = false;  // /generate streams deltas, not all so far
   bool allow_auto_truncate = false;           // cut a prompt that is too long, not refuse it
   bool log_requests = false;
+  bool enable_metrics = false;
+  double watchdog_seconds = 300;  // 0: off
+  std::string file_storage_path;  // empty: a temporary folder
   SamplingDefaults sampling_defaults = SamplingDefaults::kModel;
   Json default_chat_template_kwargs = Json::object();
   std::string tool_call_parser;  // empty or "auto": chosen from the chat template
@@ -31,8 +34,8 @@ struct ServerOptions {
 
 class Server {
  public:
-  // Listens at once, so that a busy port fails before the model loads, and answers 503 until
-  // `serve`. Throws a StartupError.
+  // Listens at once, so that a busy port or storage folder fails before the model loads, and
+  // answers 503 until `serve`. Throws a StartupError.
   static std::unique_ptr<Server> bind(ServerOptions options);
 
   virtual ~Server() = default;

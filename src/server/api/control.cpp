@@ -10,7 +10,18 @@ namespace sapwood {
 namespace {
 
 constexpr double kMaxFlushWaitSeconds = 600;
-constexpr auto kFlushRetryDelay = std::chrono::milliseconds(20);
+constexpr auto kMaxPauseWait = std::chrono::minutes(1);
+constexpr auto kRetryDelay = std::chrono::milliseconds(20);
+
+HttpResponse done(std::string_view message) {
+  return json_response(Json::object({{"message", message}, {"status", "ok"}}));
+}
+
+bool is_quiet(const Service& service) {
+  const EngineLoad load = service.engine.load();
+  return load.running_requests + load.waiting_requests == 0 &&
+         service.dispatcher.open_batch_choices() == 0;
+}
 
 }  // namespace
 
@@ -31,7 +42,7 @@ Result<HttpResponse> routes::flush_cache(Call& call) {
     if (Dispatcher::Clock::now() >= deadline) {
       return error_response(400, flushed.error().message);
     }
-    std::this_thread::sleep_for(kFlushRetryDelay);
+    std::this_thread::sleep_for(kRetryDelay);
   }
 }
 
@@ -46,6 +57,30 @@ Result<HttpResponse> routes::abort_request(Call& call) {
   }
   call.service.dispatcher.abort(aborts_all ? std::nullopt : std::optional<std::string_view>(name));
   return HttpResponse{};
+}
+
+// Answers once the engine is empty, so that the caller can go straight on to flush the cache.
+Result<HttpResponse> routes::pause_generation(Call& call) {
+  if (call.fields.text("mode", kMaxNameBytes).value_or("abort") != "abort") {
+    call.fields.fail("mode", "is not supported, other than as \"abort\"");
+  }
+  if (call.fields.failed()) {
+    return call.fields.error();
+  }
+  call.service.dispatcher.pause();
+  const auto deadline = Dispatcher::Clock::now() + kMaxPauseWait;
+  while (call.service.dispatcher.is_paused() && !is_quiet(call.service)) {
+    if (Dispatcher::Clock::now() >= deadline) {
+      return error_response(503, "generation is paused, but a step is still running");
+    }
+    std::this_thread::sleep_for(kRetryDelay);
+  }
+  return done("Generation paused.");
+}
+
+Result<HttpResponse> routes::continue_generation(Call& call) {
+  call.service.dispatcher.resume();
+  return done("Generation continued.");
 }
 
 }  // namespace sapwood

@@ -292,7 +292,7 @@ Result<HttpResponse> routes::create_response(Call& call) {
 }
 
 Result<HttpResponse> routes::stored_response(Call& call) {
-  const std::string id = call.request.path.substr(std::string_view("/v1/responses/").size());
+  const std::string id(call.path_id);
   if (call.request.method == "DELETE") {
     if (!call.service.responses.erase(id)) {
       return not_stored(id, "");

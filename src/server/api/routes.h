@@ -1,7 +1,8 @@
-// The routes, and what each is given. router.cpp maps paths to them.
+// The routes, and what each is given. route_table.cpp maps paths to them.
 #pragma once
 
 #include <cstdint>
+#include <ctime>
 
 #include "base/error.h"
 #include "base/json.h"
@@ -15,23 +16,28 @@
 
 namespace sapwood {
 
+class BatchQueue;
+
 // What exists once the model is loaded.
 struct Service {
   const ServerOptions& options;
   Engine& engine;
-  std::string model_name;
-  int64_t started_unix_seconds = 0;
+  std::string model_name =
+      options.served_model_name.empty() ? engine.info().model_path : options.served_model_name;
+  int64_t started_unix_seconds = std::time(nullptr);
   Dispatcher dispatcher{engine, options};
   ChatFormat chat_format{engine, options};
   ResponseStore responses{};
+  BatchQueue* batches = nullptr;  // null unless there is a server
 };
 
 struct Call {
   Service& service;
   const HttpRequest& request;
   const Wake& wake;
-  Json& body;     // an object, if the route takes one
-  Fields fields;  // of `body`
+  Json& body;                // an object, if the route takes one
+  Fields fields;             // of `body`
+  std::string_view path_id;  // what stands for the braces in the route's path
 
   const ModelInfo& model() const { return service.engine.info(); }
   const Tokenizer* tokenizer() const { return service.engine.tokenizer(); }
@@ -41,7 +47,8 @@ struct Call {
     if (fields.failed()) {
       return fields.error();
     }
-    return service.dispatcher.start(std::move(job), std::move(writer), wake);
+    return service.dispatcher.start(std::move(job), std::move(writer), wake,
+                                    request.is_batch_line ? Lane::kBatch : Lane::kInteractive);
   }
 };
 
@@ -63,6 +70,19 @@ Result<HttpResponse> count_message_tokens(Call& call);
 Result<HttpResponse> tokenize(Call& call);
 Result<HttpResponse> detokenize(Call& call);
 
+// files.cpp
+Result<HttpResponse> upload_file(Call& call);
+Result<HttpResponse> list_files(Call& call);
+Result<HttpResponse> retrieve_file(Call& call);
+Result<HttpResponse> file_content(Call& call);
+Result<HttpResponse> delete_file(Call& call);
+
+// batches.cpp
+Result<HttpResponse> create_batch(Call& call);
+Result<HttpResponse> list_batches(Call& call);
+Result<HttpResponse> retrieve_batch(Call& call);
+Result<HttpResponse> cancel_batch(Call& call);
+
 // status.cpp
 Result<HttpResponse> health(Call& call);
 Result<HttpResponse> health_generate(Call& call);
@@ -71,10 +91,16 @@ Result<HttpResponse> retrieve_model(Call& call);
 Result<HttpResponse> model_info(Call& call);
 Result<HttpResponse> server_info(Call& call);
 Result<HttpResponse> loads(Call& call);
+Result<HttpResponse> get_load(Call& call);
+Result<HttpResponse> metrics(Call& call);
+
+Result<HttpResponse> openapi(Call& call);  // openapi.cpp
 
 // control.cpp
 Result<HttpResponse> flush_cache(Call& call);
 Result<HttpResponse> abort_request(Call& call);
+Result<HttpResponse> pause_generation(Call& call);
+Result<HttpResponse> continue_generation(Call& call);
 
 }  // namespace routes
 }  // namespace sapwood

@@ -92,7 +92,7 @@ Result<HttpResponse> routes::list_models(Call& call) {
 }
 
 Result<HttpResponse> routes::retrieve_model(Call& call) {
-  const std::string name = call.request.path.substr(std::string_view("/v1/models/").size());
+  const std::string_view name = call.path_id;
   if (name != call.service.model_name) {
     return Error{.message = sapwood::format("there is no model '{}'; this server has '{}'", name,
                                             call.service.model_name),
@@ -147,7 +147,33 @@ Result<HttpResponse> routes::server_info(Call& call) {
   return json_response(info);
 }
 
+Result<HttpResponse> routes::get_load(Call& call) {
+  const Json load = current_load(call);
+  const int64_t waiting = load["num_waiting_reqs"].as_integer();
+  return json_response(
+      Json::array({Json::object({{"dp_rank", 0},
+                                 {"num_reqs", load["num_running_reqs"].as_integer() + waiting},
+                                 {"num_waiting_reqs", waiting},
+                                 {"num_tokens", load["num_total_tokens"]}})}));
+}
+
+Result<HttpResponse> routes::metrics(Call& call) {
+  const Service& service = call.service;
+  if (!service.options.enable_metrics) {
+    return error_response(404, "metrics are off; start the server with --enable-metrics");
+  }
+  return HttpResponse{.headers = {{"Content-Type", "text/plain; version=0.0.4; charset=utf-8"}},
+                      .body = service.dispatcher.metrics().render(
+                          service.model_name, service.engine.load(), call.model().cache_tokens)};
+}
+
 Result<HttpResponse> routes::loads(Call& call) {
+  if (const std::string form = call.request.parameter("format"); !form.empty() && form != "json") {
+    return Error{.message = "format must be json; see /metrics for Prometheus", .param = "format"};
+  }
+  if (const std::string rank = call.request.parameter("dp_rank"); !rank.empty() && rank != "0") {
+    return Error{.message = "dp_rank must be 0, the only rank", .param = "dp_rank"};
+  }
   return json_response(Json::object({{"timestamp", std::time(nullptr)},
                                      {"version", version()},
                                      {"loads", Json::array({current_load(call)})}}));
