@@ -1,11 +1,11 @@
 // Times the ops of latent attention on the GPU. Each runs in a graph over several layers' caches,
 // so that none finds its rows in L2.
 //
-//   bench_gpu_latent HEADS,ROWS,TOKENS,CACHED,TOP...
+//   bench_gpu_latent HEADS,ROWS,TOKENS,CACHED,TOP,FP8...
 //
 // So many rows each feed TOKENS after CACHED positions, and attend to TOP of them, or to all if
-// that is 0. Bytes are those that an op must read and write; a copy of the step's rows is timed
-// beside the cache write.
+// that is 0. FP8 is 1 for a packed cache. Bytes are those that an op must read and write; a copy of
+// the step's rows is timed beside the cache write.
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
@@ -26,7 +26,7 @@ constexpr int kHead = 128;
 constexpr int kIndexHeads = 64;
 
 struct Workload {
-  int heads, rows, row_tokens, cached, top;
+  int heads, rows, row_tokens, cached, top, fp8;
 
   int tokens() const { return rows * row_tokens; }
   int row_pages() const { return ceil_div(cached + row_tokens, kPageTokens); }
@@ -35,7 +35,7 @@ struct Workload {
 struct Layer {
   std::unique_ptr<HeadProductOp> absorb, expand;
   PlaneView latents, index_keys;
-  Tensor rows;
+  Tensor rows, copies;
 };
 
 class Bench {
@@ -45,7 +45,8 @@ class Bench {
         backend_(cuda::make_backend({.page_tokens = kPageTokens,
                                      .max_rows = size.rows,
                                      .max_tokens = size.tokens(),
-                                     .context_tokens = size.cached + size.row_tokens})) {
+                                     .context_tokens = size.cached + size.row_tokens,
+                                     .fp8_cache = size.fp8 != 0})) {
     load();
     make_batch();
   }
@@ -57,9 +58,10 @@ class Bench {
     const Tensor rotary = noise(DType::kBF16, tokens, size_.heads * kRotary);
     const double row_bytes = 2.0 * tokens * kRow;
     time("copy", 2 * row_bytes, 0, [&](const Layer& layer) {
-      backend_->copy(layer.rows.data, layer.latents.data, static_cast<int64_t>(row_bytes));
+      backend_->copy(layer.rows.data, layer.copies.data, static_cast<int64_t>(row_bytes));
     });
-    time("cache write", 2 * row_bytes, 0, [&](const Layer& layer) {
+    const double cached_bytes = 1.0 * attention_->plane().page_bytes / kPageTokens;
+    time("cache write", row_bytes + tokens * cached_bytes, 0, [&](const Layer& layer) {
       attention_->run(LatentCacheArguments{batch_, 0, layer.latents, angles_, layer.rows});
     });
     const double weights = 1.0 * size_.heads * kHead * kLatent;
@@ -78,7 +80,8 @@ class Bench {
       attention_->run(
           LatentAttentionArguments{batch_, 0, layer.latents, selection, rotary, latents});
     };
-    time("attention", 2 * distinct * kRow, 2 * attended * size_.heads * (kRow + kLatent), attend);
+    time("attention", distinct * cached_bytes, 2 * attended * size_.heads * (kRow + kLatent),
+         attend);
     time("expand", product_bytes, 2 * weights * tokens,
          [&](const Layer& layer) { layer.expand->run(latents, heads); });
   }
@@ -131,6 +134,7 @@ class Bench {
     indexer_ = backend_->bind_indexer({kIndexHeads, kHead, kRotary, sparsity(), norm, norm.scale});
     rotary_ = backend_->bind_rotary({std::vector(kRotary / 2, 0.01F)});
     step_ops_ = backend_->bind_step_ops({32, size_.rows});
+    // As packed rows, noise has codes and scales of every kind, which cost no more than real ones.
     const auto plane = [&](const Plane& layout) {
       const Tensor pages = noise(DType::kBF16, size_.rows * size_.row_pages(),
                                  static_cast<int>(layout.page_bytes / 2));
@@ -139,6 +143,7 @@ class Bench {
     for (int index = 0; index < kLayers; ++index) {
       layers_.push_back({head_product(kLatent, kHead), head_product(kHead, kLatent),
                          plane(attention_->plane()), plane(indexer_->planes().front()),
+                         noise(DType::kBF16, size_.tokens(), kRow),
                          noise(DType::kBF16, size_.tokens(), kRow)});
     }
     backend_->finish_loading();
@@ -184,7 +189,7 @@ class Bench {
         .selection = Tensor::dense(allocate<int32_t>(int64_t{tokens} * size_.top), DType::kI32,
                                    tokens, size_.top)};
     const double seen = size_.cached + (size_.row_tokens + 1) / 2.0;
-    time("indexer", 2.0 * size_.rows * (size_.cached + size_.row_tokens) * kHead,
+    time("indexer", 1.0 * size_.rows * size_.row_pages() * layers_[0].index_keys.page_bytes,
          2 * seen * tokens * kIndexHeads * kHead, [&](const Layer& layer) {
            arguments.key_plane = layer.index_keys;
            indexer_->run(arguments);
@@ -215,9 +220,10 @@ class Bench {
     const double seconds =
         seconds_each(1 + static_cast<int>(0.03 / seconds_each(1))) / (kRounds * kLayers);
     std::printf(
-        "%3d heads, %3d x %5d after %6d, top %4d  %-12s %9.1f us %5.0f GB/s %4.0f TFLOP/s\n",
-        size_.heads, size_.rows, size_.row_tokens, size_.cached, size_.top, name, 1e6 * seconds,
-        1e-9 * bytes / seconds, 1e-12 * flops / seconds);
+        "%3d heads, %3d x %5d after %6d, top %4d, %s  %-12s %9.1f us %5.0f GB/s %4.0f TFLOP/s\n",
+        size_.heads, size_.rows, size_.row_tokens, size_.cached, size_.top,
+        size_.fp8 != 0 ? " fp8" : "bf16", name, 1e6 * seconds, 1e-9 * bytes / seconds,
+        1e-12 * flops / seconds);
   }
 
   static constexpr int kRounds = 3;
@@ -240,11 +246,11 @@ Workload parse_workload(const char* text) {
   for (char* end = nullptr; end == nullptr || *end == ','; text = end + 1) {
     numbers.push_back(static_cast<int>(std::strtol(text, &end, 10)));
   }
-  if (numbers.size() != 5 || std::ranges::min(numbers) < 0 ||
+  if (numbers.size() != 6 || std::ranges::min(numbers) < 0 ||
       std::min({numbers[0], numbers[1], numbers[2]}) == 0) {
-    throw StartupError("expected HEADS,ROWS,TOKENS,CACHED,TOP, with the first three positive");
+    throw StartupError("expected HEADS,ROWS,TOKENS,CACHED,TOP,FP8, with the first three positive");
   }
-  return {numbers[0], numbers[1], numbers[2], numbers[3], numbers[4]};
+  return {numbers[0], numbers[1], numbers[2], numbers[3], numbers[4], numbers[5]};
 }
 
 }  // namespace
@@ -253,7 +259,8 @@ Workload parse_workload(const char* text) {
 int main(int count, char** arguments) try {
   using namespace sapwood;
   if (count < 2) {
-    throw StartupError("usage: bench_gpu_latent HEADS,ROWS,TOKENS,CACHED,TOP...; see its source");
+    throw StartupError(
+        "usage: bench_gpu_latent HEADS,ROWS,TOKENS,CACHED,TOP,FP8...; see its source");
   }
   for (int index = 1; index < count; ++index) {
     Bench(parse_workload(arguments[index])).run();

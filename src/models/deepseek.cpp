@@ -122,7 +122,7 @@ Blueprint like_v32(const Config& config, bool interleaved_indexer) {
   DeepseekSettings settings = read_settings(config, read_deepseek_v3_moe(config));
   settings.indexers = read_indexers(config, settings.attention, settings.dense.decoder.layers);
   if (settings.indexers.front().shared) {
-    throw StartupError("config.json: the first layer's indexer is shared, but none comes before");
+    throw StartupError("config.json: indexer_types starts with a shared indexer");
   }
   for (IndexerSettings& indexer : settings.indexers) {
     indexer.interleaved = interleaved_indexer;

@@ -6,21 +6,10 @@
 #include <string>
 
 #include "base/error.h"
+#include "models/dense.h"
 
 namespace sapwood {
 namespace {
-
-// Far above any real model, and low enough that no sum or product of sizes overflows.
-constexpr int kMaxSize = 1 << 14;
-constexpr int kMaxTopTokens = 1 << 24;
-
-int bounded(const Config& config, std::string_view key, int limit = kMaxSize) {
-  const int size = config.size(key);
-  if (size > limit) {
-    throw StartupError("config.json: {} is {}, but at most {} is supported", key, size, limit);
-  }
-  return size;
-}
 
 // Configs list the types, give them as letters, or give the period of the full ones.
 std::vector<std::string> read_indexer_types(const Config& config, int layers) {
@@ -44,7 +33,7 @@ std::vector<std::string> read_indexer_types(const Config& config, int layers) {
 }
 
 Sparsity read_sparsity(const Config& config) {
-  const Sparsity sparsity{bounded(config, "index_topk", kMaxTopTokens),
+  const Sparsity sparsity{bounded_size(config, "index_topk", kMaxWidth),
                           config.size("index_kpool", 1)};
   if (!std::has_single_bit<unsigned>(sparsity.pool_tokens) ||
       sparsity.top_tokens % sparsity.pool_tokens != 0) {
@@ -64,11 +53,11 @@ Sparsity read_sparsity(const Config& config) {
 LatentAttentionSettings read_latent_attention(const Config& config) {
   LatentAttentionSettings settings{
       .width = config.size("hidden_size"),
-      .heads = bounded(config, "num_attention_heads"),
-      .query_rank = config.has("q_lora_rank") ? bounded(config, "q_lora_rank") : 0,
-      .latent_size = bounded(config, "kv_lora_rank"),
-      .content_size = bounded(config, "qk_nope_head_dim"),
-      .value_size = bounded(config, "v_head_dim"),
+      .heads = bounded_size(config, "num_attention_heads", kMaxCount),
+      .query_rank = config.has("q_lora_rank") ? bounded_size(config, "q_lora_rank", kMaxCount) : 0,
+      .latent_size = bounded_size(config, "kv_lora_rank", kMaxCount),
+      .content_size = bounded_size(config, "qk_nope_head_dim", kMaxCount),
+      .value_size = bounded_size(config, "v_head_dim", kMaxCount),
       .epsilon = 1e-6F,
       .interleaved = true,
       .bias = config.flag("attention_bias", false),
@@ -82,7 +71,7 @@ LatentAttentionSettings read_latent_attention(const Config& config) {
   }
   double sharpness = 1;
   if (config.integer("qk_rope_head_dim", -1) != 0) {
-    const int rotary_size = bounded(config, "qk_rope_head_dim");
+    const int rotary_size = bounded_size(config, "qk_rope_head_dim", kMaxCount);
     settings.rope = read_rope(config, kFullAttention, rotary_size);
     if (settings.rotary_size() != rotary_size) {
       throw StartupError("config.json: partial_rotary_factor is not supported in this family");
@@ -96,8 +85,8 @@ LatentAttentionSettings read_latent_attention(const Config& config) {
 
 std::vector<IndexerSettings> read_indexers(const Config& config,
                                            const LatentAttentionSettings& attention, int layers) {
-  IndexerSettings indexer{.heads = bounded(config, "index_n_heads"),
-                          .head_size = bounded(config, "index_head_dim"),
+  IndexerSettings indexer{.heads = bounded_size(config, "index_n_heads", kMaxCount),
+                          .head_size = bounded_size(config, "index_head_dim", kMaxCount),
                           .sparsity = read_sparsity(config)};
   if (attention.query_rank == 0) {
     throw StartupError("config.json: sparse attention needs a q_lora_rank");

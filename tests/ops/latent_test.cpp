@@ -26,6 +26,7 @@ struct LatentCase {
   Sparsity sparsity;
   int page_tokens = 16;
   int rotary_size = 64;
+  bool fp8_cache = false;
   bool ties = false;       // all index scores are equal
   int context_tokens = 0;  // at least
 };
@@ -103,6 +104,7 @@ class PagedRun {
     BackendOptions options = {.page_tokens = test.page_tokens,
                               .max_rows = static_cast<int>(test.sequences.size()),
                               .context_tokens = test.context_tokens};
+    options.fp8_cache = test.fp8_cache;
     for (const auto& [cached, fed] : test.sequences) {
       options.max_tokens += std::max(cached, fed);
       options.context_tokens = std::max(options.context_tokens, cached + fed + 100);
@@ -153,6 +155,9 @@ const std::vector<LatentCase> kAttentionCases = {
     {"sparse_heads_8", 8, kMixed, {40}},
     {"sparse_heads_72", 72, {{3, 1}, {500, 1}, {198, 4}}, {200}},
     {"sparse_pools", 16, kLong, {256, 4}, 4, 0},
+    {"fp8_heads_4", 4, kMixed, {}, 1, 64, true},
+    {"fp8_sparse_heads_24", 24, kLong, {400}, 16, 64, true},
+    {"fp8_no_rotation", 8, kMixed, {}, 64, 0, true},
 };
 
 // Random positions for each fed token.
@@ -216,8 +221,10 @@ const std::vector<LatentCase> kIndexerCases = {
     {"long_rows", 16, kLong, {700}},
     {"pools", 32, kMixed, {16, 4}, 16, 0},
     {"pools_beyond_a_page", 16, kLong, {64, 16}, 4},
-    {"ties", 8, kLong, {2100}, 16, 64, true},
-    {"several_passes", 16, {{30, 1}, {8, 70}}, {16}, 256, 64, false, 1 << 21},
+    {"ties", 8, kLong, {2100}, 16, 64, false, true},
+    {"fp8", 40, kMixed, {24}, 1, 64, true},
+    {"fp8_pools", 16, kLong, {200, 4}, 32, 0, true},
+    {"several_passes", 16, {{30, 1}, {8, 70}}, {16}, 256, 64, false, false, 1 << 21},
 };
 
 // The cache rows that each fed token attends to.

@@ -159,7 +159,8 @@ class LatentAttention final : public LatentAttentionOp {
 std::unique_ptr<LatentAttentionOp> make_latent_attention(Workers& workers,
                                                          const LatentAttentionSpec& spec,
                                                          const BackendOptions& options) {
-  if (spec.row_size() > AttentionTask::kMaxHeadSize) {
+  // The kernels read neither wider rows nor packed ones.
+  if (spec.row_size() > AttentionTask::kMaxHeadSize || options.fp8_cache) {
     return ref::make_latent_attention(spec, options);
   }
   return std::make_unique<LatentAttention>(workers, spec, options);

@@ -12,7 +12,8 @@ namespace {
 constexpr int64_t kScoreBytes = 256 << 20;
 
 PagedBatch paged(const Context& context, const Batch& batch, int group) {
-  return {batch, group, std::countr_zero<unsigned>(context.options.page_tokens)};
+  return {batch, group, std::countr_zero<unsigned>(context.options.page_tokens),
+          context.options.fp8_cache};
 }
 
 Plane plane_of(const char* name, int page_rows, int row_size) {
@@ -55,7 +56,11 @@ class LatentAttention : public LatentAttentionOp {
   }
 
   Plane plane() const override {
-    return plane_of("latents", context_.options.page_tokens, spec_.row_size());
+    const int64_t page_tokens = context_.options.page_tokens;
+    const PackedLatentRow row{spec_.latent_size, spec_.rotary_size};
+    return context_.options.fp8_cache
+               ? Plane{"latents", "packed e4m3 rows", page_tokens * row.bytes(), 1}
+               : plane_of("latents", context_.options.page_tokens, spec_.row_size());
   }
 
   void run(const LatentCacheArguments& arguments) const override {
@@ -96,8 +101,10 @@ class Indexer : public IndexerOp {
 
   std::vector<Plane> planes() const override {
     const int page_tokens = context_.options.page_tokens;
+    const PackedKeyPage page{ceil_div(page_tokens, spec_.sparsity.pool_tokens), kIndexHeadSize};
     std::vector<Plane> planes = {
-        plane_of("index keys", ceil_div(page_tokens, spec_.sparsity.pool_tokens), kIndexHeadSize)};
+        context_.options.fp8_cache ? Plane{"index keys", "e4m3 rows, then scales", page.bytes(), 1}
+                                   : plane_of("index keys", page.keys, kIndexHeadSize)};
     if (spec_.pools()) {
       planes.push_back(plane_of("index pool members", page_tokens, 2 * kIndexHeadSize));
     }
@@ -107,6 +114,7 @@ class Indexer : public IndexerOp {
   void run(const IndexerArguments& arguments) const override {
     const IndexProblem problem{paged(context_, arguments.batch, arguments.group),
                                spec_,
+                               std::countr_zero<unsigned>(spec_.sparsity.pool_tokens),
                                arguments.key_plane.data,
                                arguments.member_plane.data,
                                arguments.angles,
@@ -154,9 +162,7 @@ std::unique_ptr<LatentAttentionOp> bind_latent_attention(Context& context,
         "and {}; try --device cpu",
         kLatentSize, kLatentRotarySize, spec.latent_size, spec.rotary_size);
   }
-  if (context.options.fp8_cache) {
-    throw StartupError("--kv-cache-dtype fp8_e4m3 is not supported with latent attention");
-  }
+
   return std::make_unique<LatentAttention>(context, spec);
 }
 

@@ -64,8 +64,10 @@ class Indexer final : public IndexerOp {
 
 std::vector<Plane> IndexCache::planes() const {
   const std::string codec = sapwood::format("{} rows", dtype_name(dtype_));
-  const int page_keys = ceil_div(page_tokens_, spec_.sparsity.pool_tokens);
-  std::vector<Plane> planes = {{"index keys", codec, key_bytes() * page_keys, 1}};
+  const PackedKeyPage page = packed_page();
+  std::vector<Plane> planes = {packed_
+                                   ? Plane{"index keys", "e4m3 rows, then scales", page.bytes(), 1}
+                                   : Plane{"index keys", codec, key_bytes() * page.keys, 1}};
   if (spec_.pools()) {
     planes.push_back({"index pool members", codec, 2 * key_bytes() * page_tokens_, 1});
   }
@@ -85,7 +87,7 @@ void IndexCache::add(const IndexerArguments& arguments, int token) const {
 
   const int position = arguments.batch.positions[token];
   if (!spec_.pools()) {
-    narrow(key, dtype_, key_of(arguments, token, position));
+    write_key(arguments, token, position, key);
     return;
   }
   std::byte* member = member_of(arguments, token, position);
@@ -120,12 +122,25 @@ void IndexCache::finish_pool(const IndexerArguments& arguments, int token) const
     }
     key[index] = static_cast<float>(sum / total);
   }
-  narrow(key, dtype_, key_of(arguments, token, first / members));
+  write_key(arguments, token, first / members, key);
 }
 
 void IndexCache::read_key(const IndexerArguments& arguments, int token, int pool,
                           std::span<float> key) const {
-  widen(dtype_, key_of(arguments, token, pool), key);
+  const int number = key_number(arguments, token, pool);
+  const std::byte* plane = arguments.key_plane.data;
+  packed_ ? decode_scaled(plane + packed_page().codes_offset(number),
+                          plane + packed_page().scales_offset(number), key)
+          : widen(dtype_, plane + number * key_bytes(), key);
+}
+
+void IndexCache::write_key(const IndexerArguments& arguments, int token, int pool,
+                           std::span<const float> key) const {
+  const int number = key_number(arguments, token, pool);
+  std::byte* plane = arguments.key_plane.data;
+  packed_ ? encode_scaled(key, plane + packed_page().codes_offset(number),
+                          plane + packed_page().scales_offset(number))
+          : narrow(key, dtype_, plane + number * key_bytes());
 }
 
 void IndexCache::select(const IndexerArguments& arguments, int token, const float* scores,
@@ -162,10 +177,9 @@ int32_t IndexCache::row_of(const IndexerArguments& arguments, int token, int pos
   return cache_rows(arguments.batch, arguments.group, token, page_tokens_)[position];
 }
 
-std::byte* IndexCache::key_of(const IndexerArguments& arguments, int token, int pool) const {
+int IndexCache::key_number(const IndexerArguments& arguments, int token, int pool) const {
   const int members = spec_.sparsity.pool_tokens;
-  const int row = row_of(arguments, token, (pool + 1) * members - 1);
-  return arguments.key_plane.data + row / std::min(members, page_tokens_) * key_bytes();
+  return row_of(arguments, token, (pool + 1) * members - 1) / std::min(members, page_tokens_);
 }
 
 std::byte* IndexCache::member_of(const IndexerArguments& arguments, int token, int position) const {

@@ -1,9 +1,11 @@
-// Reference latent attention. A page is [page_tokens, row_size] in the cache's type.
+// Reference latent attention. A page is [page_tokens, row_size] in the cache's type, or as many
+// packed rows.
 #include "backend/ref/latent.h"
 
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 #include <vector>
 
@@ -41,13 +43,16 @@ class HeadProduct final : public HeadProductOp {
 class LatentAttention final : public LatentAttentionOp {
  public:
   LatentAttention(const LatentAttentionSpec& spec, const BackendOptions& options)
-      : spec_(spec), dtype_(options.dtype), page_tokens_(options.page_tokens) {}
+      : spec_(spec),
+        dtype_(options.dtype),
+        packed_(options.fp8_cache),
+        page_tokens_(options.page_tokens) {}
 
   std::string kernels() const override { return "scalar"; }
 
   Plane plane() const override {
-    return {"latents", sapwood::format("{} rows", dtype_name(dtype_)), row_bytes() * page_tokens_,
-            1};
+    return {"latents", sapwood::format("{} rows", packed_ ? "packed e4m3" : dtype_name(dtype_)),
+            row_bytes() * page_tokens_, 1};
   }
 
   void run(const LatentCacheArguments& arguments) const override {
@@ -62,7 +67,7 @@ class LatentAttention final : public LatentAttentionOp {
       rotate_heads(std::span(arguments.rotary_queries.row<float>(token), spec_.heads * rotary_size),
                    rotary_size, rotary_size, arguments.angles, token);
       const CacheRows rows = cache_rows(batch, arguments.group, token, page_tokens_);
-      narrow(row, dtype_, arguments.plane.data + rows[batch.positions[token]] * row_bytes());
+      write(row, arguments.plane.data + rows[batch.positions[token]] * row_bytes());
     }
   }
 
@@ -77,7 +82,28 @@ class LatentAttention final : public LatentAttentionOp {
   }
 
  private:
-  int64_t row_bytes() const { return int64_t{spec_.row_size()} * element_bytes(dtype_); }
+  PackedLatentRow packing() const { return {spec_.latent_size, spec_.rotary_size}; }
+  int64_t row_bytes() const {
+    return packed_ ? packing().bytes() : spec_.row_size() * element_bytes(dtype_);
+  }
+
+  void write(std::span<const float> values, std::byte* row) const {
+    if (!packed_) {
+      narrow(values, dtype_, row);
+      return;
+    }
+    encode_scaled(values.first(spec_.latent_size), row, row + packing().scales_offset());
+    narrow(values.last(spec_.rotary_size), DType::kBF16, row + packing().rotary_offset());
+  }
+
+  void read(const std::byte* row, std::span<float> values) const {
+    if (!packed_) {
+      widen(dtype_, row, values);
+      return;
+    }
+    decode_scaled(row, row + packing().scales_offset(), values.first(spec_.latent_size));
+    widen(DType::kBF16, row + packing().rotary_offset(), values.last(spec_.rotary_size));
+  }
 
   std::vector<std::vector<float>> attended_rows(const LatentAttentionArguments& arguments,
                                                 int token) const {
@@ -86,7 +112,7 @@ class LatentAttention final : public LatentAttentionOp {
                      std::vector<float>(spec_.row_size()));
     for (int entry = 0; entry < std::ssize(rows); ++entry) {
       const int row = spec_.sparsity ? arguments.selection.row<int32_t>(token)[entry] : all[entry];
-      widen(dtype_, arguments.plane.data + row * row_bytes(), rows[entry]);
+      read(arguments.plane.data + row * row_bytes(), rows[entry]);
     }
     return rows;
   }
@@ -115,6 +141,7 @@ class LatentAttention final : public LatentAttentionOp {
 
   LatentAttentionSpec spec_;
   DType dtype_;
+  bool packed_;
   int page_tokens_;
 };
 
@@ -132,6 +159,27 @@ void rotate_heads(std::span<float> heads, int head_size, int rotary_size, Tensor
       heads[start + pair] = first * cosine - second * sine;
       heads[start + pairs + pair] = second * cosine + first * sine;
     }
+  }
+}
+
+void encode_scaled(std::span<const float> values, std::byte* codes, std::byte* scales) {
+  for (size_t first = 0; first < values.size(); first += kScaleGroup, scales += sizeof(float)) {
+    const std::span group =
+        values.subspan(first, std::min<size_t>(kScaleGroup, values.size() - first));
+    const auto size_of = [](float value) { return std::abs(value); };
+    const float scale = scale_for(size_of(std::ranges::max(group, {}, size_of)));
+    std::memcpy(scales, &scale, sizeof scale);
+    std::ranges::transform(group, codes + first, [scale](float value) {
+      return std::byte{float_to_e4m3(value / scale)};
+    });
+  }
+}
+
+void decode_scaled(const std::byte* codes, const std::byte* scales, std::span<float> values) {
+  for (size_t index = 0; index < values.size(); ++index) {
+    float scale = 0;
+    std::memcpy(&scale, scales + index / kScaleGroup * sizeof scale, sizeof scale);
+    values[index] = scale * e4m3_to_float(std::to_integer<uint8_t>(codes[index]));
   }
 }
 

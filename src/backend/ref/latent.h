@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 
+#include "format/scaled_codes.h"
 #include "ops/backend.h"
 #include "ops/latent.h"
 
@@ -13,14 +14,21 @@ namespace sapwood::ref {
 // Rotates the first `rotary_size` values of each head in a token's `heads`.
 void rotate_heads(std::span<float> heads, int head_size, int rotary_size, Tensor angles, int token);
 
+// As format/scaled_codes.h describes.
+void encode_scaled(std::span<const float> values, std::byte* codes, std::byte* scales);
+void decode_scaled(const std::byte* codes, const std::byte* scales, std::span<float> values);
+
 CacheRows cache_rows(const Batch& batch, int group, int token, int page_tokens);
 
-// An indexer's planes on the host, as rows in the cache's type. A pool's key lies in the page of
-// its last position. Calls for different tokens may run at the same time.
+// An indexer's planes on the host, as rows in the cache's type or, for keys, as packed pages. A
+// pool's key lies in the page of its last position. Calls for different tokens may run at once.
 class IndexCache {
  public:
   IndexCache(const IndexerSpec& spec, const BackendOptions& options)
-      : spec_(spec), dtype_(options.dtype), page_tokens_(options.page_tokens) {}
+      : spec_(spec),
+        dtype_(options.dtype),
+        packed_(options.fp8_cache),
+        page_tokens_(options.page_tokens) {}
 
   std::vector<Plane> planes() const;
 
@@ -44,11 +52,17 @@ class IndexCache {
  private:
   int64_t key_bytes() const { return int64_t{spec_.head_size} * element_bytes(dtype_); }
   int32_t row_of(const IndexerArguments& arguments, int token, int position) const;
-  std::byte* key_of(const IndexerArguments& arguments, int token, int pool) const;
+  PackedKeyPage packed_page() const {
+    return {ceil_div(page_tokens_, spec_.sparsity.pool_tokens), spec_.head_size};
+  }
+  int key_number(const IndexerArguments& arguments, int token, int pool) const;
+  void write_key(const IndexerArguments& arguments, int token, int pool,
+                 std::span<const float> key) const;
   std::byte* member_of(const IndexerArguments& arguments, int token, int position) const;
 
   IndexerSpec spec_;
   DType dtype_;
+  bool packed_;
   int page_tokens_;
 };
 

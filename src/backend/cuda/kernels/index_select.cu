@@ -16,24 +16,46 @@ constexpr int kTileKeys = 16;
 constexpr int kVectors = kIndexHeadSize / 32;
 
 // A lane's share of pools g and g + 8 of a tile. The last pool stands in for those beyond it.
+template <bool kPacked>
 struct KeyTile {
-  uint4 vectors[2][kVectors];
+  using Stored = std::conditional_t<kPacked, uint2, uint4>;
+
+  Stored vectors[2][kVectors];
+  float scales[2] = {};
 
   __device__ KeyTile(const IndexProblem& problem, CacheRows rows, int first_pool, int pools) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int pool = min(first_pool + 8 * half + lane_index() / 4, pools - 1);
-      const Bf16* key = static_cast<const Bf16*>(problem.key_plane) +
-                        problem.key_row(rows, pool) * kIndexHeadSize + lane_index() % 4 * 8;
+      const int number =
+          problem.key_number(rows, min(first_pool + 8 * half + lane_index() / 4, pools - 1));
+      int64_t offset = int64_t{number} * kIndexHeadSize * sizeof(Bf16);
+      if constexpr (kPacked) {
+        offset = problem.packing().codes_offset(number);
+        scales[half] =
+            vector_at<float>(problem.key_plane + problem.packing().scales_offset(number));
+      }
 #pragma unroll
       for (int vector = 0; vector < kVectors; ++vector) {
-        vectors[half][vector] = vector_at<uint4>(key + 32 * vector);
+        vectors[half][vector] =
+            (&vector_at<Stored>(problem.key_plane + offset))[4 * vector + lane_index() % 4];
+      }
+    }
+  }
+
+  __device__ void widen(uint4 (&keys)[2][kVectors]) const {
+#pragma unroll
+    for (int index = 0; index < 2 * kVectors; ++index) {
+      const int half = index / kVectors;
+      if constexpr (kPacked) {
+        keys[half][index % kVectors] = widen_scaled(vectors[half][index % kVectors], scales[half]);
+      } else {
+        keys[half][index % kVectors] = vectors[half][index % kVectors];
       }
     }
   }
 };
 
-template <int kHeads>
+template <int kHeads, bool kPacked>
 __global__ void __launch_bounds__(kScoreWarps* kWarpSize)
     score_pools_kernel(const __grid_constant__ IndexProblem problem, int first_token, Tensor scores,
                        int splits) {
@@ -65,18 +87,18 @@ __global__ void __launch_bounds__(kScoreWarps* kWarpSize)
   }
 
   const CacheRows rows = problem.rows_of(token);
-  KeyTile next(problem, rows, split * kTileKeys, pools);
+  KeyTile<kPacked> next(problem, rows, split * kTileKeys, pools);
   for (int first = split * kTileKeys; first < pools; first += splits * kTileKeys) {
-    const KeyTile keys = next;
-    next = KeyTile(problem, rows, first + splits * kTileKeys, pools);
+    uint4 keys[2][kVectors];
+    next.widen(keys);
+    next = KeyTile<kPacked>(problem, rows, first + splits * kTileKeys, pools);
     float totals[2] = {};
 #pragma unroll
     for (int tile = 0; tile < kHeads / 8; ++tile) {
       float sums[4] = {};
 #pragma unroll
       for (int vector = 0; vector < kVectors; ++vector) {
-        multiply_vectors(sums, keys.vectors[0][vector], keys.vectors[1][vector],
-                         queries[tile][vector]);
+        multiply_vectors(sums, keys[0][vector], keys[1][vector], queries[tile][vector]);
       }
 #pragma unroll
       for (int index = 0; index < 4; ++index) {
@@ -90,6 +112,11 @@ __global__ void __launch_bounds__(kScoreWarps* kWarpSize)
           half == 0 ? upper : lower;
     }
   }
+}
+
+template <int kHeads>
+auto score_kernel_for(const IndexProblem& problem) {
+  return problem.packed ? score_pools_kernel<kHeads, true> : score_pools_kernel<kHeads, false>;
 }
 
 constexpr int kChoiceThreads = 512;
@@ -246,7 +273,8 @@ void select_positions(const Queue& queue, const IndexProblem& problem, int first
                   .threads = kScoreWarps * kWarpSize,
                   .shares_multiprocessor = false};
   launch(queue,
-         problem.spec.heads <= 32 ? score_pools_kernel<32> : score_pools_kernel<kMaxIndexHeads>,
+         problem.spec.heads <= 32 ? score_kernel_for<32>(problem)
+                                  : score_kernel_for<kMaxIndexHeads>(problem),
          grid, problem, first_token, scores, splits);
   launch(queue, choose_pools_kernel, {dim3(scores.rows), kChoiceThreads}, problem, first_token,
          scores);

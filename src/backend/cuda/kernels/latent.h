@@ -1,9 +1,10 @@
 // Kernels for latent attention and its indexer; ops/latent.h says what they compute. Planes are
-// bfloat16 rows, numbered as CacheRows numbers them.
+// bfloat16 rows, or packed as in format/scaled_codes.h, and numbered as CacheRows numbers them.
 #pragma once
 
 #include "backend/cuda/kernels/queue.h"
 #include "backend/cuda/kernels/step.h"
+#include "format/scaled_codes.h"
 #include "ops/latent.h"
 
 namespace sapwood::cuda {
@@ -22,6 +23,7 @@ struct PagedBatch {
   Batch batch;
   int group = 0;
   int page_shift = 0;  // log2 of the tokens in a page
+  bool packed = false;
 
   constexpr CacheRows rows_of(int token) const {
     return {batch.state.page_table(group, batch.token_slots[token]), page_shift};
@@ -34,6 +36,11 @@ struct LatentProblem : PagedBatch {
   Tensor rotary_queries;
   Tensor selection;
   Tensor latents;
+
+  constexpr PackedLatentRow packing() const { return {kLatentSize, spec.rotary_size}; }
+  constexpr std::byte* packed_row(int64_t row) const {
+    return static_cast<std::byte*>(plane) + row * packing().bytes();
+  }
 };
 
 void cache_latents(const Queue& queue, const LatentProblem& problem, Tensor rows, Tensor angles);
@@ -57,7 +64,8 @@ void attend_latents(const Queue& queue, const LatentProblem& problem,
 
 struct IndexProblem : PagedBatch {
   IndexerSpec spec;
-  void* key_plane = nullptr;
+  int pool_shift = 0;  // log2 of the tokens in a pool
+  std::byte* key_plane = nullptr;
   void* member_plane = nullptr;
   Tensor angles;
   Tensor keys;
@@ -67,9 +75,11 @@ struct IndexProblem : PagedBatch {
   Tensor selection;
 
   // A pool's key lies in the page of its last position.
-  constexpr int64_t key_row(CacheRows rows, int pool) const {
-    const int members = spec.sparsity.pool_tokens;
-    return rows[(pool + 1) * members - 1] / std::min(members, 1 << page_shift);
+  constexpr int key_number(CacheRows rows, int pool) const {
+    return rows[(pool + 1) * spec.sparsity.pool_tokens - 1] >> std::min(pool_shift, page_shift);
+  }
+  constexpr PackedKeyPage packing() const {
+    return {1 << std::max(page_shift - pool_shift, 0), kIndexHeadSize};
   }
 };
 

@@ -132,6 +132,7 @@ __device__ void add_values(const Tile& tile, const uint4 (&weights)[kTileRows / 
   }
 }
 
+template <bool kPacked>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     latent_attention_kernel(const __grid_constant__ LatentPass pass) {
   extern __shared__ uint4 memory[];
@@ -147,9 +148,10 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     return share.row_of(share.begin + tile * kTileRows + warp_index() * kWarpRows +
                         lane_index() % kWarpRows);
   };
-  const auto fetch = [&](int tile, int row) {
+  using Fetch = RowFetch<kWarpRows, kPacked>;
+  const auto store = [&](int tile, const Fetch& rows) {
     if (tile < tiles) {
-      fetch_rows<kWarpRows>(problem, row, cached_row, [&](int index, int vector) {
+      rows.store(problem, [&](int index, int vector) {
         return &shared.tiles[tile % 2][warp_index() * kWarpRows + index][vector];
       });
     }
@@ -158,13 +160,15 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 
   take_turn();
   share.report(pass);
-  const int first_rows[2] = {row_in(0), row_in(1)};
+  const Fetch first_rows[2] = {{problem, row_in(0)}, {problem, row_in(1)}};
+  int later_row = row_in(2);
   const WarpQueries queries(problem, share);
-  fetch(0, first_rows[0]);
-  fetch(1, first_rows[1]);
+  store(0, first_rows[0]);
+  store(1, first_rows[1]);
   LatentOutputs outputs = {};
   for (int tile = 0; tile < tiles; ++tile) {
-    const int later_row = row_in(tile + 2);
+    const Fetch later_rows(problem, later_row);
+    later_row = row_in(tile + 3);
     await_copies<1>();
     __syncthreads();
     Scores scores = {};
@@ -174,7 +178,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     rescale(outputs, softmax.weigh(scores, share.begin + tile * kTileRows, weights));
     add_values(shared.tiles[tile % 2], weights, outputs);
     __syncthreads();
-    fetch(tile + 2, later_row);
+    store(tile + 2, later_rows);
   }
   store_latents(pass, share, 0, 8 * warp_index() * kWarpVectors, outputs, softmax.totals());
 }
@@ -226,7 +230,9 @@ void launch_pass(const Queue& queue, const LatentPass& pass, int block_queries, 
   if (block_queries == kWideQueries) {
     attend_latents_hopper(queue, pass, blocks);
   } else {
-    launch(queue, latent_attention_kernel, {blocks, kWarps * kWarpSize, sizeof(Shared)}, pass);
+    launch(queue,
+           pass.problem.packed ? latent_attention_kernel<true> : latent_attention_kernel<false>,
+           {blocks, kWarps * kWarpSize, sizeof(Shared)}, pass);
   }
 }
 

@@ -5,7 +5,7 @@
 // The leader also computes the scores and the softmax, and hands the weights to the follower.
 //
 // Memory: the queries and two tiles of 64 rows fill shared memory. A third warpgroup gathers the
-// rows in 16-byte copies, since a selection's rows lie anywhere.
+// rows in 16-byte copies, since a selection's rows lie anywhere, or widens packed ones.
 #include "backend/cuda/kernels/hopper.cuh"
 #include "backend/cuda/kernels/latent_share.cuh"
 
@@ -44,33 +44,38 @@ __device__ int own_thread() {
   return threadIdx.x % kWarpgroupSize;
 }
 
-template <class Source>
-__device__ void fetch_tile(const LatentProblem& problem, int named, Source source, Tile& tile) {
-  fetch_rows<kWarpRows>(problem, named, source, [&](int row, int vector) {
+__device__ auto places_in(Tile& tile) {
+  return [&tile](int row, int vector) {
     return &tile[vector / 8].at(first_warp_row() + row, vector % 8 * 8);
-  });
+  };
 }
 
+// The matrix instructions read shared memory through another proxy than threads write it.
+__device__ void expose_copies() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Each thread arrives once its copies have landed, and for packed rows also after its stores.
+template <bool kPacked>
 __device__ void produce(const LatentProblem& problem, const LatentShare& share, int tiles,
                         Shared& shared) {
   const int first_entry = share.begin + first_warp_row() + lane_index() % kWarpRows;
   int row = share.row_of(first_entry);
   for (int tile = 0; tile < tiles; ++tile) {
-    const int next_row = share.row_of(first_entry + (tile + 1) * kTileRows);
+    const RowFetch<kWarpRows, kPacked> rows(problem, row);
+    row = share.row_of(first_entry + (tile + 1) * kTileRows);
     shared.drained[tile % 2].await_phase(tile / 2 - 1);
-    fetch_tile(problem, row, cached_row, shared.tiles[tile % 2]);
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(
-                     shared_address(&shared.filled[tile % 2]))
-                 : "memory");
-    row = next_row;
+    rows.store(problem, places_in(shared.tiles[tile % 2]));
+    Barrier& filled = shared.filled[tile % 2];
+    asm volatile(
+        "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&filled))
+        : "memory");
+    if constexpr (kPacked) {
+      filled.arrive();
+    }
   }
   commit_copies();
   await_copies<0>();
-}
-
-// The matrix instructions read shared memory through another proxy than copies write it.
-__device__ void expose_copies() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 __device__ const Tile& await_tile(Shared& shared, int tile) {
@@ -160,8 +165,8 @@ class HalfOutputs {
 template <int kPanels>
 __device__ void lead(const LatentPass& pass, const LatentShare& share, int tiles, Shared& shared) {
   const int query = first_warp_row() + lane_index() % kWarpRows;
-  fetch_tile(pass.problem, query < share.queries ? share.first_query + query : -1, query_row,
-             shared.queries);
+  copy_rows<kWarpRows>(pass.problem, query < share.queries ? share.first_query + query : -1,
+                       query_row, places_in(shared.queries));
   commit_copies();
   LatentSoftmax softmax(pass.problem, share, first_warp_row());
   await_copies<0>();
@@ -207,7 +212,7 @@ __device__ void follow(const LatentPass& pass, const LatentShare& share, int til
 
 #endif
 
-template <int kPanels>
+template <int kPanels, bool kPacked>
 __global__ void __launch_bounds__(kThreads, 1)
     hopper_latent_attention_kernel(const __grid_constant__ LatentPass pass) {
 #ifdef SAPWOOD_HOPPER
@@ -219,32 +224,39 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   if (threadIdx.x < 2) {
     constexpr int kConsumerWarps = 8;
-    shared.filled[threadIdx.x].reset(kWarpgroupSize);
+    shared.filled[threadIdx.x].reset(kPacked ? 2 * kWarpgroupSize : kWarpgroupSize);
     shared.drained[threadIdx.x].reset(kConsumerWarps);
   }
   __syncthreads();
   take_turn();
   share.report(pass);
   const int tiles = ceil_div(share.end - share.begin, kTileRows);
+  // Of 168 registers each, the other two take what the producer can spare.
   if (const int warpgroup = warpgroup_index(); warpgroup == 0) {
-    become_producer();
-    produce(pass.problem, share, tiles, shared);
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 104;");
+    produce<kPacked>(pass.problem, share, tiles, shared);
   } else if (warpgroup == 1) {
-    become_consumer();
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 208;");
     lead<kPanels>(pass, share, tiles, shared);
   } else {
-    become_consumer();
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 192;");
     follow(pass, share, tiles, shared);
   }
 #endif
+}
+
+template <int kPanels>
+auto kernel_for(const LatentProblem& problem) {
+  return problem.packed ? hopper_latent_attention_kernel<kPanels, true>
+                        : hopper_latent_attention_kernel<kPanels, false>;
 }
 
 }  // namespace
 
 void attend_latents_hopper(const Queue& queue, const LatentPass& pass, dim3 blocks) {
   launch(queue,
-         pass.problem.spec.rotary_size > 0 ? hopper_latent_attention_kernel<kLatentPanels + 1>
-                                           : hopper_latent_attention_kernel<kLatentPanels>,
+         pass.problem.spec.rotary_size > 0 ? kernel_for<kLatentPanels + 1>(pass.problem)
+                                           : kernel_for<kLatentPanels>(pass.problem),
          {blocks, kThreads, sizeof(Shared), false}, pass);
 }
 

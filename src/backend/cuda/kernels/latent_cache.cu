@@ -3,6 +3,8 @@
 //
 // Work: a warp takes one token, in 16-byte vectors. The first layer of blocks caches its row, and
 // each further layer rotates some of its queries.
+#include <cuda_fp8.h>
+
 #include "backend/cuda/kernels/latent.cuh"
 
 namespace sapwood::cuda {
@@ -24,11 +26,30 @@ __device__ Octet load_octet(const Tensor& rows, int token, int column) {
 }
 
 template <class Function>
-__device__ Octet each(const Octet& values, Function function) {
-  const auto four = [&](float4 part) {
-    return float4{function(part.x), function(part.y), function(part.z), function(part.w)};
+__device__ Octet each(const Octet& left, const Octet& right, Function function) {
+  const auto four = [&](float4 first, float4 second) {
+    return float4{function(first.x, second.x), function(first.y, second.y),
+                  function(first.z, second.z), function(first.w, second.w)};
   };
-  return {four(values.low), four(values.high)};
+  return {four(left.low, right.low), four(left.high, right.high)};
+}
+
+template <class Function>
+__device__ Octet each(const Octet& values, Function function) {
+  return each(values, values, [&](float value, float) { return function(value); });
+}
+
+// Sixteen adjacent lanes hold a group, and each stores its own codes.
+__device__ void store_scaled(const Octet& values, std::byte* codes, std::byte* scale_place) {
+  constexpr int kLanes = kScaleGroup / 8;
+  float largest = 0;
+  each(values, [&](float value) { return largest = fmaxf(largest, fabsf(value)); });
+  const float scale = scale_for(warp_reduce<1, kLanes>(largest, Max{}));
+  const Octet scaled = values * (1 / scale);
+  vector_at<uint2>(codes) = {__nv_fp8x4_e4m3(scaled.low).__x, __nv_fp8x4_e4m3(scaled.high).__x};
+  if (lane_index() % kLanes == 0) {
+    vector_at<float>(scale_place) = scale;
+  }
 }
 
 // Rotates vectors that eight adjacent lanes hold.
@@ -91,6 +112,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   const int64_t row = problem.rows_of(token)[problem.batch.positions[token]];
   const int column = 8 * lane_index();
   Bf16* target = static_cast<Bf16*>(problem.plane) + row * spec.row_size() + column;
+  std::byte* packed = problem.packed_row(row);
   constexpr int kHalf = kLatentSize / 2;
   const Octet low_scale = Octet::load(spec.latent_norm.scale + column);
   const Octet high_scale = Octet::load(spec.latent_norm.scale + kHalf + column);
@@ -102,21 +124,39 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     const Octet key = load_octet(rows, token, kLatentSize + column % kLatentRotarySize);
     const uint4 rotated = Rotation(angles, token)(key).pack();
     if (column < kLatentRotarySize) {
-      vector_at<uint4>(target + kLatentSize) = rotated;
+      (problem.packed ? vector_at<uint4>(packed + problem.packing().rotary_offset() + 2 * column)
+                      : vector_at<uint4>(target + kLatentSize)) = rotated;
     }
   }
   const float squares = warp_reduce((low * low + high * high).total(), Sum{});
   const float factor = rsqrtf(squares / kLatentSize + spec.latent_norm.epsilon);
-  vector_at<uint4>(target) = (low * low_scale * factor).pack();
-  vector_at<uint4>(target + kHalf) = (high * high_scale * factor).pack();
+  const auto store = [&](const Octet& values, int first) {
+    if (problem.packed) {
+      store_scaled(values, packed + first + column,
+                   packed + problem.packing().scales_offset() + (first + column) / kScaleGroup * 4);
+    } else {
+      vector_at<uint4>(target + first) = values.pack();
+    }
+  };
+  store(low * low_scale * factor, 0);
+  store(high * high_scale * factor, kHalf);
 }
 
 __device__ Bf16* member_at(const IndexProblem& problem, int64_t row) {
   return static_cast<Bf16*>(problem.member_plane) + row * 2 * kIndexHeadSize;
 }
 
-__device__ Bf16* key_at(const IndexProblem& problem, CacheRows rows, int pool) {
-  return static_cast<Bf16*>(problem.key_plane) + problem.key_row(rows, pool) * kIndexHeadSize;
+// Both halves of the warp hold the key, and store the same bytes.
+__device__ void store_key(const IndexProblem& problem, int number, const Octet& key) {
+  const int column = lane_index() * 8 % kIndexHeadSize;
+  std::byte* plane = problem.key_plane;
+  if (problem.packed) {
+    store_scaled(key, plane + problem.packing().codes_offset(number) + column,
+                 plane + problem.packing().scales_offset(number));
+  } else {
+    vector_at<uint4>(plane + (int64_t{number} * kIndexHeadSize + column) * sizeof(Bf16)) =
+        key.pack();
+  }
 }
 
 // Both halves of a warp compute the key. With pools, the upper one stores the gate instead.
@@ -151,36 +191,46 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   if (spec.pools()) {
     vector_at<uint4>(member_at(problem, rows[position]) + 8 * lane_index()) =
         (lane_index() < kLanes ? key : load_octet(problem.gates, token, column)).pack();
-  } else if (lane_index() < kLanes) {
-    vector_at<uint4>(key_at(problem, rows, position) + column) = key.pack();
+  } else {
+    store_key(problem, problem.key_number(rows, position), key);
   }
 }
 
-// A block for each token, and a thread for each dimension.
-__global__ void pool_index_keys_kernel(const __grid_constant__ IndexProblem problem) {
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    pool_index_keys_kernel(const __grid_constant__ IndexProblem problem) {
   take_turn();
+  const int token = own_token();
   const int members = problem.spec.sparsity.pool_tokens;
-  const int first = problem.batch.positions[blockIdx.x] + 1 - members;
-  if (first % members != 0) {
+  if (token >= problem.keys.rows || (problem.batch.positions[token] + 1) % members != 0) {
     return;
   }
-  const CacheRows rows = problem.rows_of(blockIdx.x);
-  float peak = kNoScore;
-  float total = 0;
-  float sum = 0;
+  const int first = problem.batch.positions[token] + 1 - members;
+  const CacheRows rows = problem.rows_of(token);
+  const int column = lane_index() * 8 % kIndexHeadSize;
+  const auto stored = [&](int member, int offset) {
+    return Octet::unpack(
+        vector_at<uint4>(member_at(problem, rows[first + member]) + offset + column));
+  };
+  const auto logits = [&](int member) {
+    return stored(member, kIndexHeadSize) +
+           Octet::load(problem.spec.pool_bias + member * kIndexHeadSize + column);
+  };
+  Octet peaks = logits(0);
+#pragma unroll 4
+  for (int member = 1; member < members; ++member) {
+    peaks = each(peaks, logits(member), Max{});
+  }
+  Octet totals;
+  Octet sums;
 #pragma unroll 4
   for (int member = 0; member < members; ++member) {
-    const Bf16* stored = member_at(problem, rows[first + member]) + threadIdx.x;
-    const float logit = __bfloat162float(stored[kIndexHeadSize]) +
-                        problem.spec.pool_bias[member * kIndexHeadSize + threadIdx.x];
-    const float higher = fmaxf(peak, logit);
-    const float decay = __expf(peak - higher);
-    const float weight = __expf(logit - higher);
-    total = total * decay + weight;
-    sum = sum * decay + weight * __bfloat162float(*stored);
-    peak = higher;
+    const Octet weights =
+        each(logits(member), peaks, [](float logit, float peak) { return __expf(logit - peak); });
+    totals = totals + weights;
+    sums = sums + weights * stored(member, 0);
   }
-  key_at(problem, rows, first / members)[threadIdx.x] = __float2bfloat16(sum / total);
+  store_key(problem, problem.key_number(rows, first / members),
+            each(sums, totals, [](float sum, float total) { return sum / total; }));
 }
 
 Grid grid_for(int tokens, int rotated_heads) {
@@ -201,7 +251,7 @@ void cache_index_keys(const Queue& queue, const IndexProblem& problem) {
   launch(queue, cache_index_keys_kernel,
          grid_for(tokens, problem.spec.rotary_size > 0 ? problem.spec.heads : 0), problem);
   if (problem.spec.pools()) {
-    launch(queue, pool_index_keys_kernel, {dim3(tokens), kIndexHeadSize}, problem);
+    launch(queue, pool_index_keys_kernel, grid_for(tokens, 0), problem);
   }
 }
 

@@ -137,21 +137,11 @@ __device__ inline LatentSource query_row(const LatentProblem& problem, int query
               query % problem.spec.heads * kLatentRotarySize};
 }
 
-// A warp starts copying `kCount` rows to `place(row, vector)`. Lane i names row i by what `source`
-// takes, or by -1 for zeros.
+// These two start a warp's copies of `kCount` rows to `place(row, vector)`. Lane i names row i by
+// what `source` takes, or by -1 for zeros.
 template <int kCount, class Source, class Place>
-__device__ inline void fetch_rows(const LatentProblem& problem, int named, Source source,
-                                  Place place) {
-#pragma unroll 4
-  for (int row = 0; row < kCount; ++row) {
-    const int name = __shfl_sync(kAllLanes, named, row);
-    const Bf16* latent = source(problem, max(name, 0)).latent;
-#pragma unroll
-    for (int first = 0; first < kLatentVectors; first += kWarpSize) {
-      const int vector = first + lane_index();
-      copy_async(place(row, vector), latent + 8 * vector, name >= 0);
-    }
-  }
+__device__ inline void copy_rotary_parts(const LatentProblem& problem, int named, Source source,
+                                         Place place) {
   if (problem.spec.rotary_size > 0) {
 #pragma unroll
     for (int first = 0; first < kCount; first += kWarpSize / kRotaryVectors) {
@@ -163,6 +153,81 @@ __device__ inline void fetch_rows(const LatentProblem& problem, int named, Sourc
     }
   }
 }
+
+template <int kCount, class Source, class Place>
+__device__ inline void copy_rows(const LatentProblem& problem, int named, Source source,
+                                 Place place) {
+#pragma unroll 4
+  for (int row = 0; row < kCount; ++row) {
+    const int name = __shfl_sync(kAllLanes, named, row);
+    const Bf16* latent = source(problem, max(name, 0)).latent;
+#pragma unroll
+    for (int first = 0; first < kLatentVectors; first += kWarpSize) {
+      const int vector = first + lane_index();
+      copy_async(place(row, vector), latent + 8 * vector, name >= 0);
+    }
+  }
+  copy_rotary_parts<kCount>(problem, named, source, place);
+}
+
+// A warp's `kCount` cache rows on their way to shared memory, where they are always bfloat16. It is
+// made before there is room for them, and `store` may leave copies in flight.
+template <int kCount, bool kPacked>
+class RowFetch {
+ public:
+  __device__ RowFetch(const LatentProblem&, int named) : named_(named) {}
+
+  template <class Place>
+  __device__ void store(const LatentProblem& problem, Place place) const {
+    copy_rows<kCount>(problem, named_, cached_row, place);
+  }
+
+ private:
+  int named_;
+};
+
+// Codes wait in registers.
+template <int kCount>
+class RowFetch<kCount, true> {
+ public:
+  __device__ RowFetch(const LatentProblem& problem, int named) : named_(named) {
+#pragma unroll
+    for (int row = 0; row < kCount; ++row) {
+      const int name = __shfl_sync(kAllLanes, named, row);
+      const uint2* codes = &vector_at<uint2>(problem.packed_row(name)) + lane_index();
+      codes_[row][0] = name >= 0 ? codes[0] : uint2{};
+      codes_[row][1] = name >= 0 ? codes[kWarpSize] : uint2{};
+    }
+#pragma unroll
+    for (int batch = 0; batch < kCount / 8; ++batch) {
+      const int name = __shfl_sync(kAllLanes, named, 8 * batch + lane_index() / 4);
+      const std::byte* scales = problem.packed_row(name) + problem.packing().scales_offset();
+      scales_[batch] = name >= 0 ? vector_at<float>(scales + lane_index() % 4 * 4) : 0;
+    }
+  }
+
+  template <class Place>
+  __device__ void store(const LatentProblem& problem, Place place) const {
+    const auto source = [](const LatentProblem& packed, int row) {
+      return LatentSource{
+          nullptr, &vector_at<Bf16>(packed.packed_row(row) + packed.packing().rotary_offset())};
+    };
+    copy_rotary_parts<kCount>(problem, named_, source, place);
+#pragma unroll
+    for (int index = 0; index < 2 * kCount; ++index) {
+      const int row = index / 2;
+      const int vector = index % 2 * kWarpSize + lane_index();
+      const float scale =
+          __shfl_sync(kAllLanes, scales_[row / 8], row % 8 * 4 + 8 * vector / kScaleGroup);
+      *place(row, vector) = widen_scaled(codes_[row][index % 2], scale);
+    }
+  }
+
+ private:
+  int named_;
+  uint2 codes_[kCount][2];
+  float scales_[kCount / 8];  // lane i has scale i % 4 of row i / 4, for each eight rows
+};
 
 // The running softmax of a warp's 16 queries. Lane (g, t) keeps queries g and g + 8.
 class LatentSoftmax {
