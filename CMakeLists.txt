@@ -6,10 +6,11 @@ option(SAPWOOD_TESTS "Build the tests and benchmarks" ON)
 include(cmake/toolchain.cmake)
 include(cmake/cuda.cmake)
 include(cmake/targets.cmake)
+include(cmake/xgrammar.cmake)
 
 # In dependency order; docs/architecture.md says what each folder holds.
 foreach(folder base format step sched ops backend/ref backend/cpu backend/cuda checkpoint layers
-               models exec text engine server cli)
+               models exec text grammar engine server cli)
   if(EXISTS ${PROJECT_SOURCE_DIR}/src/${folder}/CMakeLists.txt)
     add_subdirectory(src/${folder})
   endif()

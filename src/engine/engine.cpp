@@ -11,6 +11,7 @@
 #include "base/arithmetic.h"
 #include "base/log.h"
 #include "engine/assembly.h"
+#include "engine/compilation.h"
 #include "engine/loop.h"
 #include "engine/mailbox.h"
 #include "engine/validation.h"
@@ -70,11 +71,17 @@ class RunningEngine final : public Engine {
     text_ = TextParts::load(options, files);  // while the thread loads the weights
     eos_tokens_ = collect_eos_tokens(files, tokenizer());
     info_ = thread_.wait_until_loaded();
+    // An id that the model cannot produce ends nothing, and must not index its logits.
+    std::erase_if(eos_tokens_, [&](TokenId id) { return id < 0 || id >= info_.vocabulary; });
   }
 
   const ModelInfo& info() const override { return info_; }
   const Tokenizer* tokenizer() const override { return text_.tokenizer.get(); }
   const ChatTemplate* chat_template() const override { return text_.chat_template.get(); }
+
+  Status compile(Generation& generation) override {
+    return compile_generation(generation, grammars_, tokenizer() != nullptr, eos_tokens_);
+  }
 
   Result<std::vector<RequestId>> submit(std::vector<Generation> generations,
                                         std::vector<ChunkSink> sinks) override {
@@ -86,6 +93,9 @@ class RunningEngine final : public Engine {
       if (const Status valid = check_generation(generation, info_, tokenizer() != nullptr);
           !valid) {
         return valid.error();
+      }
+      if (const Status compiled = compile(generation); !compiled) {
+        return compiled.error();
       }
       submissions.push_back(prepare(std::move(generation), std::move(sinks[index])));
       ids.push_back(submissions.back().request.id);
@@ -126,6 +136,8 @@ class RunningEngine final : public Engine {
   ModelInfo info_;
   std::vector<TokenId> eos_tokens_;
   TextParts text_;
+  GrammarCompiler grammars_{
+      [this] { return grammar_vocabulary(*tokenizer(), info_.vocabulary, eos_tokens_); }};
   Mailbox mailbox_;
   EngineThread thread_;  // last, so that it ends before what it uses
 };

@@ -52,6 +52,10 @@ class Engine {
   virtual const Tokenizer* tokenizer() const = 0;         // null with --skip-tokenizer-init
   virtual const ChatTemplate* chat_template() const = 0;  // null if the model has none
 
+  // Compiles the constraint and the stop patterns, which may take seconds, on the caller's thread.
+  // `submit` does it too, if it has not been done.
+  virtual Status compile(Generation& generation) = 0;
+
   // Checks every id, count and range, and the length of the queue. Then queues all the generations,
   // each with its sink, or none of them.
   virtual Result<std::vector<RequestId>> submit(std::vector<Generation> generations,

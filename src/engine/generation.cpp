@@ -19,6 +19,7 @@ void Chunk::append(Chunk later) {
   text += later.text;
   move_to_end(output_scores, later.output_scores);
   move_to_end(prompt_scores, later.prompt_scores);
+  move_to_end(states, later.states);
   cached_tokens = later.cached_tokens;
   retractions = later.retractions;
   finish = std::move(later.finish);

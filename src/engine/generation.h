@@ -2,22 +2,19 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "grammar/constraint.h"
 #include "step/progress.h"
 #include "step/request.h"
 
 namespace sapwood {
 
-// The language that an output must belong to.
-struct Constraint {
-  enum class Kind : uint8_t { kNone, kJsonSchema, kRegex, kEbnf, kStructuralTag };
-  Kind kind = Kind::kNone;
-  // A structural tag is XGrammar's: {"type": "structural_tag", "format": {...}}.
-  std::string text;
-};
+struct Grammar;
+class StopPattern;
 
 struct Generation {
   // The engine sets the id, adds the model's EOS tokens, and clamps `max_new_tokens` to what fits.
@@ -28,15 +25,20 @@ struct Generation {
   bool keep_stop = false;  // leave the stop string or stop token in the text
   bool skip_special_tokens = true;
   std::vector<TokenId> marker_tokens{};  // special tokens that a parser needs, so never skipped
-  bool continues_prompt = true;  // false for a chat reply, whose text starts afresh
+  bool continues_prompt = true;          // false for a chat reply, whose text starts afresh
   Constraint constraint{};
   std::vector<std::string> stop_patterns{};  // regular expressions that end the text
+  bool last_state_only = false;              // of those that the request wants
+
+  // Engine::compile makes these from the text of `constraint` and `stop_patterns`, and drops that.
+  std::shared_ptr<const Grammar> grammar{};
+  std::vector<std::shared_ptr<const StopPattern>> compiled_stop_patterns{};
 };
 
 struct Finish {
   FinishReason reason = FinishReason::kStop;
   std::optional<TokenId> stop_token;
-  std::optional<std::string> stop_string;
+  std::optional<std::string> stop_string;  // or stop pattern
 };
 
 // What a generation has gained since its last chunk. A reply that is not streamed is the fold of
@@ -49,6 +51,8 @@ struct Chunk {
   int cached_tokens = 0;
   int retractions = 0;
   std::optional<Finish> finish;  // in the last chunk, which always comes
+  std::vector<std::vector<float>>
+      states{};  // the hidden state that each token came from, if wanted
 
   void append(Chunk later);
 };

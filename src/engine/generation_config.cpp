@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/log.h"
 #include "base/text_file.h"
 #include "engine/validation.h"
 
@@ -17,13 +16,10 @@ Sampling read_sampling(const Config& file) {
       .top_k = std::max(file.integer("top_k", 0), 0),
       .top_p = static_cast<float>(file.number("top_p", 1)),
       .min_p = static_cast<float>(file.number("min_p", 0)),
+      .penalties = {.repetition = static_cast<float>(file.number("repetition_penalty", 1))},
   };
   if (const Status status = check_sampling(sampling); !status) {
     throw StartupError("{}: {}", kFileName, status.error().message);
-  }
-  if (const double penalty = file.number("repetition_penalty", 1); penalty != 1) {
-    log_warning("{} suggests a repetition_penalty of {}, which is not supported and not applied",
-                kFileName, penalty);
   }
   return sampling;
 }

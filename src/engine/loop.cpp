@@ -25,7 +25,11 @@ void Loop::run() {
     }
     launch_steps();
     deliver_progress();
-    complete_step();
+    if (masks_.empty()) {
+      complete_step();
+    } else {
+      send_masks();
+    }
   }
 }
 
@@ -57,9 +61,35 @@ void Loop::read_mail() {
 void Loop::launch_steps() {
   while (const std::optional<StepPlan> plan = scheduler_.plan()) {
     publish_load();
-    executor_.launch(*plan);
+    masks_ = executor_.launch(*plan);
     throughput_.count(*plan);
+    if (!masks_.empty()) {
+      for (const StepRow& row : plan->rows) {
+        if (row.masked) {
+          masked_rows_.push_back({row.request});
+        }
+      }
+      return;
+    }
   }
+}
+
+// A mask follows from the token of the step before. That step ends as this one's forward pass
+// begins, so the device has work for as long as the pass outlasts the matchers.
+void Loop::send_masks() {
+  while (scheduler_.steps_in_flight() > 1) {
+    complete_step();
+  }
+  take_progress();
+  for (MaskedRow& row : masked_rows_) {
+    const auto found = outlets_.find(row.request.value);
+    row.matcher = found == outlets_.end() ? nullptr : found->second->matcher.get();
+  }
+  for (const RequestId id : mask_workers_.fill(masked_rows_, std::exchange(masks_, {}))) {
+    scheduler_.abort(id);
+  }
+  masked_rows_.clear();
+  executor_.resume();
 }
 
 void Loop::complete_step() {
@@ -74,10 +104,23 @@ void Loop::complete_step() {
   throughput_.write_if_due(scheduler_);
 }
 
+// Matchers see only confirmed tokens, so a retraction leaves them as they should be.
+void Loop::take_progress() {
+  for (Progress& progress : scheduler_.take_progress()) {
+    const auto found = outlets_.find(progress.id.value);
+    if (found != outlets_.end() && found->second->matcher) {
+      std::unique_ptr<Matcher>& matcher = found->second->matcher;
+      progress.finish ? matcher.reset() : matcher->append(progress.tokens);
+    }
+    undelivered_.push_back(std::move(progress));
+  }
+}
+
 // The load is published first, so that a client that has seen its request end never finds it there.
 void Loop::deliver_progress() {
   publish_load();
-  for (Progress& progress : scheduler_.take_progress()) {
+  take_progress();
+  for (Progress& progress : undelivered_) {
     const RequestId id = progress.id;
     const auto found = outlets_.find(id.value);
     if (found == outlets_.end()) {
@@ -96,6 +139,7 @@ void Loop::deliver_progress() {
       outlets_.erase(found);
     }
   }
+  undelivered_.clear();
 }
 
 void Loop::publish_load() {

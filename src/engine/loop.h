@@ -4,9 +4,12 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <unordered_map>
+#include <vector>
 
 #include "engine/mailbox.h"
+#include "engine/mask_workers.h"
 #include "engine/throughput_log.h"
 #include "exec/executor.h"
 #include "sched/scheduler.h"
@@ -25,7 +28,9 @@ class Loop {
   bool idle() const;
   void read_mail();
   void launch_steps();
+  void send_masks();
   void complete_step();
+  void take_progress();
   void deliver_progress();
   void publish_load();
 
@@ -36,7 +41,13 @@ class Loop {
   ThroughputLog throughput_;
   // By request id, until the last chunk has been delivered.
   std::unordered_map<int64_t, std::unique_ptr<Outlet>> outlets_;
+  std::vector<Progress> undelivered_;
   bool closed_ = false;
+
+  // Of the newest step, while it waits for them.
+  std::span<uint32_t> masks_;
+  std::vector<MaskedRow> masked_rows_;
+  MaskWorkers mask_workers_;
 };
 
 }  // namespace sapwood

@@ -5,6 +5,16 @@
 
 namespace sapwood {
 
+Outlet::Outlet(const Generation& generation, const Tokenizer* tokenizer, ChunkSink chunk_sink)
+    : transcriber(generation, tokenizer), sink(std::move(chunk_sink)) {
+  if (generation.grammar) {
+    // Tags are often special tokens.
+    const bool has_tags = generation.constraint.kind == Constraint::Kind::kStructuralTag;
+    matcher =
+        std::make_unique<Matcher>(generation.grammar, has_tags || !generation.skip_special_tokens);
+  }
+}
+
 Status Mailbox::submit(std::vector<Submission> submissions) {
   const std::scoped_lock lock(mutex_);
   if (mail_.closed) {

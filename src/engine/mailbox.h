@@ -10,16 +10,17 @@
 #include "base/error.h"
 #include "engine/engine.h"
 #include "engine/transcriber.h"
+#include "grammar/matcher.h"
 
 namespace sapwood {
 
 // Where a request's progress goes.
 struct Outlet {
-  Outlet(const Generation& generation, const Tokenizer* tokenizer, ChunkSink chunk_sink)
-      : transcriber(generation, tokenizer), sink(std::move(chunk_sink)) {}
+  Outlet(const Generation& generation, const Tokenizer* tokenizer, ChunkSink chunk_sink);
 
   Transcriber transcriber;
   ChunkSink sink;
+  std::unique_ptr<Matcher> matcher;  // while a constrained request needs masks
 };
 
 struct Submission {

@@ -2,10 +2,12 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "engine/generation.h"
+#include "grammar/stop_patterns.h"
 #include "step/progress.h"
 #include "text/tokenizer/detokenizer.h"
 #include "text/tokenizer/stop_strings.h"
@@ -28,11 +30,18 @@ class Transcriber {
   std::optional<Finish> push(TokenId token, std::string& text);
   void release_held_text(Finish& finish, std::string& text);
 
+  // Stop patterns see what stop strings let through.
+  std::string pass_patterns(std::string text);
+  std::optional<Finish> finish_by_text() const;
+  void add_states(std::span<const float> states, size_t tokens, Chunk& chunk) const;
+
   std::vector<TokenId> stop_tokens_;
   std::vector<TokenId> marker_tokens_;
   bool keep_stop_;
   std::optional<Detokenizer> detokenizer_;
   StopStrings stop_strings_;
+  std::optional<StopPatterns> stop_patterns_;
+  bool last_state_only_;
 };
 
 }  // namespace sapwood

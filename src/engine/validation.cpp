@@ -44,6 +44,13 @@ Status check_counts(const Request& request) {
     return blame("max_tokens",
                  invalid("max_tokens must be at least 0, not {}", request.max_new_tokens));
   }
+  if (request.min_new_tokens < 0 || request.min_new_tokens > request.max_new_tokens) {
+    return blame("min_tokens", invalid("min_tokens must be from 0 to max_tokens ({}), not {}",
+                                       request.max_new_tokens, request.min_new_tokens));
+  }
+  if (request.priority < -kMaxPriority || request.priority > kMaxPriority) {
+    return blame("priority", invalid("priority must be at most {} in magnitude", kMaxPriority));
+  }
   const LogprobsWanted& logprobs = request.logprobs;
   if (logprobs.top_count < 0 || logprobs.top_count > LogprobsWanted::kMaxTop) {
     return blame("top_logprobs", invalid("top_logprobs must be from 0 to {}, not {}",
@@ -80,6 +87,48 @@ Status check_stops(const Generation& generation, int vocabulary, bool has_tokeni
   return check_tokens("stop_token_ids", generation.request.stop_tokens, vocabulary);
 }
 
+Status check_biases(std::span<const TokenBias> biases, int vocabulary) {
+  if (biases.size() > Request::kMaxBiases) {
+    return blame("logit_bias", invalid("logit_bias may have at most {} ids", Request::kMaxBiases));
+  }
+  std::vector<TokenId> tokens;
+  for (const auto& [token, bias] : biases) {
+    if (!(std::abs(bias) <= TokenBias::kMaxMagnitude)) {
+      return blame("logit_bias", invalid("logit_bias must be at most {} in magnitude, not {}",
+                                         TokenBias::kMaxMagnitude, bias));
+    }
+    tokens.push_back(token);
+  }
+  std::ranges::sort(tokens);
+  if (const auto twice = std::ranges::adjacent_find(tokens); twice != tokens.end()) {
+    return blame("logit_bias", invalid("logit_bias has the token id {} twice", *twice));
+  }
+  return check_tokens("logit_bias", tokens, vocabulary);
+}
+
+Status check_watched(std::span<const TokenId> tokens, int vocabulary) {
+  if (tokens.size() > LogprobsWanted::kMaxWatched) {
+    return blame("token_ids_logprob",
+                 invalid("token_ids_logprob may have at most {} ids", LogprobsWanted::kMaxWatched));
+  }
+  return check_tokens("token_ids_logprob", tokens, vocabulary);
+}
+
+Status check_penalties(const Penalties& penalties) {
+  if (!(penalties.repetition > 0 && penalties.repetition <= 2)) {
+    return blame(
+        "repetition_penalty",
+        invalid("repetition_penalty must be above 0 and at most 2, not {}", penalties.repetition));
+  }
+  for (const auto& [param, value] : {std::pair("frequency_penalty", penalties.frequency),
+                                     std::pair("presence_penalty", penalties.presence)}) {
+    if (!(std::abs(value) <= 2)) {
+      return blame(param, invalid("{} must be from -2 to 2, not {}", param, value));
+    }
+  }
+  return Ok{};
+}
+
 }  // namespace
 
 // The comparisons are written so that NaN fails them.
@@ -97,14 +146,16 @@ Status check_sampling(const Sampling& sampling) {
   if (!(sampling.min_p >= 0 && sampling.min_p <= 1)) {
     return blame("min_p", invalid("min_p must be from 0 to 1, not {}", sampling.min_p));
   }
-  return Ok{};
+  return check_penalties(sampling.penalties);
 }
 
 Status check_generation(const Generation& generation, const ModelInfo& model, bool has_tokenizer) {
   const Request& request = generation.request;
-  for (const Status& status : {check_prompt(request.prompt, model), check_counts(request),
-                               check_sampling(request.sampling),
-                               check_stops(generation, model.vocabulary, has_tokenizer)}) {
+  for (const Status& status :
+       {check_prompt(request.prompt, model), check_counts(request),
+        check_sampling(request.sampling), check_biases(request.biases, model.vocabulary),
+        check_watched(request.logprobs.watched, model.vocabulary),
+        check_stops(generation, model.vocabulary, has_tokenizer)}) {
     if (!status) {
       return status;
     }
@@ -122,14 +173,16 @@ void normalize_generation(Generation& generation, const ModelInfo& model,
   request.logprobs.top_count = std::min(request.logprobs.top_count, model.vocabulary);
   request.logprobs.prompt_start = std::min(request.logprobs.prompt_start, prompt_tokens - 1);
 
-  if (!generation.ignore_eos) {
+  // Nothing but EOS can follow the end of a grammar.
+  request.masked = generation.grammar != nullptr;
+  if (!generation.ignore_eos || request.masked) {
     request.stop_tokens.insert(request.stop_tokens.end(), eos_tokens.begin(), eos_tokens.end());
   }
   std::erase(generation.stop_strings, "");
 
   Sampling& sampling = request.sampling;
   if (sampling.temperature < kLeastTemperature || sampling.top_k == 1) {
-    sampling = {.temperature = 0};
+    sampling = {.temperature = 0, .penalties = sampling.penalties};
   }
   if (sampling.top_k >= model.vocabulary) {
     sampling.top_k = 0;

@@ -13,6 +13,7 @@ inline constexpr int kMaxStopStrings = 32;
 inline constexpr int kMaxStopStringBytes = 4096;
 inline constexpr int kMaxStopTokens = 1024;
 inline constexpr int kMaxCacheSaltBytes = 4096;
+inline constexpr int64_t kMaxPriority = int64_t{1} << 53;  // in magnitude
 
 Status check_sampling(const Sampling& sampling);
 

@@ -182,6 +182,8 @@ void LocalExecutor::allocate_messages(const StepSizes& largest, MemoryPlan& memo
 
 void LocalExecutor::allocate_cache(const ExecutorOptions& options) {
   limits_.step.pages = plan_cache(layout(), options, backend_->memory(), backend_->is_host());
+  limits_.step.slots = usable_slots(layout(), limits_.step.pages, limits_.step.slots);
+  limits_.graph_rows = std::min(limits_.graph_rows, limits_.step.slots);
   for (const CacheGroup& group : layout().groups) {
     pools_.emplace_back(*backend_, group, limits_.step.pages[pools_.size()]);
   }

@@ -16,13 +16,19 @@ struct StepSizes {
   // The run of sampled rows that spans all whose logprobs are wanted.
   int first_scored_sample = 0;
   int scored_samples = 0;
-  int top_count = 0;  // the most that any row wants
+  int top_count = 0;         // the most that any row wants
+  int watched_count = 0;     // likewise
+  int state_width = 0;       // 0: no row wants its hidden state
+  bool is_adjusted = false;  // some row is, so sampling is left to the Adjuster
 
   int64_t candidates(int scores) const { return int64_t{scores} * (1 + top_count); }
+  // Scores of samples come first, then those of prompts.
+  int64_t watched(int scores) const { return int64_t{scores} * watched_count; }
+  int64_t all_watched() const { return watched(scored_samples + scored_tokens); }
 };
 
-// A graph holds these addresses. Bindings come last and a graph's step scores no prompt, so for
-// such a step they depend on the shape alone.
+// A graph holds these addresses. Its step scores no prompt and it reads no watched token, so those
+// that it uses depend on the shape alone.
 struct Upload {
   Upload(Arena arena, const StepSizes& sizes)
       : binding_count(arena.allocate<int32_t>(1)),
@@ -32,6 +38,7 @@ struct Upload {
         scored_rows(arena.allocate<int32_t>(sizes.scored_tokens)),
         scored_targets(arena.allocate<TokenId>(sizes.scored_tokens)),
         bindings(arena.allocate<PageBinding>(sizes.bindings)),
+        watched(arena.allocate<TokenId>(sizes.all_watched())),
         bytes(arena.used_bytes()) {}
 
   int32_t* binding_count;
@@ -41,6 +48,7 @@ struct Upload {
   int32_t* scored_rows;     // of activations
   TokenId* scored_targets;  // the prompt token that each of those predicts
   PageBinding* bindings;
+  TokenId* watched;
   int64_t bytes;
 };
 
@@ -48,13 +56,17 @@ struct Upload {
 struct Download {
   Download(Arena arena, const StepSizes& sizes)
       : tokens(arena.allocate<TokenId>(sizes.shape.sampled_rows)),
+        states(arena.allocate(DType::kF32, sizes.shape.sampled_rows, sizes.state_width)),
         sample_scores(arena.allocate<Candidate>(sizes.candidates(sizes.scored_samples))),
         prompt_scores(arena.allocate<Candidate>(sizes.candidates(sizes.scored_tokens))),
+        watched(arena.allocate<float>(sizes.all_watched())),
         bytes(arena.used_bytes()) {}
 
   TokenId* tokens;
+  Tensor states;
   Candidate* sample_scores;
   Candidate* prompt_scores;
+  float* watched;
   int64_t bytes;
 };
 

@@ -23,10 +23,6 @@ void write_scored_tokens(const StepRow& row, const TokenId* fed, int first_token
   }
 }
 
-TokenScore read_score(const Candidate* candidates, int top_count) {
-  return {candidates->token, candidates->logprob, {candidates + 1, candidates + 1 + top_count}};
-}
-
 }  // namespace
 
 int graph_bucket(int rows, int most_rows) {
@@ -43,6 +39,9 @@ void PackedStep::pack(const StepPlan& plan, std::span<const PageBinding> binding
 
   const Upload upload(staging, sizes_);
   write_rows(plan, upload);
+  if (sizes_.watched_count > 0) {
+    write_watched(plan, upload);
+  }
   *upload.binding_count = sizes_.bindings;
   std::ranges::copy(bindings, upload.bindings);
 }
@@ -55,12 +54,14 @@ void PackedStep::check(const StepRow& row) const {
   SAPWOOD_CHECK(row.scored_count == 0 ||
                 row.scored_count + (row.samples ? 1 : 0) <= row.token_count);
   SAPWOOD_CHECK(row.top_count >= 0 && row.top_count <= LogprobsWanted::kMaxTop);
+  SAPWOOD_CHECK(row.watched_count >= 0 && row.watched_count <= LogprobsWanted::kMaxWatched);
 }
 
 void PackedStep::order_rows(const StepPlan& plan) {
   receipts_.clear();
   order_.clear();
   int plan_tokens = 0;
+  int plan_watched = 0;
   for (const StepRow& row : plan.rows) {
     check(row);
     if (fed_count(row) == 1) {
@@ -72,11 +73,15 @@ void PackedStep::order_rows(const StepPlan& plan) {
         .first_plan_token = plan_tokens,
         .scored_count = row.scored_count,
         .top_count = std::min(row.top_count, limits_.vocabulary),
+        .first_plan_watched = plan_watched,
+        .watched_count = row.watched_count,
         .wants_logprob = row.samples && row.wants_logprob,
+        .wants_state = row.samples && row.wants_state,
     });
     plan_tokens += row.token_count;
+    plan_watched += row.watched_count;
   }
-  SAPWOOD_CHECK(plan_tokens == plan.tokens.size());
+  SAPWOOD_CHECK(plan_tokens == plan.tokens.size() && plan_watched == plan.watched.size());
 
   sizes_.shape.single_rows = order_.size();
   for (int index = 0; order_.size() < plan.rows.size(); ++index) {
@@ -107,6 +112,9 @@ void PackedStep::count(const StepPlan& plan) {
     receipt.first_score = sizes_.scored_tokens;
     sizes_.scored_tokens += row.scored_count;
     sizes_.top_count = std::max(sizes_.top_count, receipt.top_count);
+    sizes_.watched_count = std::max(sizes_.watched_count, row.watched_count);
+    sizes_.state_width = receipt.wants_state ? limits_.state_width : sizes_.state_width;
+    sizes_.is_adjusted |= row.is_adjusted();
   }
   SAPWOOD_CHECK(shape.rows <= limits_.step.slots && shape.tokens <= limits_.step.step_tokens);
 }
@@ -157,6 +165,36 @@ void PackedStep::write_rows(const StepPlan& plan, const Upload& upload) const {
   }
 }
 
+// A row that watches fewer tokens than another is padded with token 0.
+void PackedStep::write_watched(const StepPlan& plan, const Upload& upload) const {
+  std::fill_n(upload.watched, sizes_.all_watched(), 0);
+  for (const Receipt& receipt : receipts_) {
+    const auto write = [&](int score) {
+      std::copy_n(plan.watched.data() + receipt.first_plan_watched, receipt.watched_count,
+                  upload.watched + sizes_.watched(score));
+    };
+    for (int index = 0; index < receipt.scored_count; ++index) {
+      write(prompt_score(receipt, index));
+    }
+    if (receipt.wants_logprob) {
+      write(sample_score(receipt));
+    }
+  }
+}
+
+TokenScore PackedStep::read_score(const Download& download, const Receipt& receipt,
+                                  int score) const {
+  const Candidate* candidates =
+      score < sizes_.scored_samples
+          ? download.sample_scores + sizes_.candidates(score)
+          : download.prompt_scores + sizes_.candidates(score - sizes_.scored_samples);
+  const float* watched = download.watched + sizes_.watched(score);
+  return {.token = candidates->token,
+          .logprob = candidates->logprob,
+          .top = {candidates + 1, candidates + 1 + receipt.top_count},
+          .watched = {watched, watched + receipt.watched_count}};
+}
+
 StepResult PackedStep::unpack(Arena staging) const {
   const Download download(staging, sizes_);
   StepResult result{.id = id_};
@@ -165,16 +203,18 @@ StepResult PackedStep::unpack(Arena staging) const {
   for (const Receipt& receipt : receipts_) {
     RowResult& row = result.rows.emplace_back(RowResult{receipt.slot, receipt.generation});
     for (int score = 0; score < receipt.scored_count; ++score) {
-      const int64_t offset = sizes_.candidates(receipt.first_score + score);
-      row.prompt.push_back(read_score(download.prompt_scores + offset, receipt.top_count));
+      row.prompt.push_back(read_score(download, receipt, prompt_score(receipt, score)));
     }
     if (receipt.sample >= 0) {
       row.token_count = 1;
       result.tokens.push_back(download.tokens[receipt.sample]);
     }
     if (receipt.wants_logprob) {
-      const int64_t offset = sizes_.candidates(receipt.sample - sizes_.first_scored_sample);
-      row.output.push_back(read_score(download.sample_scores + offset, receipt.top_count));
+      row.output.push_back(read_score(download, receipt, sample_score(receipt)));
+    }
+    if (receipt.wants_state) {
+      const auto* state = download.states.row<float>(receipt.sample);
+      row.states.assign(state, state + sizes_.state_width);
     }
   }
   return result;

@@ -20,6 +20,7 @@ struct PackingLimits {
   StepLimits step;
   int vocabulary = 0;
   int graph_rows = 0;  // 0: no graphs
+  int state_width = 0;
 
   SlotId spare_slot() const { return SlotId(step.slots); }
 };
@@ -36,6 +37,8 @@ class PackedStep {
   const StepSizes& sizes() const { return sizes_; }
   // Whether every row feeds one token and samples, and the rows are padded to a bucket.
   bool fits_graph() const { return fits_graph_; }
+  // The row of logits of a plan's row that samples.
+  int sample_of(int plan_row) const { return receipts_[plan_row].sample; }
 
   StepResult unpack(Arena staging) const;
 
@@ -49,7 +52,10 @@ class PackedStep {
     int32_t first_score = 0;
     int32_t scored_count = 0;
     int32_t top_count = 0;
+    int32_t first_plan_watched = 0;
+    int32_t watched_count = 0;
     bool wants_logprob = false;
+    bool wants_state = false;
   };
 
   void check(const StepRow& row) const;
@@ -57,6 +63,15 @@ class PackedStep {
   void count(const StepPlan& plan);
   void pad();
   void write_rows(const StepPlan& plan, const Upload& upload) const;
+  void write_watched(const StepPlan& plan, const Upload& upload) const;
+  // Scores are numbered as in StepSizes.
+  int sample_score(const Receipt& receipt) const {
+    return receipt.sample - sizes_.first_scored_sample;
+  }
+  int prompt_score(const Receipt& receipt, int index) const {
+    return sizes_.scored_samples + receipt.first_score + index;
+  }
+  TokenScore read_score(const Download& download, const Receipt& receipt, int score) const;
 
   const PackingLimits& limits_;
   StepId id_;

@@ -69,49 +69,62 @@ Batch Runner::batch_for(const BatchShape& shape, const Upload& upload) const {
   return batch;
 }
 
-void Runner::run(const StepSizes& sizes, const Upload& upload, const Download& download) {
+void Runner::run(const StepSizes& sizes, const Upload& upload, const Download& download) const {
   const Batch batch = batch_for(sizes.shape, upload);
   Arena arena = activations_.arena();
   Step step(resources_, batch, arena);
-  const Tensor hidden = forward_and_sample(step, download.tokens);
-  score_samples(sizes, download);
-
-  // The logits of a whole prompt would not fit, so they take turns in the same buffer.
-  for (int first = 0; first < sizes.scored_tokens; first += limits_.logit_rows) {
-    const int count = std::min(limits_.logit_rows, sizes.scored_tokens - first);
-    const Tensor logits = head(step, gather(hidden, upload.scored_rows + first, count));
-    resources_.ops.score(logits, upload.scored_targets + first, sizes.top_count,
-                         download.prompt_scores + sizes.candidates(first));
+  const Tensor hidden = model_.forward(step);
+  score_prompts(step, hidden, sizes, upload, download);
+  if (batch.shape.sampled_rows == 0) {
+    return;
+  }
+  const Tensor sampled = batch.shape.sampled_rows == batch.shape.tokens
+                             ? hidden
+                             : gather(hidden, batch.sampled_tokens, batch.shape.sampled_rows);
+  if (sizes.state_width > 0) {
+    model_.last_states(step, sampled, download.states);
+  }
+  const Tensor logits = head(step, sampled);
+  if (!sizes.is_adjusted) {
+    resources_.ops.sample(batch, logits, download.tokens);
   }
 }
 
 void Runner::replay(const StepSizes& sizes, const Upload& upload, const Download& download) {
-  std::function<void()>& graph = graphs_[sizes.shape];
+  std::function<void()>& graph = graphs_[{sizes.shape, sizes.state_width, sizes.is_adjusted}];
   if (!graph) {
-    graph = backend_.capture([this, batch = batch_for(sizes.shape, upload), download] {
-      Arena arena = activations_.arena();
-      Step step(resources_, batch, arena);
-      forward_and_sample(step, download.tokens);
-    });
+    graph = backend_.capture([this, sizes, upload, download] { run(sizes, upload, download); });
   }
   graph();
-  score_samples(sizes, download);
+}
+
+void Runner::finish(const StepSizes& sizes, const Upload& upload, const Download& download,
+                    Adjuster& adjuster) const {
+  if (sizes.is_adjusted) {
+    adjuster.sample(batch_for(sizes.shape, upload), logits_, download.tokens);
+  }
+  if (sizes.scored_samples > 0) {
+    const Tensor logits = logits_.row_range(sizes.first_scored_sample, sizes.scored_samples);
+    resources_.ops.score(logits, download.tokens + sizes.first_scored_sample, sizes.top_count,
+                         download.sample_scores);
+    score_watched(logits, download.sample_scores, 0, sizes, upload, download);
+  }
 }
 
 void Runner::bind_pages(const StepSizes& sizes, const Upload& upload) const {
   resources_.ops.begin(batch_for(sizes.shape, upload));
 }
 
-Tensor Runner::forward_and_sample(Step& step, TokenId* tokens) const {
-  const Batch& batch = step.batch();
-  const Tensor hidden = model_.forward(step);
-  if (batch.shape.sampled_rows > 0) {
-    const Tensor sampled = batch.shape.sampled_rows == batch.shape.tokens
-                               ? hidden
-                               : gather(hidden, batch.sampled_tokens, batch.shape.sampled_rows);
-    resources_.ops.sample(batch, head(step, sampled), tokens);
+// The logits of a whole prompt would not fit, so they take turns in the same buffer.
+void Runner::score_prompts(Step& step, Tensor hidden, const StepSizes& sizes, const Upload& upload,
+                           const Download& download) const {
+  for (int first = 0; first < sizes.scored_tokens; first += limits_.logit_rows) {
+    const int count = std::min(limits_.logit_rows, sizes.scored_tokens - first);
+    const Tensor logits = head(step, gather(hidden, upload.scored_rows + first, count));
+    Candidate* scores = download.prompt_scores + sizes.candidates(first);
+    resources_.ops.score(logits, upload.scored_targets + first, sizes.top_count, scores);
+    score_watched(logits, scores, sizes.scored_samples + first, sizes, upload, download);
   }
-  return hidden;
 }
 
 Tensor Runner::gather(Tensor hidden, const int32_t* rows, int count) const {
@@ -129,11 +142,13 @@ Tensor Runner::head(Step& step, Tensor hidden) const {
   return logits;
 }
 
-void Runner::score_samples(const StepSizes& sizes, const Download& download) const {
-  if (sizes.scored_samples > 0) {
-    resources_.ops.score(logits_.row_range(sizes.first_scored_sample, sizes.scored_samples),
-                         download.tokens + sizes.first_scored_sample, sizes.top_count,
-                         download.sample_scores);
+void Runner::score_watched(Tensor logits, const Candidate* scores, int first_score,
+                           const StepSizes& sizes, const Upload& upload,
+                           const Download& download) const {
+  if (sizes.watched_count > 0) {
+    const int64_t offset = sizes.watched(first_score);
+    resources_.ops.score_watched(logits, scores, sizes.top_count, upload.watched + offset,
+                                 sizes.watched_count, download.watched + offset);
   }
 }
 

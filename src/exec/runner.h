@@ -4,7 +4,9 @@
 
 #include <functional>
 #include <map>
+#include <tuple>
 
+#include "exec/adjuster.h"
 #include "exec/memory_plan.h"
 #include "exec/messages.h"
 #include "layers/model.h"
@@ -26,10 +28,15 @@ class Runner {
   Runner(Backend& backend, const Model& model, const StepResources& resources,
          const RunnerLimits& limits, MemoryPlan& memory);
 
-  // Each takes the step's messages as they lie on the device.
-  void run(const StepSizes& sizes, const Upload& upload, const Download& download);
+  int state_width() const { return gathered_.columns; }
+
+  // Each takes the step's messages as they lie on the device. `run` or `replay` goes as far as the
+  // logits, and samples too unless they must be adjusted first. `finish` does the rest.
+  void run(const StepSizes& sizes, const Upload& upload, const Download& download) const;
   // As `run`, for a step that fits a graph. The graph is captured when its shape first occurs.
   void replay(const StepSizes& sizes, const Upload& upload, const Download& download);
+  void finish(const StepSizes& sizes, const Upload& upload, const Download& download,
+              Adjuster& adjuster) const;
   // Applies the bindings, and leaves the model out.
   void bind_pages(const StepSizes& sizes, const Upload& upload) const;
 
@@ -38,11 +45,12 @@ class Runner {
   void allocate_activations(MemoryPlan& memory);
   Batch batch_for(const BatchShape& shape, const Upload& upload) const;
 
-  // Returns what the model's `forward` did.
-  Tensor forward_and_sample(Step& step, TokenId* tokens) const;
+  void score_prompts(Step& step, Tensor hidden, const StepSizes& sizes, const Upload& upload,
+                     const Download& download) const;
   Tensor gather(Tensor hidden, const int32_t* rows, int count) const;
   Tensor head(Step& step, Tensor hidden) const;
-  void score_samples(const StepSizes& sizes, const Download& download) const;
+  void score_watched(Tensor logits, const Candidate* scores, int first_score,
+                     const StepSizes& sizes, const Upload& upload, const Download& download) const;
 
   Backend& backend_;
   const Model& model_;
@@ -55,7 +63,8 @@ class Runner {
   Allocation head_memory_;
   Tensor gathered_;  // float32 [logit_rows, width]
   Tensor logits_;    // float32 [logit_rows, vocabulary]
-  std::map<BatchShape, std::function<void()>> graphs_;
+  // By shape, state width, and whether sampling is left out.
+  std::map<std::tuple<BatchShape, int, bool>, std::function<void()>> graphs_;
 };
 
 }  // namespace sapwood

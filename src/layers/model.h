@@ -11,7 +11,7 @@ namespace sapwood {
 class Builder;
 class Step;
 
-// Both functions only enqueue ops. They take memory from the step alone, and may branch on the
+// The functions only enqueue ops. They take memory from the step alone, and may branch on the
 // step's shape and on nothing else, so that a captured graph can stand in for them.
 class Model {
  public:
@@ -24,6 +24,9 @@ class Model {
 
   // Turns some rows of what `forward` returned into float32 [rows, vocabulary].
   virtual void head(Step& step, Tensor hidden, Tensor logits) const = 0;
+
+  // Turns such rows into what the head's product reads: the model's last hidden states, in float32.
+  virtual void last_states(Step& step, Tensor hidden, Tensor states) const = 0;
 };
 
 using ModelFactory = std::function<std::unique_ptr<Model>(const Builder&)>;

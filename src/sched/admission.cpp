@@ -11,7 +11,27 @@ namespace {
 // A shorter shared prefix is computed twice rather than waited for.
 constexpr int kPrefixWorthWaitingTokens = 32;
 
+// A smaller lead in priority only orders the queue.
+constexpr int kPriorityWorthPreempting = 10;
+
 }  // namespace
+
+// Retracts one sequence at a time, until the first in line has a slot and pages.
+void Scheduler::preempt() {
+  if (waiting_.size() == 0 || running_.empty() || draining_slots() > 0) {
+    return;
+  }
+  Sequence& first = waiting_.first();
+  const Sequence& last = *slots_[running_.back().value].sequence;
+  if (first.request.priority <= last.request.priority + kPriorityWorthPreempting) {
+    return;
+  }
+  cache_.match(first);
+  Forecast forecast = forecast_running();
+  if (free_slots_.empty() || !pools_can_hold(first, cache_.find_hit(first.path), forecast)) {
+    retract_last();
+  }
+}
 
 void Scheduler::admit_waiting(Draft& draft) {
   const auto has_room = [&] {
@@ -20,15 +40,14 @@ void Scheduler::admit_waiting(Draft& draft) {
   if (waiting_.size() == 0 || !has_room()) {
     return;
   }
-  Forecast forecast(layout_.page_tokens, options_.pipeline_depth * limits_.max_advance);
+  Forecast forecast = forecast_running();
   std::vector<SlotId> prefilling;
-  const auto count_in = [&](SlotId id) {
-    forecast.add(footprint_of(id));
+  const auto note_if_prefilling = [&](SlotId id) {
     if (slots_[id.value].confirmed_tokens < slots_[id.value].sequence->prompt_tokens) {
       prefilling.push_back(id);
     }
   };
-  std::for_each(running_.begin(), running_.end(), count_in);
+  std::for_each(running_.begin(), running_.end(), note_if_prefilling);
   for (Sequence* sequence : waiting_.candidates(cache_)) {
     cache_.match(*sequence);
     if (prefix_is_coming(*sequence, prefilling)) {
@@ -47,11 +66,20 @@ void Scheduler::admit_waiting(Draft& draft) {
     if (!has_room()) {
       return;
     }
-    count_in(id);
+    forecast.add(demand_of(id));
+    note_if_prefilling(id);
   }
 }
 
-Footprint Scheduler::footprint_of(SlotId id) const {
+Forecast Scheduler::forecast_running() const {
+  Forecast forecast(layout_.page_tokens, options_.pipeline_depth * limits_.max_advance);
+  for (const SlotId id : running_) {
+    forecast.add(demand_of(id));
+  }
+  return forecast;
+}
+
+Demand Scheduler::demand_of(SlotId id) const {
   const Slot& slot = slots_[id.value];
   return {.confirmed_tokens = slot.confirmed_tokens,
           .known_tokens = slot.sequence->known_tokens(),
@@ -64,11 +92,11 @@ bool Scheduler::pools_can_hold(const Sequence& sequence, int hit_pages, Forecast
   if (free_slots_.size() == slots_.size()) {
     return true;  // alone, every request fits
   }
-  const Footprint newcomer{.confirmed_tokens = hit_pages * layout_.page_tokens,
-                           .known_tokens = sequence.known_tokens(),
-                           .growth_tokens = growth_.growth_tokens(sequence),
-                           .hit_pages = hit_pages,
-                           .covered_pages = hit_pages};
+  const Demand newcomer{.confirmed_tokens = hit_pages * layout_.page_tokens,
+                        .known_tokens = sequence.known_tokens(),
+                        .growth_tokens = growth_.growth_tokens(sequence),
+                        .hit_pages = hit_pages,
+                        .covered_pages = hit_pages};
   for (int group = 0; group < std::ssize(layout_.groups); ++group) {
     const int spare_pages = cache_.spare_pages(group, sequence.path, hit_pages);
     if (!forecast.has_room_for(newcomer, layout_.groups[group].retention, spare_pages)) {
@@ -97,7 +125,10 @@ bool Scheduler::prefix_is_coming(const Sequence& sequence,
 SlotId Scheduler::occupy_slot(Sequence& sequence, int hit_pages, StepPlan& plan) {
   const SlotId id = free_slots_.back();
   free_slots_.pop_back();
-  running_.push_back(id);
+  const auto stays_ahead = [&](SlotId other) {
+    return slots_[other.value].sequence->request.priority >= sequence.request.priority;
+  };
+  running_.insert(std::partition_point(running_.begin(), running_.end(), stays_ahead), id);
   waiting_.remove_admitted(sequence);
   cache_.open(leases_[id.value], sequence, hit_pages, plan);
 
@@ -115,21 +146,25 @@ SlotId Scheduler::occupy_slot(Sequence& sequence, int hit_pages, StepPlan& plan)
   return id;
 }
 
-// Sends the youngest sequence back to the queue, unless waiting may bring `needy` a page. Only an
-// older sequence displaces a younger, so the oldest always gets to its end.
+// Sends the last running sequence back to the queue, unless waiting may bring `needy` a page. Only
+// an earlier sequence displaces a later, so the first always gets to its end.
 bool Scheduler::retract_for(SlotId needy, StepId step) {
   const bool pages_are_coming =
       slots_[needy.value].rows_in_flight > 0 || draining_slots() > 0 || cache_.has_fenced_pages();
-  const Slot& youngest = slots_[running_.back().value];
-  if (pages_are_coming || running_.back() == needy || youngest.last_step == step) {
+  const Slot& last = slots_[running_.back().value];
+  if (pages_are_coming || running_.back() == needy || last.last_step == step) {
     return false;
   }
-  Sequence& sequence = *youngest.sequence;
+  retract_last();
+  growth_.on_retraction();
+  return true;
+}
+
+void Scheduler::retract_last() {
+  Sequence& sequence = *slots_[running_.back().value].sequence;
   vacate_slot(sequence);
   ++sequence.retractions;
   waiting_.add(sequence);
-  growth_.on_retraction();
-  return true;
 }
 
 void Scheduler::vacate_slot(Sequence& sequence) {

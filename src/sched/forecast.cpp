@@ -15,7 +15,7 @@ constexpr float kCautionSteps = 128;  // it fades by a factor of e in this many
 constexpr float kOutputMargin = 1.25F;
 constexpr float kOutputsRemembered = 16;
 
-constexpr auto kEndsLater = [](const Footprint& a, const Footprint& b) {
+constexpr auto kEndsLater = [](const Demand& a, const Demand& b) {
   return a.growth_tokens > b.growth_tokens;
 };
 
@@ -45,61 +45,60 @@ void GrowthEstimate::on_finish(FinishReason reason, int output_tokens) {
 }
 
 // Tries two upper bounds. The first, that no sequence ends, will do while memory is plentiful.
-bool Forecast::has_room_for(const Footprint& newcomer, const Retention& retention,
-                            int spare_pages) {
+bool Forecast::has_room_for(const Demand& newcomer, const Retention& retention, int spare_pages) {
   if (keeps_snapshots(retention)) {
     return spare_pages >= 0;
   }
   int64_t pages = growth_pages(newcomer, retention);
-  for (const Footprint& footprint : footprints_) {
-    pages += growth_pages(footprint, retention);
+  for (const Demand& demand : demands_) {
+    pages += growth_pages(demand, retention);
   }
   if (pages <= spare_pages) {
     return true;
   }
   if (!std::exchange(sorted_, true)) {
-    std::sort(footprints_.begin(), footprints_.end(), kEndsLater);
+    std::sort(demands_.begin(), demands_.end(), kEndsLater);
   }
   const auto place = insert(newcomer);
   pages = peak_growth_pages(retention);
-  footprints_.erase(place);
+  demands_.erase(place);
   return pages <= spare_pages;
 }
 
-std::vector<Footprint>::iterator Forecast::insert(const Footprint& footprint) {
-  const auto end = footprints_.end();
-  return footprints_.insert(
-      sorted_ ? std::upper_bound(footprints_.begin(), end, footprint, kEndsLater) : end, footprint);
+std::vector<Demand>::iterator Forecast::insert(const Demand& demand) {
+  const auto end = demands_.end();
+  return demands_.insert(
+      sorted_ ? std::upper_bound(demands_.begin(), end, demand, kEndsLater) : end, demand);
 }
 
-int Forecast::growth_pages(const Footprint& footprint, const Retention& retention) const {
-  const int first = first_needed_page(retention, footprint.confirmed_tokens, page_tokens_);
-  const int end = ceil_div(footprint.known_tokens + footprint.growth_tokens, page_tokens_);
+int Forecast::growth_pages(const Demand& demand, const Retention& retention) const {
+  const int first = first_needed_page(retention, demand.confirmed_tokens, page_tokens_);
+  const int end = ceil_div(demand.known_tokens + demand.growth_tokens, page_tokens_);
   const int most =
       std::min(end - first, most_needed_pages(retention, lookahead_tokens_, page_tokens_));
-  return std::max(most - (footprint.covered_pages - first), 0);
+  return std::max(most - (demand.covered_pages - first), 0);
 }
 
 // All sequences grow at the same pace, so use peaks just before one of them ends. By then those
 // that end sooner have given their pages back. This bound ignores that windows slide.
 int64_t Forecast::peak_growth_pages(const Retention& retention) const {
-  const auto own_tokens = [&](const Footprint& footprint) {
-    const int first = first_needed_page(retention, footprint.confirmed_tokens, page_tokens_);
-    return (footprint.covered_pages - std::max(first, footprint.hit_pages)) * page_tokens_;
+  const auto own_tokens = [&](const Demand& demand) {
+    const int first = first_needed_page(retention, demand.confirmed_tokens, page_tokens_);
+    return (demand.covered_pages - std::max(first, demand.hit_pages)) * page_tokens_;
   };
   int64_t balance = 0;  // what the living lack already, less what the others give back
-  for (const Footprint& footprint : footprints_) {
-    balance -= own_tokens(footprint);
+  for (const Demand& demand : demands_) {
+    balance -= own_tokens(demand);
   }
   const int slack_tokens = page_tokens_ - 1 + lookahead_tokens_;
   int64_t living = 0;
   int64_t peak = 0;
-  for (const Footprint& footprint : footprints_) {
-    const int covered_tokens = footprint.covered_pages * page_tokens_;
-    balance += own_tokens(footprint);
-    balance += std::max(footprint.known_tokens + slack_tokens - covered_tokens, 0);
+  for (const Demand& demand : demands_) {
+    const int covered_tokens = demand.covered_pages * page_tokens_;
+    balance += own_tokens(demand);
+    balance += std::max(demand.known_tokens + slack_tokens - covered_tokens, 0);
     ++living;
-    peak = std::max(peak, balance + living * footprint.growth_tokens);
+    peak = std::max(peak, balance + living * demand.growth_tokens);
   }
   return peak / page_tokens_;
 }

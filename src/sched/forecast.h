@@ -29,7 +29,7 @@ class GrowthEstimate {
 };
 
 // One sequence's use of pages, now and as expected.
-struct Footprint {
+struct Demand {
   int confirmed_tokens = 0;
   int known_tokens = 0;
   int growth_tokens = 0;
@@ -43,20 +43,20 @@ class Forecast {
   Forecast(int page_tokens, int lookahead_tokens)
       : page_tokens_(page_tokens), lookahead_tokens_(lookahead_tokens) {}
 
-  void add(const Footprint& footprint) { insert(footprint); }
+  void add(const Demand& demand) { insert(demand); }
 
   // Whether, with one sequence more, a group will at no time need more than `spare_pages` beyond
   // those held now.
-  bool has_room_for(const Footprint& newcomer, const Retention& retention, int spare_pages);
+  bool has_room_for(const Demand& newcomer, const Retention& retention, int spare_pages);
 
  private:
-  std::vector<Footprint>::iterator insert(const Footprint& footprint);
-  int growth_pages(const Footprint& footprint, const Retention& retention) const;
+  std::vector<Demand>::iterator insert(const Demand& demand);
+  int growth_pages(const Demand& demand, const Retention& retention) const;
   int64_t peak_growth_pages(const Retention& retention) const;
 
   int page_tokens_;
   int lookahead_tokens_;
-  std::vector<Footprint> footprints_;
+  std::vector<Demand> demands_;
   bool sorted_ = false;  // the one that will end last comes first
 };
 

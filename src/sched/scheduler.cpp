@@ -40,6 +40,7 @@ std::optional<StepPlan> Scheduler::plan() {
   if (steps_in_flight() == options_.pipeline_depth || sequences_.empty()) {
     return std::nullopt;
   }
+  preempt();
   Draft draft{.plan = {.id = next_step_}, .spare_tokens = limits_.step_tokens};
   draft.plan.rows.reserve(std::min(slots_.size(), sequences_.size()));
   // Retraction shortens `running_` from its end while these loops run.
@@ -69,7 +70,8 @@ std::optional<StepPlan> Scheduler::plan() {
 }
 
 // A continuing row needs room for its largest advance. Where that is lacking, as at the end of the
-// context, the sequence waits for its last sample and feeds it as a known token.
+// context, the sequence waits for its last sample and feeds it as a known token. So does one
+// whose adjustments would change in the middle of an advance.
 void Scheduler::plan_decoding(SlotId id, Draft& draft) {
   const Slot& slot = slots_[id.value];
   if (slot.samples_in_flight >= slot.sequence->remaining_samples()) {
@@ -78,7 +80,9 @@ void Scheduler::plan_decoding(SlotId id, Draft& draft) {
   const int end = slot.planned_tokens + limits_.max_advance;
   const bool has_pages = end <= cache_.reach(leases_[id.value]);
   draft.short_of_pages |= !has_pages;
-  if (has_pages && end <= max_sequence_tokens_ && limits_.max_advance <= draft.spare_tokens) {
+  const bool may_continue = limits_.max_advance == 1 || !slot.sequence->has_changing_adjustments();
+  if (may_continue && has_pages && end <= max_sequence_tokens_ &&
+      limits_.max_advance <= draft.spare_tokens) {
     add_row(id, {.samples = true}, draft);
   } else if (slot.rows_in_flight == 0) {
     plan_known_tokens(id, draft);
@@ -123,6 +127,13 @@ void Scheduler::add_row(SlotId id, StepRow row, Draft& draft) {
   row.wants_logprob = row.samples && request.logprobs.output;
   row.top_count = request.logprobs.top_count;
   row.sampling = request.sampling;
+  row.request = request.id;
+  const std::vector<TokenId>& watched = request.logprobs.watched;
+  row.watched_count = static_cast<int>(watched.size());
+  draft.plan.watched.insert(draft.plan.watched.end(), watched.begin(), watched.end());
+  if (row.samples) {
+    describe_sample(slot, row, draft.plan);
+  }
   draft.plan.rows.push_back(row);
 
   const int advance = row.token_count > 0 ? row.token_count : limits_.max_advance;
@@ -138,6 +149,20 @@ void Scheduler::add_row(SlotId id, StepRow row, Draft& draft) {
   slot.samples_in_flight += row.samples ? 1 : 0;
   slot.decoding = row.samples;
   slot.last_step = draft.plan.id;
+}
+
+void Scheduler::describe_sample(const Slot& slot, StepRow& row, StepPlan& plan) {
+  const Sequence& sequence = *slot.sequence;
+  row.masked = sequence.request.masked;
+  row.wants_state = sequence.request.wants_states;
+  const std::vector<TokenBias>& biases = sequence.next_biases(slot.samples_in_flight);
+  row.bias_count = static_cast<int>(biases.size());
+  plan.biases.insert(plan.biases.end(), biases.begin(), biases.end());
+  if (!slot.decoding && row.sampling.penalties.any()) {
+    row.history_count = sequence.known_tokens();
+    row.history_prompt_count = sequence.prompt_tokens;
+    plan.histories.insert(plan.histories.end(), sequence.tokens.begin(), sequence.tokens.end());
+  }
 }
 
 void Scheduler::complete(StepResult result) {
@@ -180,7 +205,7 @@ void Scheduler::complete_row(const RowInFlight& row, RowResult& result,
   }
   std::optional<FinishReason> reason;
   if (row.samples) {
-    progress_.push_back(sequence.add_samples(samples, std::move(result.output)));
+    progress_.push_back(sequence.add_samples(samples, result));
     reason = progress_.back().finish;
   }
   // A row that speculates may have run past the end of the output.

@@ -105,17 +105,21 @@ class Scheduler {
   void plan_decoding(SlotId id, Draft& draft);
   void plan_known_tokens(SlotId id, Draft& draft);
   void add_row(SlotId id, StepRow row, Draft& draft);
+  static void describe_sample(const Slot& slot, StepRow& row, StepPlan& plan);
   void complete_row(const RowInFlight& row, RowResult& result, std::span<const TokenId> samples);
   void end_early(RequestId id, FinishReason reason);
   void finish(Sequence& sequence, FinishReason reason);
 
   // Slots, in admission.cpp.
+  void preempt();
   void admit_waiting(Draft& draft);
-  Footprint footprint_of(SlotId id) const;
+  Forecast forecast_running() const;
+  Demand demand_of(SlotId id) const;
   bool pools_can_hold(const Sequence& sequence, int hit_pages, Forecast& forecast) const;
   bool prefix_is_coming(const Sequence& sequence, std::span<const SlotId> prefilling) const;
   SlotId occupy_slot(Sequence& sequence, int hit_pages, StepPlan& plan);
   bool retract_for(SlotId needy, StepId step);
+  void retract_last();
   void vacate_slot(Sequence& sequence);
   void free_if_drained(SlotId id);
   int draining_slots() const;
@@ -132,7 +136,7 @@ class Scheduler {
   WaitingQueue waiting_;
   std::vector<Slot> slots_;
   std::vector<Lease> leases_;    // one for each slot
-  std::vector<SlotId> running_;  // in the order of admission
+  std::vector<SlotId> running_;  // by falling priority, then in the order of admission
   std::vector<SlotId> free_slots_;
 
   StepId next_step_{0};

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iterator>
 #include <limits>
+#include <map>
 #include <utility>
 
 namespace sapwood {
@@ -13,6 +14,18 @@ Sequence::Sequence(Request submitted, int64_t arrival)
       prompt_tokens(known_tokens()),
       arrival(arrival) {
   std::sort(request.stop_tokens.begin(), request.stop_tokens.end());
+  if (request.min_new_tokens > 0) {
+    std::map<TokenId, float> biases;
+    for (const auto& [token, bias] : request.biases) {
+      biases[token] = bias;
+    }
+    for (const TokenId token : request.stop_tokens) {
+      biases[token] = TokenBias::kBan;
+    }
+    for (const auto& [token, bias] : biases) {
+      early_biases.push_back({token, bias});
+    }
+  }
 }
 
 int Sequence::next_scored_position() const {
@@ -26,11 +39,21 @@ std::span<const TokenId> Sequence::reusable_tokens() const {
   return std::span(tokens).first(std::min(known_tokens() - 1, next_scored_position()));
 }
 
+const std::vector<TokenBias>& Sequence::next_biases(int samples_in_flight) const {
+  const bool is_early = output_tokens() + samples_in_flight < request.min_new_tokens;
+  return is_early ? early_biases : request.biases;
+}
+
+bool Sequence::has_changing_adjustments() const {
+  return request.masked || request.sampling.penalties.any() ||
+         output_tokens() < request.min_new_tokens;
+}
+
 void Sequence::add_prompt_scores(std::vector<TokenScore> scores) {
   std::move(scores.begin(), scores.end(), std::back_inserter(prompt_scores));
 }
 
-Progress Sequence::add_samples(std::span<const TokenId> samples, std::vector<TokenScore> scores) {
+Progress Sequence::add_samples(std::span<const TokenId> samples, RowResult& result) {
   Progress progress = report();
   const int before = known_tokens();
   const std::vector<TokenId>& stops = request.stop_tokens;
@@ -47,8 +70,10 @@ Progress Sequence::add_samples(std::span<const TokenId> samples, std::vector<Tok
     progress.finish = FinishReason::kLength;
   }
   progress.tokens.assign(tokens.begin() + before, tokens.end());
-  scores.resize(std::min(scores.size(), progress.tokens.size()));
-  progress.output_scores = std::move(scores);
+  result.output.resize(std::min(result.output.size(), progress.tokens.size()));
+  progress.output_scores = std::move(result.output);
+  result.states.resize(result.states.size() / samples.size() * progress.tokens.size());
+  progress.states = std::move(result.states);
   progress.prompt_scores = std::exchange(prompt_scores, {});
   return progress;
 }

@@ -27,10 +27,15 @@ struct Sequence {
   // What a cache hit may cover: it leaves a token to feed, and skips no wanted prediction.
   std::span<const TokenId> reusable_tokens() const;
 
+  // For the sample that comes after `samples_in_flight` others. No token is there twice.
+  const std::vector<TokenBias>& next_biases(int samples_in_flight) const;
+  // Whether what a sample may be depends on the samples before it, other than through the model.
+  bool has_changing_adjustments() const;
+
   void add_prompt_scores(std::vector<TokenScore> scores);
 
   // Appends sampled tokens as far as a stop token or the limit, and reports them.
-  Progress add_samples(std::span<const TokenId> samples, std::vector<TokenScore> scores);
+  Progress add_samples(std::span<const TokenId> samples, RowResult& result);
 
   // A report with no tokens.
   Progress report() const;
@@ -39,6 +44,7 @@ struct Sequence {
   std::vector<TokenId> tokens;  // the prompt, then the confirmed output
   int prompt_tokens;
   int64_t arrival;
+  std::vector<TokenBias> early_biases;  // the request's, and bans on its stop tokens
 
   std::vector<TokenScore> prompt_scores;  // until the first report takes them
   int cached_tokens = 0;

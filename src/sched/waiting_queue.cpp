@@ -73,10 +73,21 @@ std::vector<Sequence*> WaitingQueue::candidates(const PagedCache& cache) const {
        ++entry) {
     oldest.push_back(entry->second);
   }
+  for (auto peers = oldest.begin(); peers != oldest.end();) {
+    const auto end = std::partition_point(peers, oldest.end(), [&](const Sequence* sequence) {
+      return sequence->request.priority == (*peers)->request.priority;
+    });
+    apply_policy({peers, end}, cache);
+    peers = end;
+  }
+  return oldest;
+}
+
+void WaitingQueue::apply_policy(Candidates peers, const PagedCache& cache) const {
   const auto is_overdue = [](const Sequence* sequence) {
     return sequence->retractions > 0 || sequence->overtaken >= kMostOvertakes;
   };
-  const Candidates rest(std::find_if_not(oldest.begin(), oldest.end(), is_overdue), oldest.end());
+  const Candidates rest(std::find_if_not(peers.begin(), peers.end(), is_overdue), peers.end());
   if (policy_ == SchedulePolicy::kLongestPrefix || policy_ == SchedulePolicy::kHeaviestBranch) {
     for (Sequence* sequence : rest) {
       cache.match(*sequence);
@@ -98,7 +109,6 @@ std::vector<Sequence*> WaitingQueue::candidates(const PagedCache& cache) const {
       sort_by(rest, [](const Sequence& sequence) { return sequence.request.max_new_tokens; });
       break;
   }
-  return oldest;
 }
 
 }  // namespace sapwood

@@ -3,7 +3,8 @@
 
 #include <cstdint>
 #include <map>
-#include <utility>
+#include <span>
+#include <tuple>
 #include <vector>
 
 #include "sched/options.h"
@@ -26,15 +27,20 @@ class WaitingQueue {
   void remove(const Sequence& sequence) { sequences_.erase(place_of(sequence)); }
   void remove_admitted(const Sequence& sequence);
 
-  // Best first: retracted requests, those overtaken too often, and then the policy's choice.
+  Sequence& first() const { return *sequences_.begin()->second; }
+
+  // Best first. Within each priority: retracted requests, those overtaken too often, and then the
+  // policy's choice.
   std::vector<Sequence*> candidates(const PagedCache& cache) const;
 
  private:
-  using Place = std::pair<bool, int64_t>;
+  using Place = std::tuple<int64_t, bool, int64_t>;
 
   static Place place_of(const Sequence& sequence) {
-    return {sequence.retractions == 0, sequence.arrival};
+    return {-sequence.request.priority, sequence.retractions == 0, sequence.arrival};
   }
+
+  void apply_policy(std::span<Sequence*> peers, const PagedCache& cache) const;
 
   SchedulePolicy policy_;
   uint64_t seed_;

@@ -121,7 +121,9 @@ class AlphabetExecutor final : public Executor {
   const StepLimits& limits() const override { return limits_; }
   int64_t cache_tokens() const override { return 1024; }
 
-  void launch(const StepPlan& plan) override {
+  void resume() override { SAPWOOD_UNREACHABLE(); }
+
+  std::span<uint32_t> launch(const StepPlan& plan) override {
     trace_ += 'L';
     StepResult& result = in_flight_.emplace_back(StepResult{.id = plan.id});
     size_t fed = 0;
@@ -135,6 +137,7 @@ class AlphabetExecutor final : public Executor {
         result.tokens.push_back(last);
       }
     }
+    return {};
   }
 
   StepResult collect() override {

@@ -4,6 +4,7 @@
 #include <limits>
 #include <set>
 
+#include "ops/adjustment.h"
 #include "ops/device.h"
 
 namespace sapwood {
@@ -47,6 +48,30 @@ class Sampler {
     auto* scores = device_.zeros<Candidate>(count);
     ops_->score(logits_, device_.put(targets), top_count, scores);
     return device_.read(scores, count);
+  }
+
+  Floats score_watched(const std::vector<TokenId>& watched) {
+    const int width = static_cast<int>(watched.size()) / rows_;
+    auto* scores = device_.zeros<Candidate>(int64_t{rows_} * 3);
+    auto* logprobs = device_.zeros<float>(std::ssize(watched));
+    ops_->score(logits_, tokens_, 2, scores);
+    ops_->score_watched(logits_, scores, 2, device_.put(watched), width, logprobs);
+    return device_.read(logprobs, std::ssize(watched));
+  }
+
+  // Follows a `sample`, and uses its settings. Updates the tallies, which have a row for each slot.
+  Floats adjust(const std::vector<AdjustedRow>& rows, const std::vector<TokenBias>& biases,
+                const std::vector<uint32_t>& masks, std::vector<Tally>& tallies) {
+    const Adjustments adjustments{.rows = device_.put(rows),
+                                  .biases = device_.put(biases),
+                                  .masks = device_.put(masks),
+                                  .tallies = device_.put(tallies),
+                                  .mask_words = ceil_div(logits_.columns, 32),
+                                  .tally_stride = static_cast<int>(tallies.size()) / rows_};
+    const Tensor adjusted = device_.blank_tensor(DType::kF32, rows_, logits_.columns);
+    ops_->adjust(**batch_, adjustments, logits_, adjusted);
+    tallies = device_.read(adjustments.tallies, std::ssize(tallies));
+    return device_.read_tensor(adjusted);
   }
 
   Floats logits() { return device_.read_tensor(logits_); }
@@ -251,6 +276,79 @@ TEST_P(Draws, AreScoredByTheLogSoftmax) {
   for (size_t index = 0; index < expected.size(); ++index) {
     EXPECT_EQ(scores[index].token, expected[index]);
     EXPECT_NEAR(scores[index].logprob, std::log(shares[expected[index]]), 1e-4);
+  }
+}
+
+using Adjusting = TargetTest;
+SAPWOOD_ON_ALL_TARGETS(Adjusting);
+
+TEST_P(Adjusting, PenaltiesThenBiasesThenMasksChangeOnlyTheirOwnRow) {
+  constexpr size_t kSize = 5003;
+  constexpr size_t kStride = 5024;
+  constexpr TokenId kLast = kSize - 1;
+  Floats row = noise(3, kSize);
+  row[7] = 3;
+  row[8] = -3;
+  row[2048] = 1;
+  row[kLast] = 6;  // so it is every slot's last token
+  Sampler sampler(GetParam(), repeat(row, 4), kSize);
+  const Sampling penalized{
+      .temperature = 0, .penalties = {.repetition = 1.5F, .frequency = 0.5F, .presence = -0.25F}};
+  sampler.sample({penalized, {.temperature = 0}, penalized, {.temperature = 0}});
+
+  std::vector<Tally> tallies(4 * kStride);
+  for (size_t slot = 0; slot < 4; ++slot) {
+    tallies[slot * kStride + 7] = kInPrompt;
+    tallies[slot * kStride + 8] = kInPrompt | 2;
+  }
+  tallies[kStride + kLast] = kMostCounted;
+  std::vector<Tally> expected_tallies = tallies;
+  expected_tallies[3 * kStride + kLast] = 1;
+  std::vector<uint32_t> masks(2 * kStride / 32, ~0U);
+  masks[kStride / 32] = ~(1U << 9 | 1U << 31);
+
+  const Floats actual =
+      sampler.adjust({{.mask = 1, .first_bias = 1, .bias_count = 3, .counts_last_token = 1},
+                      {.counts_last_token = 1},
+                      {.mask = 0, .counts_last_token = 1},
+                      {.bias_count = 1}},
+                     {{2048, TokenBias::kBan}, {7, 10}, {9, 1e30F}, {2048, -2}}, masks, tallies);
+  Floats expected = repeat(row, 4);
+  expected[7] = 12;
+  expected[9] = expected[31] = -kInfinity;
+  expected[2048] = -1;
+  expected[kLast] = 3.75F;
+  expected[8] = expected[2 * kSize + 8] = -5.25F;
+  expected[2 * kSize + 7] = 2;
+  expected[2 * kSize + kLast] = 4.25F - 0.5F * kMostCounted;
+  expected[3 * kSize + 2048] = TokenBias::kBan;
+  EXPECT_EQ(actual, expected);
+  EXPECT_EQ(tallies, expected_tallies);
+  EXPECT_EQ(sampler.logits(), repeat(row, 4));
+}
+
+TEST_P(Adjusting, ABannedTokenIsDrawnOnlyIfTheMaskLeavesNoOther) {
+  Floats row(3000, -kInfinity);
+  row[2500] = TokenBias::kBan;
+  std::vector<Sampling> settings = kSettings;
+  settings.push_back({.temperature = 1e-5F, .top_k = 5, .top_p = 0.5F});
+  const int rows = static_cast<int>(settings.size());
+  EXPECT_EQ(Sampler(GetParam(), repeat(row, rows), 3000).sample(settings), std::vector(rows, 2500));
+  row[17] = -30;
+  EXPECT_EQ(Sampler(GetParam(), repeat(row, rows), 3000).sample(settings), std::vector(rows, 17));
+}
+
+TEST_P(Adjusting, WatchedTokensScoreAsTargetsDo) {
+  constexpr int kWidth = 40;
+  Sampler sampler(GetParam(), noise(4, 2000, 8), 1000);
+  std::vector<TokenId> watched(size_t{2} * kWidth);
+  std::ranges::generate(watched, [token = 0]() mutable { return (token += 333) % 1000; });
+  const Floats logprobs = sampler.score_watched(watched);
+  for (const int column : {0, 1, kWidth - 1}) {
+    const std::vector<Candidate> scores =
+        sampler.score({watched[column], watched[kWidth + column]}, 0);
+    EXPECT_NEAR(logprobs[column], scores[0].logprob, 1e-5);
+    EXPECT_NEAR(logprobs[kWidth + column], scores[1].logprob, 1e-5);
   }
 }
 

@@ -22,7 +22,8 @@ BELOW = {
     "models": ["layers"],
     "exec": ["layers"],
     "text": ["base"],
-    "engine": ["sched", "backend/cpu", "backend/cuda", "models", "exec", "text"],
+    "grammar": ["base"],
+    "engine": ["sched", "backend/cpu", "backend/cuda", "models", "exec", "text", "grammar"],
     "server": ["engine"],
     "cli": ["server"],
 }

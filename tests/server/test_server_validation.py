@@ -16,32 +16,31 @@ BAD_SETTINGS = {
     "stop": [5, [5], ["x"] * 33, "x" * 5000, {}],
     "stop_token_ids": [[-1], [VOCABULARY], [2**40], ["5"], 5, [5] * 2000],
     "ignore_eos": [1, "yes"],
+    "frequency_penalty": [2.5, "1"],
+    "presence_penalty": [-2.5],
+    "repetition_penalty": [0, 1e-300, 2.5],
+    "logit_bias": [[5], {"-1": 1}, {VOCABULARY: 1}, {"": 1}, {"5": 1e31}, {"5": 1, "05": 1}],
+    "min_tokens": [-1, 9],
+    "stop_regex": ["(a", [5], ["a"] * 33],
+    "regex": ["(a", {}],
+    "ebnf": [5],
+    "json_schema": [5, " " * 2**21],
+    "structural_tag": [[]],
 }
-UNSUPPORTED_SETTINGS = {
-    "frequency_penalty": [0.5, -1],
-    "presence_penalty": [0.5],
-    "repetition_penalty": [1.1, 0],
-    "logit_bias": [{"5": 1}],
-    "min_tokens": [3],
-    "min_new_tokens": [3],
-    "stop_regex": ["a+", ["a+"]],
-    "regex": ["a+"],
-    "ebnf": ['root ::= "a"'],
-    "json_schema": ["{}"],
-    "structural_tag": ["{}"],
-}
+UNSUPPORTED_SETTINGS = {"beam_width": [2], "custom_params": [{"a": 1}]}
 UNSUPPORTED_EVERYWHERE = {
     "lora_path": ["adapter"],
     "session_params": [{"id": "s"}],
     "input_embeds": [[[0.0, 0.0]]],
     "image_data": ["data:image/png;base64,"],
-    "return_hidden_states": [True],
+    "return_hidden_states": ["yes"],
+    "priority": [0.5, 2**62],
     "stream": ["yes"],
     "rid": [5, "x" * 2000],
     "cache_salt": [5, "x" * 2000],
 }
 BAD_FOR_OPENAI = {
-    "response_format": [{"type": "json_object"}, {"type": "json_schema"}, "json"],
+    "response_format": [{"type": "yaml"}, {"type": "json_schema"}, "json"],
     "model": ["org/tiny:adapter", 5],
     "best_of": [2],
     "stream_options": [True, {"include_usage": 1}],
@@ -68,7 +67,6 @@ BAD_FOR_ROUTE = {
         "text": [None, "", [], 1.5],
         "input_ids": [[5]],
         "sampling_params": [5, [{}], {"max_new_token": 5}],
-        "token_ids_logprob": [[0]],
     },
 }
 NEUTRAL = {

@@ -225,5 +225,30 @@ TEST(Policy, NoRequestIsOvertakenForEver) {
   EXPECT_EQ(admission_order(rig)[WaitingQueue::kMostOvertakes], 0);
 }
 
+TEST(Priority, HigherGoesFirstAndThePolicyOrdersEquals) {
+  Rig rig(one_slot(SchedulePolicy::kLongestOutput));
+  for (const auto& [priority, tokens] : {std::pair(0, 9), {-1, 20}, {3, 2}, {0, 12}, {3, 4}}) {
+    rig.submit({.prompt = prompt_of(5), .max_new_tokens = tokens, .priority = priority});
+  }
+  EXPECT_EQ(admission_order(rig), (Numbers{4, 2, 3, 0, 1}));
+}
+
+TEST(Priority, ALeadOfMoreThanTenTakesTheSlotOrPagesOfTheLowestAlone) {
+  for (const bool lacks_slots : {true, false}) {
+    for (const int lead : {10, 11}) {
+      Scene scene = roomy();
+      (lacks_slots ? scene.limits.slots : scene.limits.pages[0]) = lacks_slots ? 2 : 9;
+      Rig rig(scene);
+      rig.submit({.prompt = prompt_of(50, 1), .max_new_tokens = 9, .priority = -5});
+      rig.submit({.prompt = prompt_of(50, 2), .max_new_tokens = 9, .priority = -4});
+      rig.launch();
+      rig.submit({.prompt = prompt_of(50, 3), .max_new_tokens = 9, .priority = lead - 5});
+      rig.run();
+      EXPECT_EQ(rig.told(0).retractions, lead == 11 ? 1 : 0);
+      EXPECT_EQ(rig.told(1).retractions + rig.told(2).retractions, 0);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace sapwood::sim

@@ -7,6 +7,15 @@
 #include "sim/require.h"
 
 namespace sapwood::sim {
+namespace {
+
+template <class T>
+std::span<T> take(std::span<T>& list, int count) {
+  require(count <= std::ssize(list), "a plan has all that its rows name");
+  return std::exchange(list, list.subspan(count)).first(count);
+}
+
+}  // namespace
 
 FakeExecutor::FakeExecutor(const CacheLayout& layout, const StepLimits& limits, uint64_t seed)
     : layout_(layout), limits_(limits), random_(seed), slots_(limits.slots) {
@@ -32,13 +41,16 @@ void FakeExecutor::launch(const StepPlan& plan) {
     cell(slot, group, 0, true) = use(slot.tenant, group, source, false).cells[0];
   }
   StepResult& result = results_.emplace_back(StepResult{.id = plan.id});
-  std::span<const TokenId> tokens = plan.tokens;
+  auto [fed, watched, biases, history] =
+      Lists{plan.tokens, plan.watched, plan.biases, plan.histories};
   for (const StepRow& row : plan.rows) {
-    require(row.token_count <= std::ssize(tokens), "a plan has the tokens that its rows feed");
-    run_row(row, tokens.first(row.token_count), result);
-    tokens = tokens.subspan(row.token_count);
+    run_row(row,
+            {take(fed, row.token_count), take(watched, row.watched_count),
+             take(biases, row.bias_count), take(history, row.history_count)},
+            result);
   }
-  require(tokens.empty(), "a plan has no other tokens");
+  require(fed.empty() && watched.empty() && biases.empty() && history.empty(),
+          "a plan has no more");
   for (const auto& [group, source, target] : plan.copies_after) {
     Slot& slot = owner_of_state(plan, group, source);
     use(slot.tenant, group, target, true).cells[0] = cell(slot, group, 0, false);
@@ -138,7 +150,17 @@ void FakeExecutor::write(Slot& slot, const Cell& written, bool accepted) {
   }
 }
 
-void FakeExecutor::run_row(const StepRow& row, std::span<const TokenId> fed, StepResult& result) {
+void FakeExecutor::restart_tallies(const StepRow& row, std::span<const TokenId> history) {
+  Stamp& tallies = slots_[row.slot.value].tallies;
+  require(history.empty() || tallies == 0, "a tenant's history is sent once");
+  for (int position = 0; position < std::ssize(history); ++position) {
+    tallies += tally(history[position], position < row.history_prompt_count);
+  }
+}
+
+void FakeExecutor::run_row(const StepRow& row, const Lists& lists, StepResult& result) {
+  const auto& [fed, watched, biases, history] = lists;
+  restart_tallies(row, history);
   Slot& slot = slots_[row.slot.value];
   const bool continues = fed.empty();
   require(!continues || (row.samples && slot.last_token >= 0 && slot.length <= row.start),
@@ -160,14 +182,20 @@ void FakeExecutor::run_row(const StepRow& row, std::span<const TokenId> fed, Ste
     write(slot, {start + index, before, prefix}, true);
     slot.last_token = -1;
     if (continues || index == scored_end) {
-      slot.last_token = result.tokens.emplace_back(sample(prefix, row.sampling));
+      slot.last_token =
+          result.tokens.emplace_back(sample(prefix, row.sampling, slot.tallies, biases));
+      slot.tallies += tally(slot.last_token, false);
       ++answer.token_count;
+      require(!row.masked || answer.token_count == 1, "a mask serves one sample");
+      if (row.wants_state) {
+        answer.states.push_back(static_cast<float>(slot.last_token));
+      }
       if (row.wants_logprob) {
-        answer.output.push_back(score(prefix, slot.last_token, row.top_count));
+        answer.output.push_back(score(prefix, slot.last_token, row.top_count, watched));
       }
     } else if (index >= scored_end - row.scored_count) {
       const TokenId next = index + 1 < count ? fed[index + 1] : row.next_prompt_token;
-      answer.prompt.push_back(score(prefix, next, row.top_count));
+      answer.prompt.push_back(score(prefix, next, row.top_count, watched));
     }
   }
   for (int index = count; continues && index < limits_.max_advance; ++index) {

@@ -54,7 +54,16 @@ class FakeExecutor {
     StepId used_in;
     int length = -1;
     TokenId last_token = -1;
+    Stamp tallies = 0;
     std::vector<std::vector<Entry>> tables;  // [groups, table pages]
+  };
+
+  // A plan's lists, or one row's share of them.
+  struct Lists {
+    std::span<const TokenId> fed;
+    std::span<const TokenId> watched;
+    std::span<const TokenBias> biases;
+    std::span<const TokenId> history;
   };
 
   bool is_recurrent(int group) const;
@@ -65,7 +74,8 @@ class FakeExecutor {
   Slot& owner_of_state(const StepPlan& plan, int group, PageId page);
   Stamp read_prefix(Slot& slot, int group, int length);
   void write(Slot& slot, const Cell& written, bool accepted);
-  void run_row(const StepRow& row, std::span<const TokenId> fed, StepResult& result);
+  void restart_tallies(const StepRow& row, std::span<const TokenId> history);
+  void run_row(const StepRow& row, const Lists& lists, StepResult& result);
 
   CacheLayout layout_;
   StepLimits limits_;

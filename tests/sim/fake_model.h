@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "step/progress.h"
 #include "step/request.h"
@@ -16,8 +17,13 @@ constexpr int kVocabulary = 24;
 using Stamp = uint64_t;
 
 Stamp extend(Stamp prefix, TokenId token);
-TokenId sample(Stamp prefix, const Sampling& sampling);
-TokenScore score(Stamp prefix, TokenId token, int top_count);
+// What penalties know of a sequence is the sum of this over its tokens.
+Stamp tally(TokenId token, bool in_prompt);
+// Any difference in the tallies or the biases changes the token.
+TokenId sample(Stamp prefix, const Sampling& sampling, Stamp tallies,
+               std::span<const TokenBias> biases);
+// The logprob of a watched token is its id.
+TokenScore score(Stamp prefix, TokenId token, int top_count, std::span<const TokenId> watched);
 
 // All that a request yields when it runs alone and to its end.
 Progress solo_run(const Request& request);

@@ -35,7 +35,7 @@ bool same_scores(const std::vector<TokenScore>& scores, std::span<const TokenSco
   return std::equal(scores.begin(), scores.end(), expected.begin(), expected.end(),
                     [](const TokenScore& a, const TokenScore& b) {
                       return a.token == b.token && a.logprob == b.logprob &&
-                             a.top.size() == b.top.size();
+                             a.top.size() == b.top.size() && a.watched == b.watched;
                     });
 }
 
@@ -69,7 +69,6 @@ Rig::Rig(const Scene& scene)
 int Rig::submit(Request request) {
   const int number = requests();
   request.id = RequestId(number);
-  request.sampling.top_k = number;
   accounts_.push_back({.request = request, .solo = solo_run(request), .flushes = flushes_});
   apply(
       [request = std::move(request)](Scheduler& scheduler, Answer&) { scheduler.submit(request); });
@@ -178,6 +177,7 @@ void Rig::check_rows(const StepPlan& plan) const {
     const Account& account = accounts_[request_of(row)];
     const Request& request = account.request;
     require(!account.told.finish, "an ended request gets no row");
+    require(row.masked == (request.masked && row.samples), "just the samples wait for masks");
     const bool bound_is_exact = row.token_count > 0 || scene_.limits.max_advance == 1;
     require(!bound_is_exact || row.start + std::max(row.token_count, 1) <
                                    std::ssize(request.prompt) + std::max(request.max_new_tokens, 1),
@@ -194,6 +194,9 @@ void Rig::fold(const Progress& progress) {
   require(told.tokens.empty() || progress.cached_tokens == told.cached_tokens,
           "cached_tokens is that of the first admission");
   require(progress.retractions >= told.retractions, "retractions are counted");
+  require(account.request.wants_states ? std::ranges::equal(progress.states, progress.tokens)
+                                       : progress.states.empty(),
+          "each token has its state");
   append(told.tokens, progress.tokens);
   append(told.output_scores, progress.output_scores);
   append(told.prompt_scores, progress.prompt_scores);

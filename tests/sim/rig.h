@@ -52,8 +52,7 @@ class Rig {
   int requests() const { return static_cast<int>(accounts_.size()); }
   // The fold of a request's reports.
   const Progress& told(int request) const { return accounts_[request].told; }
-  // The fake model ignores top-k, so the rig keeps the request's number there.
-  static int request_of(const StepRow& row) { return row.sampling.top_k; }
+  static int request_of(const StepRow& row) { return static_cast<int>(row.request.value); }
 
   // Whether a new scheduler answers the events so far in the very same way.
   bool replays_exactly() const;

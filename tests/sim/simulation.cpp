@@ -107,7 +107,22 @@ class Simulation {
                         .top_count = random_.between(0, 2),
                         .prompt_start = random_.one_in(4) ? random_.between(0, length) : -1};
     request.cache_salt = random_.among({"", "", "", "other"});
+    if (random_.one_in(3)) {
+      draw_extras(request);
+    }
     return request;
+  }
+
+  void draw_extras(Request& request) {
+    request.priority = random_.among({-20, 0, 1, 15, 40});
+    request.sampling.penalties.frequency = random_.among({0.0F, 1.0F});
+    request.min_new_tokens = random_.among({0, random_.between(0, request.max_new_tokens)});
+    request.masked = random_.one_in(3);
+    request.wants_states = random_.one_in(3);
+    for (TokenId token = 0; token < kVocabulary; token += random_.between(1, kVocabulary)) {
+      request.biases.push_back({token, 1});
+      request.logprobs.watched.push_back(token);
+    }
   }
 
   void submit_burst() {

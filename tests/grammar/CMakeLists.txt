@@ -1,0 +1,1 @@
+sapwood_test(grammar sapwood_grammar)
