@@ -40,10 +40,10 @@ class Seams {
 
 class Bpe final : public WordModel {
  public:
-  Bpe(const Json& settings, const StringList& merge_parts, const Vocabulary& vocabulary)
+  Bpe(const Json& settings, const TokenizerFile& file, const Vocabulary& vocabulary)
       : vocabulary_(vocabulary),
-        merges_(merge_parts, vocabulary),
-        seams_(merge_parts),
+        merges_(file.merge_parts, file.merge_ranking, vocabulary),
+        seams_(file.merge_parts),
         ignores_merges_(bool_field(settings, "ignore_merges", false)),
         fuses_unknown_(bool_field(settings, "fuse_unk", false)) {
     index_characters();
@@ -213,8 +213,8 @@ class Bpe final : public WordModel {
 
 }  // namespace
 
-std::unique_ptr<WordModel> make_bpe(const Json& settings, const StringList& merge_parts,
-                                    const Vocabulary& vocabulary) {
+std::unique_ptr<WordModel> make_bpe(const TokenizerFile& file, const Vocabulary& vocabulary) {
+  const Json& settings = file.components["model"];
   for (const std::string_view affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
     if (!string_field(settings, affix, "").empty()) {
       throw StartupError("BPE with {} is not supported", affix);
@@ -223,7 +223,7 @@ std::unique_ptr<WordModel> make_bpe(const Json& settings, const StringList& merg
   if (settings["dropout"].is_number() && settings["dropout"].as_number() != 0) {
     throw StartupError("BPE with dropout is not supported");
   }
-  return std::make_unique<Bpe>(settings, merge_parts, vocabulary);
+  return std::make_unique<Bpe>(settings, file, vocabulary);
 }
 
 }  // namespace sapwood::tokenization

@@ -3,14 +3,13 @@
 
 #include <memory>
 
-#include "base/json.h"
+#include "text/tokenizer/tokenizer_file.h"
 #include "text/tokenizer/vocabulary.h"
 #include "text/tokenizer/word_model.h"
 
 namespace sapwood::tokenization {
 
 // `vocabulary` must outlive the model.
-std::unique_ptr<WordModel> make_bpe(const Json& settings, const StringList& merge_parts,
-                                    const Vocabulary& vocabulary);
+std::unique_ptr<WordModel> make_bpe(const TokenizerFile& file, const Vocabulary& vocabulary);
 
 }  // namespace sapwood::tokenization

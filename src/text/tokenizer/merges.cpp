@@ -51,7 +51,7 @@ std::vector<TokenId> resolve(const StringList& parts, const Vocabulary& vocabula
 
 }  // namespace
 
-Merges::Merges(const StringList& parts, const Vocabulary& vocabulary)
+Merges::Merges(const StringList& parts, MergeRanking ranking, const Vocabulary& vocabulary)
     : slots_(parts.size() + 1), filter_(parts.size() / 16 + 1), is_part_(vocabulary.id_limit()) {
   const std::vector<TokenId> tokens = resolve(parts, vocabulary);
   const size_t count = tokens.size() / 3;
@@ -61,7 +61,10 @@ Merges::Merges(const StringList& parts, const Vocabulary& vocabulary)
     __builtin_prefetch(&slots_[scaled(later, slots_.size())]);
     const uint64_t pair = pair_of(rank);
     const uint64_t hash = mix_bits(pair);
-    slots_[slot_of(pair, hash)] = {pair, {rank, tokens[3 * rank + 2]}};  // of repeats, the last
+    const TokenId result = tokens[3 * rank + 2];
+    const Merge merge{ranking == MergeRanking::kByResult ? static_cast<uint32_t>(result) : rank,
+                      result};
+    slots_[slot_of(pair, hash)] = {pair, merge};  // of repeats, the last
     filter_[scaled(hash, filter_.size())] |= filter_bits(hash);
     is_part_[tokens[3 * rank]] = true;
     is_part_[tokens[3 * rank + 1]] = true;

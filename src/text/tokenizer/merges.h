@@ -10,10 +10,13 @@
 
 namespace sapwood::tokenization {
 
+// In tiktoken, a merge has the id of its result as its rank, so several may tie.
+enum class MergeRanking : uint8_t { kAsListed, kByResult };
+
 class Merges {
  public:
   // `parts` holds the left and right part of each merge, best rank first.
-  Merges(const StringList& parts, const Vocabulary& vocabulary);
+  Merges(const StringList& parts, MergeRanking ranking, const Vocabulary& vocabulary);
 
   // Merges the best-ranked pair, the leftmost of equals, until none has a rule. The result is the
   // start of `symbols`, and its length is returned.

@@ -2,6 +2,7 @@
 #include "text/tokenizer/tokenizer.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "base/text_file.h"
 #include "base/utf8.h"
@@ -13,6 +14,7 @@
 #include "text/tokenizer/normalizer.h"
 #include "text/tokenizer/post_processor.h"
 #include "text/tokenizer/pre_tokenizer.h"
+#include "text/tokenizer/tiktoken_file.h"
 #include "text/tokenizer/tokenizer_file.h"
 #include "text/tokenizer/unicode.h"
 
@@ -27,7 +29,7 @@ std::unique_ptr<WordModel> make_model(const TokenizerFile& file, const Vocabular
   }
   const std::string type = string_field(model, "type", model.find("merges") ? "BPE" : "of no type");
   if (type == "BPE") {
-    return make_bpe(model, file.merge_parts, vocabulary);
+    return make_bpe(file, vocabulary);
   }
   throw StartupError("the model {} is not supported; only BPE is", type);
 }
@@ -166,15 +168,40 @@ Json read_config(const std::filesystem::path& folder) {
   return config;
 }
 
+constexpr std::string_view kTiktokenName = "tiktoken.model";
+
+std::filesystem::path find_file(const std::filesystem::path& folder) {
+  std::error_code error;
+  const std::filesystem::path usual = folder / "tokenizer.json";
+  const std::filesystem::path tiktoken = folder / kTiktokenName;
+  return !exists(usual, error) && exists(tiktoken, error) ? tiktoken : usual;
+}
+
+TokenizerFile parse_file(const std::filesystem::path& path, std::string_view text,
+                         const Json& config) {
+  if (text.starts_with("version https://git-lfs")) {
+    throw StartupError("this is a Git LFS pointer; run `git lfs pull` to get the file itself");
+  }
+  if (text.size() > std::numeric_limits<int32_t>::max()) {
+    throw StartupError("the file is larger than 2 GiB");
+  }
+  return path.filename() == kTiktokenName ? parse_tiktoken_file(text, config)
+                                          : parse_tokenizer_file(text);
+}
+
 }  // namespace
 }  // namespace tokenization
 
+bool Tokenizer::exists_in(const std::filesystem::path& folder) {
+  return exists(tokenization::find_file(folder));
+}
+
 std::unique_ptr<Tokenizer> Tokenizer::load(const std::filesystem::path& folder) {
-  const std::filesystem::path path = folder / "tokenizer.json";
+  const std::filesystem::path path = tokenization::find_file(folder);
   const Json config = tokenization::read_config(folder);
   const std::string text = read_text_file(path);
   try {
-    return std::make_unique<tokenization::Pipeline>(tokenization::parse_tokenizer_file(text),
+    return std::make_unique<tokenization::Pipeline>(tokenization::parse_file(path, text, config),
                                                     config);
   } catch (const StartupError& error) {
     throw StartupError("{}: {}", path.string(), error.what());

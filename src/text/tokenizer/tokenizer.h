@@ -23,8 +23,10 @@ struct DecodingRules {
 // Immutable, and safe to use from many threads.
 class Tokenizer {
  public:
-  // Reads tokenizer.json and tokenizer_config.json. Throws a StartupError for what it cannot
-  // follow.
+  static bool exists_in(const std::filesystem::path& folder);
+
+  // Reads tokenizer.json, or else tiktoken.model, and tokenizer_config.json. Throws a StartupError
+  // for what it cannot follow.
   static std::unique_ptr<Tokenizer> load(const std::filesystem::path& folder);
 
   virtual ~Tokenizer() = default;

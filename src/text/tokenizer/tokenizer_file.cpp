@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <charconv>
-#include <limits>
 #include <string>
 
 #include "text/tokenizer/unicode.h"
@@ -180,12 +179,6 @@ Json read_model(Cursor& cursor, TokenizerFile& file) {
 }  // namespace
 
 TokenizerFile parse_tokenizer_file(std::string_view text) {
-  if (text.starts_with("version https://git-lfs")) {
-    throw StartupError("this is a Git LFS pointer; run `git lfs pull` to get the file itself");
-  }
-  if (text.size() > std::numeric_limits<int32_t>::max()) {
-    throw StartupError("the file is larger than 2 GiB");
-  }
   TokenizerFile file{.components = Json::object()};
   Cursor cursor(text);
   cursor.read_object([&](std::string_view key) {

@@ -6,15 +6,17 @@
 #include <vector>
 
 #include "base/json.h"
+#include "text/tokenizer/merges.h"
 #include "text/tokenizer/vocabulary.h"
 
 namespace sapwood::tokenization {
 
 struct TokenizerFile {
-  Json components;  // everything but the three lists below
+  Json components;  // everything but the lists below
   StringList spellings;
   std::vector<TokenId> ids;  // of `spellings`
   StringList merge_parts;    // left, right, left, right and so on, best rank first
+  MergeRanking merge_ranking = MergeRanking::kAsListed;
 };
 
 TokenizerFile parse_tokenizer_file(std::string_view text);
