@@ -1,6 +1,7 @@
 #include "text/template/template_files.h"
 
 #include "base/text_file.h"
+#include "text/template/built_in_templates.h"
 
 namespace sapwood {
 namespace {
@@ -104,7 +105,9 @@ TemplateSources read_checkpoint_templates(const fs::path& folder) {
       return from_field(field, folder / name);
     }
   }
-  return {};
+  const Json config = read_settings(folder / "config.json");
+  const Json& model_type = config["model_type"];
+  return {.standard = find_built_in_template(model_type.is_string() ? model_type.as_string() : "")};
 }
 
 Json read_special_tokens(const fs::path& folder) {

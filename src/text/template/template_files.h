@@ -1,4 +1,5 @@
-// Finds a checkpoint's chat templates and special tokens where transformers looks for them.
+// Finds a checkpoint's chat templates and special tokens where transformers looks for them. A
+// checkpoint with no template may have a built-in one.
 #pragma once
 
 #include <filesystem>
