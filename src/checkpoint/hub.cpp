@@ -17,10 +17,10 @@ namespace fs = std::filesystem;
 
 // Whether Sapwood reads a file of this name, other than for weights.
 bool describes_model(std::string_view name) {
-  constexpr std::array kNames{"config.json",           "generation_config.json",
-                              "hf_quant_config.json",  "tokenizer.json",
-                              "tokenizer_config.json", "special_tokens_map.json",
-                              "chat_template.jinja",   "chat_template.json"};
+  constexpr std::array kNames{
+      "config.json",         "generation_config.json", "hf_quant_config.json",
+      "tokenizer.json",      "tokenizer_config.json",  "special_tokens_map.json",
+      "chat_template.jinja", "chat_template.json",     "tiktoken.model"};
   return std::ranges::find(kNames, name) != kNames.end() ||
          (name.starts_with("additional_chat_templates/") && name.ends_with(".jinja"));
 }
@@ -43,6 +43,7 @@ class HubModel {
       : id_(locator.path_or_id),
         revision_(locator.revision.empty() ? "main" : locator.revision),
         needs_weights_(locator.needs_weights),
+        check_before_weights_(locator.check_before_weights),
         cache_(settings_.cache_folder, id_) {
     if (!stays_inside_folder(revision_)) {
       throw StartupError("--revision {} is no branch, tag or commit", revision_);
@@ -109,7 +110,12 @@ class HubModel {
     fs::path snapshot = cache_.snapshot(listing.commit);
     if (needs_weights_) {
       refuse_quantized_weights(snapshot);
-      hub::download_files(settings_, id_, listing.commit, shard_names(snapshot));
+      const std::vector<std::string> shards = shard_names(snapshot);
+      const auto is_missing = [&](const std::string& name) { return !exists(snapshot / name); };
+      if (check_before_weights_ && std::ranges::any_of(shards, is_missing)) {
+        check_before_weights_(snapshot);
+      }
+      hub::download_files(settings_, id_, listing.commit, shards);
     }
     cache_.record_revision(revision_, listing.commit);
     return snapshot;
@@ -119,6 +125,7 @@ class HubModel {
   std::string id_;
   std::string revision_;
   bool needs_weights_;
+  std::function<void(const fs::path&)> check_before_weights_;
   hub::ModelCache cache_;
 };
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <string>
 
 namespace sapwood {
@@ -10,6 +11,9 @@ struct ModelLocator {
   std::string path_or_id;
   std::string revision;  // empty: main
   bool needs_weights = true;
+  // If weights must be downloaded, this first gets the folder with all other files. What it throws
+  // ends the download, and leaves any older copy in use.
+  std::function<void(const std::filesystem::path&)> check_before_weights;
 };
 
 // Returns the folder with the model's files. Downloads show their progress on standard error.

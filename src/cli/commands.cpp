@@ -120,6 +120,13 @@ std::span<const Command> commands() {
        {bench_flags, source_flags, loading_flags, device_flags, cache_flags, scheduling_flags,
         http_flags},
        run_bench},
+      {"plan",
+       "MODEL [FLAGS]",
+       "Show where a device's memory would go, without the weights",
+       {plan_flags, source_flags, loading_flags, device_flags, cache_flags, scheduling_flags,
+        http_flags},
+       run_plan,
+       LogLevel::kWarning},
   };
   return kCommands;
 }

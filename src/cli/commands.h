@@ -33,5 +33,6 @@ void run_serve(const Settings& settings);
 void run_chat(const Settings& settings);
 void run_render(const Settings& settings);
 void run_bench(const Settings& settings);
+void run_plan(const Settings& settings);
 
 }  // namespace sapwood::cli

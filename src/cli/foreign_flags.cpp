@@ -28,7 +28,7 @@ constexpr IgnoredFlags kIgnored[] = {
      Arity::kNone, kOneProcess},
     {"grammar-backend", Arity::kOne, "constraints always run on XGrammar"},
     {"enable-response-store", Arity::kNone, "a response is stored whenever its request asks"},
-    {"enable-priority-scheduling", Arity::kNone, "--schedule-policy alone orders the requests"},
+    {"enable-priority-scheduling", Arity::kNone, "a request's priority always counts"},
     {"trust-remote-code", Arity::kNone, "no code in a checkpoint is ever run"},
     {"enable-mixed-chunk", Arity::kNone, "prefill and decode always share steps"},
     {"enable-cache-report", Arity::kNone, "cached tokens are always reported"},

@@ -210,6 +210,18 @@ FlagGroup bench_flags(Settings& settings) {
   }};
 }
 
+FlagGroup plan_flags(Settings& settings) {
+  PlanOptions& plan = settings.plan;
+  return {"Plan", {
+    {"gpu", bind::text(plan.device.gpu, "NAME"),
+     "A GPU to plan for, such as H100. Default: the device that `serve` would use here."},
+    {"memory-gb", bind::number(plan.device.memory_gib, 0.001, kMaxGib),
+     "GiB of memory to plan for, in place of the device's own."},
+    {"json", bind::toggle(plan.json),
+     "Print the plan as JSON."},
+  }};
+}
+
 // clang-format on
 
 }  // namespace sapwood::cli

@@ -27,11 +27,17 @@ struct BenchOptions {
   bool json = false;
 };
 
+struct PlanOptions {
+  PlannedDevice device;
+  bool json = false;
+};
+
 struct Settings {
   EngineOptions engine;
   ServerOptions server;
   ChatOptions chat;
   BenchOptions bench;
+  PlanOptions plan;
   LogLevel log_level = LogLevel::kInfo;
 };
 
@@ -44,5 +50,6 @@ FlagGroup scheduling_flags(Settings& settings);
 FlagGroup http_flags(Settings& settings);
 FlagGroup chat_flags(Settings& settings);
 FlagGroup bench_flags(Settings& settings);
+FlagGroup plan_flags(Settings& settings);
 
 }  // namespace sapwood::cli

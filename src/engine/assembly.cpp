@@ -2,34 +2,13 @@
 
 #include <utility>
 
-#include "backend/cpu/backend.h"
-#include "backend/cuda/backend.h"
-#include "backend/ref/backend.h"
 #include "base/log.h"
 #include "checkpoint/hub.h"
-#include "engine/setup.h"
+#include "engine/backends.h"
+#include "engine/capacity.h"
 
 namespace sapwood {
 namespace {
-
-struct BackendChoice {
-  const char* name;
-  std::unique_ptr<Backend> (*make)(const BackendOptions&);
-};
-
-BackendChoice backend_for(Device device) {
-  switch (device) {
-    case Device::kCuda:
-      return {"cuda", cuda::make_backend};
-    case Device::kCpu:
-      return {"cpu", cpu::make_backend};
-    case Device::kRef:
-      return {"ref", ref::make_backend};
-    case Device::kAuto:
-      break;
-  }
-  SAPWOOD_UNREACHABLE();
-}
 
 const std::string& tokenizer_path(const ModelSource& source) {
   return source.tokenizer_path.empty() ? source.model_path : source.tokenizer_path;
@@ -42,7 +21,7 @@ std::filesystem::path find_tokenizer(const EngineOptions& options,
   }
   const bool is_models_own = options.source.tokenizer_path.empty();
   std::filesystem::path folder = is_models_own ? model_folder : resolve_tokenizer(options.source);
-  if (std::filesystem::exists(folder / "tokenizer.json")) {
+  if (Tokenizer::exists_in(folder)) {
     return folder;
   }
   if (is_models_own && options.load_format == LoadFormat::kDummy) {
@@ -50,9 +29,18 @@ std::filesystem::path find_tokenizer(const EngineOptions& options,
     return {};
   }
   throw StartupError(
-      "{} has no tokenizer.json; name a folder that has one with --tokenizer-path, or serve token "
-      "ids with --skip-tokenizer-init",
+      "{} has no tokenizer.json or tiktoken.model; name a folder that has one with "
+      "--tokenizer-path, or serve token ids with --skip-tokenizer-init",
       folder.string());
+}
+
+ModelFiles read_configs(const EngineOptions& options, const std::filesystem::path& folder) {
+  const Config config = Config::read(folder, options.config_overrides);
+  ModelFiles files{.folder = folder,
+                   .description = describe_model(config),
+                   .generation = GenerationConfig::read(folder, config)};
+  files.tokenizer_folder = find_tokenizer(options, folder);
+  return files;
 }
 
 std::unique_ptr<Checkpoint> open_weights(const EngineOptions& options, const ModelFiles& files) {
@@ -91,16 +79,17 @@ std::filesystem::path resolve_tokenizer(const ModelSource& source) {
 }
 
 ModelFiles ModelFiles::open(const EngineOptions& options) {
+  ModelFiles checked;
+  const auto check = [&](const std::filesystem::path& folder) {
+    checked = read_configs(options, folder);
+    checked.setup = choose_fitting_setup(options, checked.description);
+  };
   const std::filesystem::path folder =
       resolve_model({.path_or_id = options.source.model_path,
                      .revision = options.source.revision,
-                     .needs_weights = options.load_format != LoadFormat::kDummy});
-  const Config config = Config::read(folder, options.config_overrides);
-  ModelFiles files{.folder = folder,
-                   .description = describe_model(config),
-                   .generation = GenerationConfig::read(folder, config)};
-  files.tokenizer_folder = find_tokenizer(options, folder);
-  return files;
+                     .needs_weights = options.load_format != LoadFormat::kDummy,
+                     .check_before_weights = check});
+  return folder == checked.folder ? checked : read_configs(options, folder);
 }
 
 TextParts TextParts::load(const EngineOptions& options, const ModelFiles& files) {
@@ -114,7 +103,7 @@ TextParts TextParts::load(const EngineOptions& options, const ModelFiles& files)
 
 ComputeParts ComputeParts::load(const EngineOptions& options, const ModelFiles& files) {
   const std::unique_ptr<Checkpoint> weights = open_weights(options, files);
-  const Setup setup = choose_setup(options, files.description.context_tokens, cuda::probe);
+  const Setup setup = files.setup ? *files.setup : choose_fitting_setup(options, files.description);
   auto executor = Executor::load(backend_for(setup.device).make(setup.executor.backend), *weights,
                                  files.description.build, setup.executor);
   for (const std::string& kernel : executor->kernels()) {

@@ -3,10 +3,12 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
 
 #include "engine/engine.h"
 #include "engine/generation_config.h"
 #include "engine/options.h"
+#include "engine/setup.h"
 #include "exec/executor.h"
 #include "models/registry.h"
 #include "sched/scheduler.h"
@@ -17,13 +19,15 @@ namespace sapwood {
 std::filesystem::path resolve_tokenizer(const ModelSource& source);
 
 struct ModelFiles {
-  // Finds or downloads the files, and reads the configs.
+  // Finds or downloads the files, and reads the configs. Downloads no weights that cannot be
+  // served.
   static ModelFiles open(const EngineOptions& options);
 
   std::filesystem::path folder;
   std::filesystem::path tokenizer_folder;  // empty: the engine has no tokenizer
   ModelDescription description;
   GenerationConfig generation;
+  std::optional<Setup> setup;  // if it had to be chosen ahead of a download
 };
 
 // The next two share nothing, so they may load at the same time.

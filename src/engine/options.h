@@ -56,4 +56,10 @@ struct EngineOptions {
   bool overlap_on_host = false;
 };
 
+// What to plan for. By default, the device that the options choose on this machine, as it is now.
+struct PlannedDevice {
+  std::string gpu;
+  std::optional<double> memory_gib;
+};
+
 }  // namespace sapwood

@@ -1,5 +1,6 @@
 """Models named by a hub id: downloads, the shared cache, and all that can go wrong with them."""
 
+import base64
 import json
 import os
 import pty
@@ -99,6 +100,38 @@ def test_only_the_needed_files_are_fetched_and_only_once(hub, files, cache):
     hub.requests.clear()
     serve()
     assert len(hub.requests) == 1
+
+
+def test_a_tiktoken_file_is_fetched_but_not_the_python_beside_it(hub, files, cache):
+    del files["tokenizer.json"]
+    lines = [b"%s %d\n" % (base64.b64encode(bytes([byte])), byte) for byte in range(256)]
+    files["tiktoken.model"] = b"".join(lines)
+    files["tokenizer_config.json"] = b'{"added_tokens_decoder": {}}'
+    hub.publish(files | {"tokenization_kimi.py": b"unwanted"})
+    with server.launch(MODEL) as running:
+        assert running.reply("/tokenize", prompt="hi")["tokens"] == list(b"hi")
+    assert snapshot(cache) == files
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"model_type": "rwkv"}, "rwkv"), ({"intermediate_size": 2**24, "num_hidden_layers": 400}, "not enough memory")],
+)
+def test_no_weights_are_fetched_for_a_model_that_cannot_be_served(
+    hub, files, cache, changes, message
+):
+    serve()
+    config = json.dumps(json.loads(files["config.json"]) | changes).encode()
+    hub.publish(files | {"config.json": config, WEIGHTS: b"newer"})
+    hub.requests.clear()
+    assert message in server.refusal(MODEL)
+    assert not ranges(hub)
+    assert snapshot(cache) == files
+
+
+def test_a_plan_needs_no_weights(hub, cache):
+    subprocess.run([server.BINARY, "plan", MODEL], capture_output=True, check=True)
+    assert WEIGHTS not in snapshot(cache)
 
 
 def test_the_shards_of_the_index_download_side_by_side(hub, files, cache):

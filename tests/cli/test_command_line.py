@@ -51,7 +51,7 @@ def test_the_flag_reference_is_current():
 def test_help_and_version_need_no_model():
     assert sapwood("--version").stdout.startswith("sapwood 0.")
     overview = sapwood("--help").stdout
-    for command in "serve", "chat", "render", "bench":
+    for command in "serve", "chat", "render", "bench", "plan":
         assert command in overview
         assert "--model-path" in sapwood(command, "--help").stdout
 

@@ -23,7 +23,9 @@ const float* Context::load_floats(std::span<const float> values) {
 void Context::finish_loading() {
   for (auto& [name, memory] : scratch) {
     memory.allocate(device);
-    workspaces.push_back({name, memory.bytes()});
+    if (memory.bytes() > 0) {
+      workspaces.push_back({name, memory.bytes()});
+    }
   }
   workspaces.push_back({"cuBLASLt", Blas::kWorkspaceBytes});
   int64_t other_bytes = device.memory().allocated_bytes - device.weight_bytes();

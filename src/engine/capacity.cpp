@@ -1,0 +1,100 @@
+#include "engine/capacity.h"
+
+#include <vector>
+
+#include "backend/cuda/backend.h"
+#include "backend/ref/host_limits.h"
+#include "base/arithmetic.h"
+#include "engine/backends.h"
+
+namespace sapwood {
+namespace {
+
+constexpr int64_t kGib = int64_t{1} << 30;
+
+Setup choose_setup_for(const PlannedDevice& device, EngineOptions options, int context_tokens) {
+  if (device.gpu.empty()) {
+    return choose_setup(options, context_tokens, cuda::probe);
+  }
+  if (options.device != Device::kAuto && options.device != Device::kCuda) {
+    throw StartupError("--gpu cannot go with --device {}", backend_for(options.device).name);
+  }
+  options.device = Device::kCuda;
+  return choose_setup(options, context_tokens, [](int /*device_index*/) { return Ok{}; });
+}
+
+Footprint count(const Setup& setup, const ModelFactory& build, const PlannedDevice& device) {
+  ExecutorOptions options = setup.executor;
+  options.backend.planned_device = device.gpu.empty() ? BackendOptions::kLocalDevice : device.gpu;
+  options.backend.planned_memory_bytes = static_cast<int64_t>(device.memory_gib.value_or(0) * kGib);
+  return Executor::plan(backend_for(setup.device).make(options.backend), *open_dummy(0), build,
+                        options);
+}
+
+// Each would help, and the first may be enough.
+std::vector<std::string> remedies(const Setup& setup, const Footprint& footprint) {
+  std::vector<std::string> remedies;
+  if (setup.executor.memory_fraction.value_or(1) < 1) {
+    remedies.emplace_back("raise --mem-fraction-static");
+  }
+  if (footprint.memory.allocated_bytes - footprint.weight_bytes > footprint.missing_bytes) {
+    remedies.emplace_back(
+        "lower --chunked-prefill-size, --max-running-requests or --context-length");
+  }
+  if (setup.executor.backend.dtype == DType::kF32) {
+    remedies.emplace_back("pass --dtype bfloat16");
+  }
+  // One more GiB leaves room for a cache.
+  const int64_t moved_bytes = footprint.missing_bytes + kGib;
+  if (setup.device == Device::kCuda && footprint.weight_bytes > moved_bytes) {
+    remedies.push_back(format("pass --cpu-offload-gb {} or more",
+                              ceil_div(footprint.memory.offloaded_bytes + moved_bytes, kGib)));
+  }
+  remedies.emplace_back("use a smaller model");
+  return remedies;
+}
+
+}  // namespace
+
+std::string CapacityPlan::obstacle() const {
+  if (footprint.missing_bytes == 0) {
+    return "";
+  }
+  const DeviceMemory& memory = footprint.memory;
+  return format(
+      "not enough memory: weights of {} and workspaces of {} need {} more than the server may take "
+      "of the {} on {}; {}",
+      format_bytes(footprint.weight_bytes),
+      format_bytes(memory.allocated_bytes - footprint.weight_bytes),
+      format_bytes(footprint.missing_bytes), format_bytes(memory.total_bytes), footprint.device,
+      join(remedies(setup, footprint), ", or "));
+}
+
+CapacityPlan plan_capacity(const EngineOptions& options, const ModelDescription& model,
+                           const PlannedDevice& device) {
+  Setup setup = choose_setup_for(device, options, model.context_tokens);
+  BackendOptions& backend = setup.executor.backend;
+  backend.offloaded_expert_bytes = setup.offload_bytes;
+  Footprint footprint = count(setup, model.build, device);
+  // Only a count of the whole model shows whether its experts are enough.
+  if (footprint.memory.offloaded_bytes < setup.offload_bytes) {
+    backend.offloaded_dense_bytes = setup.offload_bytes - footprint.memory.offloaded_bytes;
+    footprint = count(setup, model.build, device);
+  }
+  return {std::move(setup), std::move(footprint)};
+}
+
+Setup choose_fitting_setup(const EngineOptions& options, const ModelDescription& model) {
+  const CapacityPlan plan = plan_capacity(options, model, {});
+  if (const std::string obstacle = plan.obstacle(); !obstacle.empty()) {
+    throw StartupError("{}", obstacle);
+  }
+  const int64_t offloaded_bytes = plan.footprint.memory.offloaded_bytes;
+  if (const int64_t free_bytes = ref::host_memory().free_bytes; offloaded_bytes > free_bytes) {
+    throw StartupError("--cpu-offload-gb needs {} of host memory, but only {} is free",
+                       format_bytes(offloaded_bytes), format_bytes(free_bytes));
+  }
+  return plan.setup;
+}
+
+}  // namespace sapwood

@@ -1,0 +1,28 @@
+// Whether a model fits a device, found from its config alone by loading it on a back end that only
+// counts. Everything here throws a StartupError.
+#pragma once
+
+#include <string>
+
+#include "engine/options.h"
+#include "engine/setup.h"
+#include "exec/footprint.h"
+#include "models/registry.h"
+
+namespace sapwood {
+
+struct CapacityPlan {
+  // What stands in the way and what to change; empty if the model fits.
+  std::string obstacle() const;
+
+  Setup setup;  // ready for a real back end
+  Footprint footprint;
+};
+
+CapacityPlan plan_capacity(const EngineOptions& options, const ModelDescription& model,
+                           const PlannedDevice& device);
+
+// The setup for this machine. Refuses a model that does not fit.
+Setup choose_fitting_setup(const EngineOptions& options, const ModelDescription& model);
+
+}  // namespace sapwood
