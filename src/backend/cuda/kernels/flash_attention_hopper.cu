@@ -173,6 +173,7 @@ __device__ void consume(const AttentionProblem& problem, const QueryTile& tile, 
   issue_outputs(tiles - 1);
   await_products<0>();
   pin(outputs);
+  release(shared.values, tiles - 1);
   softmax.finish(outputs, place);
   store_outputs<kHeadSize>(problem, tile, first_query, place);
 }
