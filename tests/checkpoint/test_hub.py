@@ -115,7 +115,10 @@ def test_a_tiktoken_file_is_fetched_but_not_the_python_beside_it(hub, files, cac
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"model_type": "rwkv"}, "rwkv"), ({"intermediate_size": 2**24, "num_hidden_layers": 400}, "not enough memory")],
+    [
+        ({"model_type": "rwkv"}, "rwkv"),
+        ({"intermediate_size": 2**24, "num_hidden_layers": 400}, "not enough memory"),
+    ],
 )
 def test_no_weights_are_fetched_for_a_model_that_cannot_be_served(
     hub, files, cache, changes, message

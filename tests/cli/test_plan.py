@@ -93,6 +93,16 @@ def test_experts_are_offloaded_before_other_weights(llama):
     assert 86 * GIB <= offloaded(86) < 86.5 * GIB
 
 
+def test_offloading_changes_no_output():
+    def generate(*flags):
+        with server.launch(checkpoints.shared(), "--max-total-tokens", 4096, *flags) as running:
+            greedy = dict(temperature=0, max_new_tokens=8)
+            reply = running.generate(text="sap " * 99, sampling_params=greedy, return_logprob=True)
+            return reply["meta_info"]["output_token_logprobs"]
+
+    assert generate("--cpu-offload-gb", 1) == generate()
+
+
 def test_the_advice_for_a_model_that_does_not_fit_is_enough(llama):
     small_gpu = functools.partial(plan, llama, "--gpu", "L4", "--memory-gb", 12)
     report = small_gpu()
