@@ -49,6 +49,25 @@ Status take_model(std::span<const std::string> positionals, Settings& settings) 
   return Ok{};
 }
 
+// The command line is read again after the config file that it names, so that it has the last word.
+Result<ParsedArguments> read_flags(std::span<const std::string_view> words,
+                                   std::span<const FlagGroup> groups, Settings& settings) {
+  Result<ParsedArguments> parsed = parse_arguments(words, groups);
+  if (!parsed || settings.config_path.empty()) {
+    return parsed;
+  }
+  const auto notices = apply_config_file(std::string(settings.config_path), groups);
+  if (!notices) {
+    return notices.error();
+  }
+  if (!parsed->positionals.empty()) {
+    settings.engine.source.model_path.clear();
+  }
+  parsed = parse_arguments(words, groups);
+  parsed->notices.insert(parsed->notices.end(), notices->begin(), notices->end());
+  return parsed;
+}
+
 // An error is one of usage.
 Status run(const Command& command, std::span<const std::string_view> words) {
   if (std::ranges::any_of(words, asks_for_help)) {
@@ -57,7 +76,7 @@ Status run(const Command& command, std::span<const std::string_view> words) {
   }
   Settings settings{.log_level = command.log_level};
   const std::vector<FlagGroup> groups = command.bind_flags(settings);
-  const Result<ParsedArguments> parsed = parse_arguments(words, groups);
+  const Result<ParsedArguments> parsed = read_flags(words, groups, settings);
   if (!parsed) {
     return parsed.error();
   }
@@ -109,6 +128,12 @@ std::span<const Command> commands() {
        {chat_flags, source_flags, loading_flags, device_flags, cache_flags, scheduling_flags},
        run_chat,
        LogLevel::kWarning},
+      {"run-batch",
+       "MODEL -i IN.jsonl -o OUT.jsonl [FLAGS]",
+       "Answer a file of requests, with no server",
+       {batch_flags, source_flags, loading_flags, device_flags, cache_flags, scheduling_flags,
+        http_flags},
+       run_batch},
       {"render",
        "MODEL [FLAGS] < REQUEST.json",
        "Print the exact prompt for a chat request",

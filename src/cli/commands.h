@@ -31,6 +31,7 @@ int run_command_line(std::span<const std::string_view> words);
 
 void run_serve(const Settings& settings);
 void run_chat(const Settings& settings);
+void run_batch(const Settings& settings);
 void run_render(const Settings& settings);
 void run_bench(const Settings& settings);
 void run_plan(const Settings& settings);

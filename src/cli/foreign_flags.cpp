@@ -20,7 +20,7 @@ constexpr IgnoredFlags kIgnored[] = {
      Arity::kNone, kOwnGraphs},
     {"cuda-graph-max-bs-prefill", Arity::kOne, kOwnGraphs},
     {"cuda-graph-bs", Arity::kMany, kOwnGraphs},
-    {"tokenizer-mode tokenizer-worker-num watchdog-timeout dist-timeout nccl-port gpu-id-step "
+    {"tokenizer-mode tokenizer-worker-num dist-timeout nccl-port gpu-id-step "
      "load-balance-method log-level-http num-continuous-decode-steps",
      Arity::kOne, kOneProcess},
     {"disable-custom-all-reduce enable-p2p-check enable-nccl-nvls enable-symm-mem "
@@ -63,11 +63,8 @@ constexpr RefusedFlags kRefused[] = {
     {"enable-multimodal", "image, audio and video input"},
     {"enable-deterministic-inference", "batch-invariant arithmetic"},
     {"preferred-sampling-params", "setting sampling defaults by flag"},
-    {"enable-metrics", "exporting metrics"},
     {"kv-events-config", "publishing cache events"},
-    {"file-storage-path", "storing files"},
     {"download-dir", "a download folder other than HF_HOME"},
-    {"config", "reading flags from a file"},
 };
 
 }  // namespace

@@ -11,7 +11,9 @@ namespace {
 std::string list_words(std::string_view words, std::string_view before, std::string_view after) {
   std::vector<std::string> parts;
   for (const std::string_view word : split_words(words)) {
-    parts.push_back(sapwood::format("{}{}{}", before, word, after));
+    const bool is_short_flag = word.size() == 1 && before.ends_with("--");
+    const std::string_view lead = before.substr(0, before.size() - (is_short_flag ? 1 : 0));
+    parts.push_back(sapwood::format("{}{}{}", lead, word, after));
   }
   return join(parts, ", ");
 }
@@ -87,11 +89,11 @@ std::string foreign_reference() {
 std::string program_help() {
   std::string text = "Usage: sapwood COMMAND [ARGUMENTS]\n\nCommands:\n";
   for (const Command& command : commands()) {
-    text += sapwood::format("  {:<9}{}\n", command.name, command.summary);
+    text += sapwood::format("  {:<11}{}\n", command.name, command.summary);
   }
   return text +
-         "  flags    Print the reference of all flags, in Markdown\n"
-         "  version  Print the version\n\n"
+         "  flags      Print the reference of all flags, in Markdown\n"
+         "  version    Print the version\n\n"
          "`sapwood COMMAND --help` lists a command's flags. To begin:\n"
          "  sapwood chat HuggingFaceTB/SmolLM2-360M-Instruct\n";
 }

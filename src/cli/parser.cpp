@@ -6,6 +6,7 @@
 #include <utility>
 #include <variant>
 
+#include "cli/config_file.h"
 #include "cli/foreign_flags.h"
 
 namespace sapwood::cli {
@@ -53,6 +54,18 @@ bool is_flag(std::string_view word) {
   return word.starts_with("--");
 }
 
+bool takes_value(const Flag& flag) {
+  return !flag.binding.placeholder.empty();
+}
+
+bool takes_value(const IgnoredFlags& row) {
+  return row.arity != Arity::kNone;
+}
+
+bool takes_value(const RefusedFlags& row) {
+  return !row.harmless_values.empty();
+}
+
 class Parser {
  public:
   Parser(std::span<const std::string_view> words, std::span<const FlagGroup> groups)
@@ -61,16 +74,28 @@ class Parser {
   Result<ParsedArguments> parse() {
     while (!words_.empty()) {
       const std::string_view word = take_word();
-      if (!is_flag(word)) {
+      const bool is_short = is_short_flag(word);
+      if (!is_flag(word) && !is_short) {
         parsed_.positionals.emplace_back(word);
-      } else if (const Status status = parse_flag(word.substr(2)); !status) {
+      } else if (const Status status = parse_flag(word.substr(is_short ? 1 : 2)); !status) {
         return status.error();
       }
     }
     return parsed_;
   }
 
+  // Whether `name` stands for a flag that takes no value.
+  bool is_switch(std::string_view name) const {
+    const Result<Spelling> found = find(name);
+    return found && std::visit([](const auto* row) { return !takes_value(*row); }, found->meaning);
+  }
+
  private:
+  bool is_short_flag(std::string_view word) const {
+    return word.size() == 2 && word[0] == '-' &&
+           std::ranges::count(spellings_, word.substr(1), &Spelling::name) > 0;
+  }
+
   std::string_view take_word() {
     const std::string_view word = words_.front();
     words_ = words_.subspan(1);
@@ -143,8 +168,7 @@ class Parser {
   }
 
   Status apply(std::string_view name, const Flag& flag) {
-    const bool is_switch = flag.binding.placeholder.empty();
-    const std::optional<std::string_view> value = is_switch ? "" : take_value();
+    const std::optional<std::string_view> value = takes_value(flag) ? take_value() : "";
     if (!value) {
       return invalid("--{} needs a value", name);
     }
@@ -155,7 +179,7 @@ class Parser {
   }
 
   Status apply(std::string_view name, const IgnoredFlags& row) {
-    if (row.arity != Arity::kNone && !take_value()) {
+    if (takes_value(row) && !take_value()) {
       return invalid("--{} needs a value", name);
     }
     for (bool more = row.arity == Arity::kMany; more;) {
@@ -187,11 +211,48 @@ class Parser {
   ParsedArguments parsed_;
 };
 
+Result<ParsedArguments> parse_entry(const ConfigEntry& entry, std::span<const FlagGroup> groups) {
+  if (entry.name == "config") {
+    return invalid("a config file cannot name another");
+  }
+  std::string flag = sapwood::format("--{}", entry.name);
+  std::vector<std::string_view> words;
+  if (entry.switch_value && Parser({}, groups).is_switch(entry.name)) {
+    words.assign(*entry.switch_value ? 1 : 0, flag);
+  } else if (!entry.values.empty()) {
+    flag.append("=").append(entry.values.front());
+    words.assign(entry.values.begin(), entry.values.end());
+    words.front() = flag;
+  }
+  Result<ParsedArguments> parsed = Parser(words, groups).parse();
+  if (parsed && !parsed->positionals.empty()) {
+    return invalid("--{} takes one value, not a list", entry.name);
+  }
+  return parsed;
+}
+
 }  // namespace
 
 Result<ParsedArguments> parse_arguments(std::span<const std::string_view> words,
                                         std::span<const FlagGroup> groups) {
   return Parser(words, groups).parse();
+}
+
+Result<std::vector<std::string>> apply_config_file(const std::string& path,
+                                                   std::span<const FlagGroup> groups) {
+  const Result<std::vector<ConfigEntry>> entries = read_config_file(path);
+  if (!entries) {
+    return entries.error();
+  }
+  std::vector<std::string> notices;
+  for (const ConfigEntry& entry : *entries) {
+    const Result<ParsedArguments> parsed = parse_entry(entry, groups);
+    if (!parsed) {
+      return invalid("{}, line {}: {}", path, entry.line, parsed.error().message);
+    }
+    notices.insert(notices.end(), parsed->notices.begin(), parsed->notices.end());
+  }
+  return notices;
 }
 
 std::string_view nearest_name(std::string_view word, std::span<const std::string_view> names) {

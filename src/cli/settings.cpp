@@ -25,6 +25,8 @@ FlagGroup source_flags(Settings& settings) {
      "Where the tokenizer and the chat template come from. Default: the model."},
     {"chat-template", bind::text(source.chat_template, "FILE"),
      "A Jinja file to use in place of the model's chat template."},
+    {"config", bind::text(settings.config_path, "FILE"),
+     "A YAML file of flags, as `flag-name: value`. The command line overrides it."},
     {"log-level",
      bind::choice(settings.log_level, {{"debug", LogLevel::kDebug},
                                        {"info", LogLevel::kInfo},
@@ -164,6 +166,12 @@ FlagGroup http_flags(Settings& settings) {
      "Cut a prompt that is too long, in place of refusing it."},
     {"log-requests", bind::toggle(server.log_requests),
      "Log a line for each request."},
+    {"enable-metrics", bind::toggle(server.enable_metrics),
+     "Serve Prometheus metrics at /metrics."},
+    {"watchdog-timeout", bind::number(server.watchdog_seconds, 0, 1e9),
+     "Exit if the engine has requests and makes no progress for this many seconds; 0 is never."},
+    {"file-storage-path", bind::text(server.file_storage_path, "FOLDER"),
+     "Where files and batches are kept across restarts. Default: a temporary folder."},
   }};
 }
 
@@ -181,6 +189,15 @@ FlagGroup chat_flags(Settings& settings) {
      "0 is greedy. Default: the model's generation_config.json."},
     {"top-p", bind::number(chat.top_p, 0.001, 1),
      "Default: the model's generation_config.json."},
+  }};
+}
+
+FlagGroup batch_flags(Settings& settings) {
+  return {"Batch", {
+    {"input-file i", bind::text(settings.batch.input_path, "FILE"),
+     "The requests, in OpenAI's batch format."},
+    {"output-file o", bind::text(settings.batch.output_path, "FILE"),
+     "Where the answers go, in the same order."},
   }};
 }
 

@@ -20,6 +20,11 @@ struct ChatOptions {
   std::optional<double> top_p;
 };
 
+struct BatchFiles {
+  std::string input_path;
+  std::string output_path;
+};
+
 struct BenchOptions {
   std::string url;  // empty: load the model in this process
   bench::Workload workload;
@@ -36,8 +41,10 @@ struct Settings {
   EngineOptions engine;
   ServerOptions server;
   ChatOptions chat;
+  BatchFiles batch;
   BenchOptions bench;
   PlanOptions plan;
+  std::string config_path;
   LogLevel log_level = LogLevel::kInfo;
 };
 
@@ -49,6 +56,7 @@ FlagGroup cache_flags(Settings& settings);
 FlagGroup scheduling_flags(Settings& settings);
 FlagGroup http_flags(Settings& settings);
 FlagGroup chat_flags(Settings& settings);
+FlagGroup batch_flags(Settings& settings);
 FlagGroup bench_flags(Settings& settings);
 FlagGroup plan_flags(Settings& settings);
 
