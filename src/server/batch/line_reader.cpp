@@ -9,6 +9,10 @@ constexpr size_t kBlockBytes = 64 << 10;  // even, so that no code unit is split
 constexpr std::string_view kLittleEndian = "\xff\xfe";
 constexpr std::string_view kBigEndian = "\xfe\xff";
 
+bool is_ending(char16_t unit) {
+  return unit == '\n' || unit == '\r';
+}
+
 // With no mark, UTF-16 shows in the zero byte of its first character, which in JSON is ASCII.
 std::string_view find_utf16_mark(std::string_view start) {
   if (start.size() < 2) {
@@ -37,12 +41,15 @@ std::optional<LineReader::Line> LineReader::next() {
   }
   Line line{.number = ++lines_};
   std::string bytes(mark_);
-  for (; unit && *unit != '\n' && *unit != '\r'; unit = peek()) {
-    line.is_too_long = bytes.size() >= max_line_bytes_;
-    if (!line.is_too_long) {
-      bytes.append(block_, cursor_, unit_bytes_);
+  for (; unit && !is_ending(*unit); unit = peek()) {
+    const size_t start = cursor_;
+    while (cursor_ + unit_bytes_ <= block_.size() && !is_ending(unit_at(cursor_))) {
+      cursor_ += unit_bytes_;
     }
-    cursor_ += unit_bytes_;
+    line.is_too_long = line.is_too_long || bytes.size() + (cursor_ - start) > max_line_bytes_;
+    if (!line.is_too_long) {
+      bytes.append(block_, start, cursor_ - start);
+    }
   }
   line.has_ending = unit.has_value();
   cursor_ += line.has_ending ? unit_bytes_ : 0;
@@ -61,14 +68,15 @@ std::optional<char16_t> LineReader::peek() {
     block_.clear();
     file_.read(block_offset_, kBlockBytes, block_);
   }
-  if (cursor_ + unit_bytes_ > block_.size()) {
-    return std::nullopt;
-  }
-  const auto first = static_cast<unsigned char>(block_[cursor_]);
+  return cursor_ + unit_bytes_ <= block_.size() ? std::optional(unit_at(cursor_)) : std::nullopt;
+}
+
+char16_t LineReader::unit_at(size_t place) const {
+  const auto first = static_cast<unsigned char>(block_[place]);
   if (unit_bytes_ == 1) {
     return first;
   }
-  const auto second = static_cast<unsigned char>(block_[cursor_ + 1]);
+  const auto second = static_cast<unsigned char>(block_[place + 1]);
   return mark_ == kBigEndian ? first << 8 | second : second << 8 | first;
 }
 

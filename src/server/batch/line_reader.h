@@ -27,6 +27,7 @@ class LineReader {
  private:
   // The code unit at `cursor_`, or nothing at the end of the file.
   std::optional<char16_t> peek();
+  char16_t unit_at(size_t place) const;
 
   DiskFile file_;
   const size_t max_line_bytes_;
