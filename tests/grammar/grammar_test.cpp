@@ -1,6 +1,7 @@
 // Compiling constraints, following them, and stop patterns. Each byte is a token.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
 
 #include "grammar/compiler.h"

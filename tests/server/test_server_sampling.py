@@ -58,7 +58,9 @@ def assert_follows(oracle, body, reply):
     prompt, params, output = body["input_ids"], body["sampling_params"], reply["output_ids"]
     assert len(output) == params["max_new_tokens"]
     rows = oracle(prompt + output[:-1]).logits[0, len(prompt) - 1 :]
-    repetition = transformers.RepetitionPenaltyLogitsProcessor(params.get("repetition_penalty", 1.0))
+    repetition = transformers.RepetitionPenaltyLogitsProcessor(
+        params.get("repetition_penalty", 1.0)
+    )
     for step, (row, token) in enumerate(zip(rows, output, strict=True)):
         counts = torch.tensor(output[:step], dtype=torch.long).bincount(minlength=VOCABULARY)
         adjusted = repetition(torch.tensor([prompt + output[:step]]), row[None].clone())[0]
@@ -124,7 +126,9 @@ def test_a_stop_pattern_ends_the_text_before_its_match(served, path):
         ({"stop_regex": r"three\d"}, "one 12 two 345 three"),
         ({"stop_regex": r"two.*x", "stop": "45"}, "one 12 two 3"),
     ]:
-        assert texts_of(path, served.reply(path, **body_for(path, **forced, **settings))) == [expected]
+        assert texts_of(path, served.reply(path, **body_for(path, **forced, **settings))) == [
+            expected
+        ]
 
 
 def test_a_stream_holds_back_what_a_stop_pattern_may_take(served):
@@ -173,7 +177,9 @@ def test_a_much_higher_priority_takes_a_running_request_s_slot(served):
         wait_for_requests(served, 4)
         assert len(served.generate(**greedy(3), priority=11)["output_ids"]) == 3
         served.post("/abort_request", rid="low")
-        assert {reply["meta_info"]["finish_reason"]["type"] for reply in endless.result()} == {"abort"}
+        assert {reply["meta_info"]["finish_reason"]["type"] for reply in endless.result()} == {
+            "abort"
+        }
 
 
 def assert_fits_schema(text):
@@ -185,7 +191,7 @@ def assert_fits_schema(text):
 @pytest.mark.parametrize("path", PATHS)
 def test_every_choice_follows_each_kind_of_constraint(either, path, tokenizer):
     def sample(**settings):
-        body = body_for(path, temperature=1, n=3, seed=1, max_tokens=150)
+        body = body_for(path, temperature=1, n=3, seed=1, max_tokens=165)
         (body if path != GENERATE else body["sampling_params"]).update(settings)
         return texts_of(path, either.reply(path, **body))
 
@@ -210,7 +216,9 @@ def test_response_formats(served, tokenizer):
         body = body_for(CHAT, response_format=wanted, logit_bias=bias, max_tokens=150)
         return texts_of(CHAT, served.reply(CHAT, **body))[0]
 
-    assert_fits_schema(text({"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}))
+    assert_fits_schema(
+        text({"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}})
+    )
     assert json.loads(text({"type": "json_object"}, '}"')) == {}
     structure = {"begin": "@(", "schema": SCHEMA, "end": ")"}
     older = text({"type": "structural_tag", "structures": [structure], "triggers": ["@"]}, "@")
