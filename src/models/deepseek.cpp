@@ -92,7 +92,10 @@ Config with_glm_defaults(const Config& file) {
 }
 
 DeepseekSettings read_settings(const Config& config, const MoeSettings& moe) {
-  DeepseekSettings settings{.attention = read_latent_attention(config), .moe = moe};
+  // Not one initializer: if that throws, g++ 12 destroys the members it skipped twice.
+  DeepseekSettings settings;
+  settings.attention = read_latent_attention(config);
+  settings.moe = moe;
   // What `head_dim` and `layer_types` say of plain attention does not apply here.
   Json plain = config.json();
   plain.set("head_dim", config.size("qk_rope_head_dim"));

@@ -35,7 +35,7 @@ struct LatentCase {
 class PagedRun {
  public:
   PagedRun(const LatentCase& test, const Target& target)
-      : test_(test), options_(options_for(test)), device(target, options_) {
+      : device(target, options_for(test)), test_(test) {
     RotarySpec rotary = {.magnitude = 1.125F};
     for (int pair = 0; pair < 32; ++pair) {
       rotary.frequencies.push_back(std::pow(10000.0F, pair / -32.0F));
@@ -73,7 +73,7 @@ class PagedRun {
       }
     }
     if (!batch_) {
-      batch_.emplace(device, options_);
+      batch_.emplace(device, options_for(test_));
     }
     const Batch& batch = batch_->upload(step);
     tokens_ = batch.shape.tokens;
@@ -99,6 +99,9 @@ class PagedRun {
     }
   }
 
+  Device device;
+  Tensor angles;
+
  private:
   static BackendOptions options_for(const LatentCase& test) {
     BackendOptions options = {.page_tokens = test.page_tokens,
@@ -113,13 +116,6 @@ class PagedRun {
   }
 
   const LatentCase& test_;
-  BackendOptions options_;
-
- public:
-  Device device;
-  Tensor angles;
-
- private:
   std::unique_ptr<RotaryOp> rotary_;
   std::unique_ptr<StepOps> step_ops_;
   std::optional<DeviceBatch> batch_;
@@ -218,10 +214,10 @@ const std::vector<LatentCase> kIndexerCases = {
     {"heads_32", 32, kMixed, {24}},
     {"heads_64", 64, kMixed, {32}, 1},
     {"heads_13", 13, kMixed, {16}, 64, 0},
-    {"long_rows", 16, kLong, {700}},
+    {"long_rows", 16, {{8500, 1}, {2, 1}, {767, 3}}, {700}},
     {"pools", 32, kMixed, {16, 4}, 16, 0},
     {"pools_beyond_a_page", 16, kLong, {64, 16}, 4},
-    {"ties", 8, kLong, {2100}, 16, 64, false, true},
+    {"ties", 1, {{8500, 1}, {400, 3}}, {8300}, 16, 64, false, true},
     {"fp8", 40, kMixed, {24}, 1, 64, true},
     {"fp8_pools", 16, kLong, {200, 4}, 32, 0, true},
     {"several_passes", 16, {{30, 1}, {8, 70}}, {16}, 256, 64, false, false, 1 << 21},
@@ -251,19 +247,21 @@ Choices run_indexer(const LatentCase& test, const Target& target) {
   run.device->finish_loading();
   const PlaneView keys = run.blank_plane(op->planes().front());
   const PlaneView members = run.blank_plane(op->planes().back());
-  const auto choose = [&](const IndexerOp& indexer, const Batch& batch, int heads, int columns) {
+  const auto choose = [&](const IndexerOp& indexer, const Batch& batch, int heads, int columns,
+                          int stride) {
     const int tokens = batch.shape.tokens;
-    const Tensor selection = Tensor::dense(run.device.zeros<int32_t>(int64_t{tokens} * columns),
-                                           DType::kI32, tokens, columns);
+    const Tensor selection = {run.device.zeros<int32_t>(columns + tokens * stride), DType::kI32,
+                              tokens, columns, stride};
     indexer.run({batch, kGroup, keys, members, run.angles, run.input(DType::kF32, kIndexHead, 2, 1),
                  run.input(DType::kF32, kIndexHead, 2),
                  run.input(DType::kF32, heads, test.ties ? 0 : 1),
                  run.input(run.device->activation_dtype(), heads * kIndexHead, 1), selection});
     return selection;
   };
-  choose(*filler, run.begin(/*prefixes=*/true), 1, spec.sparsity.most_attended());
-  const Tensor selection =
-      choose(*op, run.begin(/*prefixes=*/false), test.heads, test.sparsity.most_attended());
+  // Its selections are never read, so they all go to one row.
+  choose(*filler, run.begin(/*prefixes=*/true), 1, spec.sparsity.most_attended(), 0);
+  const int columns = test.sparsity.most_attended();
+  const Tensor selection = choose(*op, run.begin(/*prefixes=*/false), test.heads, columns, columns);
 
   Choices choices;
   run.for_each_fed([&](int slot, int position) {
@@ -310,7 +308,7 @@ struct HeadCase {
 const std::vector<HeadCase> kHeadCases = {
     {"keys_one_token", 3, 128, 512, 1},    {"keys_192", 2, 192, 512, 25},
     {"values_one_token", 3, 512, 128, 1},  {"values_many_tokens", 2, 512, 144, 270},
-    {"small_many_tokens", 5, 24, 80, 400},
+    {"small_many_tokens", 5, 24, 80, 400}, {"many_heads", 70, 8, 16, 530},
 };
 
 Floats run_head_product(const HeadCase& test, const Target& target) {

@@ -119,20 +119,21 @@ auto score_kernel_for(const IndexProblem& problem) {
   return problem.packed ? score_pools_kernel<kHeads, true> : score_pools_kernel<kHeads, false>;
 }
 
-constexpr int kChoiceThreads = 512;
+constexpr int kChoiceThreads = 1024;
+constexpr int kThreadScores = 8;
 constexpr int kDigitBits = 11;
 constexpr int kBins = 1 << kDigitBits;
 constexpr int kThreadBins = kBins / kChoiceThreads;
 
-// Four adjacent scores as integers in the same order. NaN is the lowest, at 1, and 0 is no pool.
+// Adjacent scores as integers in the same order. NaN is the lowest, at 1, and 0 is no pool.
 struct Ranks {
-  uint32_t values[4] = {};
+  uint32_t values[kThreadScores] = {};
 
   __device__ Ranks(const float* scores, int first, int pools) {
-    const float4 four = first < pools ? vector_at<float4>(scores + first) : float4{};
+    const Octet given = Octet::load(scores + (first < pools ? first : 0));
 #pragma unroll
-    for (int index = 0; index < 4; ++index) {
-      const float score = (&four.x)[index];
+    for (int index = 0; index < kThreadScores; ++index) {
+      const float score = (index < 4 ? &given.low.x : &given.high.x)[index % 4];
       const uint32_t bits = score == 0 ? 0 : __float_as_uint(score);
       const uint32_t rank = isnan(score) ? 1 : bits >> 31 ? ~bits : bits | 1U << 31;
       values[index] = first + index < pools ? rank : 0;
@@ -181,7 +182,8 @@ __device__ Threshold find_threshold(const float* scores, int pools, int wanted) 
       own_bins[bin] = 0;
     }
     __syncthreads();
-    for (int first = 4 * threadIdx.x; first < pools; first += 4 * kChoiceThreads) {
+    for (int first = kThreadScores * threadIdx.x; first < pools;
+         first += kThreadScores * kChoiceThreads) {
       const Ranks ranks(scores, first, pools);
 #pragma unroll
       for (const uint32_t rank : ranks.values) {
@@ -232,8 +234,8 @@ __global__ void __launch_bounds__(kChoiceThreads)
   const Threshold threshold = find_threshold(scores, pools, sparsity.top_pools());
   int above = 0;
   int tied = 0;
-  for (int start = 0; start < pools; start += 4 * kChoiceThreads) {
-    const int first = start + 4 * threadIdx.x;
+  for (int start = 0; start < pools; start += kThreadScores * kChoiceThreads) {
+    const int first = start + kThreadScores * threadIdx.x;
     const Ranks ranks(scores, first, pools);
     // One scan carries both counts, each in 16 bits.
     const auto counts_of = [&](uint32_t rank) {
@@ -246,7 +248,7 @@ __global__ void __launch_bounds__(kChoiceThreads)
     }
     auto [before, total] = scan_block(counts);
 #pragma unroll
-    for (int index = 0; index < 4; ++index) {
+    for (int index = 0; index < kThreadScores; ++index) {
       const uint32_t rank = ranks.values[index];
       const int tied_before = tied + (before >> 16);
       if (rank > threshold.rank || (rank == threshold.rank && tied_before < threshold.ties)) {

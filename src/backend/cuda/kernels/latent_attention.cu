@@ -158,6 +158,10 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     commit_copies();
   };
 
+  if (!problem.spec.sparsity) {
+    hint_row(problem, share.row_of(share.begin + threadIdx.x));
+  }
+
   take_turn();
   share.report(pass);
   const Fetch first_rows[2] = {{problem, row_in(0)}, {problem, row_in(1)}};
@@ -168,6 +172,9 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   LatentOutputs outputs = {};
   for (int tile = 0; tile < tiles; ++tile) {
     const Fetch later_rows(problem, later_row);
+    if (!kPacked && lane_index() < kWarpRows) {
+      hint_row(problem, later_row);
+    }
     later_row = row_in(tile + 3);
     await_copies<1>();
     __syncthreads();

@@ -19,11 +19,26 @@ __device__ int own_token() {
   return blockIdx.x * kWarps + warp_index();
 }
 
-__device__ Octet load_octet(const Tensor& rows, int token, int column) {
-  return rows.dtype == DType::kF32
-             ? Octet::load(row_at<float>(rows, token) + column)
-             : Octet::unpack(vector_at<uint4>(row_at<Bf16>(rows, token) + column));
-}
+// Eight adjacent values of a row, as they were loaded.
+template <class Element>
+class Packet {
+ public:
+  __device__ Packet(const Tensor& rows, int token, int column)
+      : stored_(vector_at<Stored>(row_at<Element>(rows, token) + column)) {}
+
+  __device__ Octet values() const {
+    if constexpr (std::is_same_v<Stored, Octet>) {
+      return stored_;
+    } else {
+      return Octet::unpack(stored_);
+    }
+  }
+
+ private:
+  using Stored = std::conditional_t<std::is_same_v<Element, float>, Octet, uint4>;
+
+  Stored stored_;
+};
 
 template <class Function>
 __device__ Octet each(const Octet& left, const Octet& right, Function function) {
@@ -96,7 +111,8 @@ __device__ void rotate_queries(const Tensor& queries, int head_size, const Tenso
   }
 }
 
-__global__ void __launch_bounds__(kWarps* kWarpSize)
+template <class Element>
+__global__ void __launch_bounds__(kWarps* kWarpSize, sizeof(Element) == 2 ? 10 : 8)
     cache_latents_kernel(const __grid_constant__ LatentProblem problem, Tensor rows,
                          Tensor angles) {
   const LatentAttentionSpec& spec = problem.spec;
@@ -109,28 +125,35 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     rotate_queries(problem.rotary_queries, kLatentRotarySize, angles);
     return;
   }
-  const int64_t row = problem.rows_of(token)[problem.batch.positions[token]];
+  constexpr int kHalf = kLatentSize / 2;
   const int column = 8 * lane_index();
+  const CacheRows cache_rows = problem.rows_of(token);
+  const int position = problem.batch.positions[token];
+  if (token == 0 && column == 0) {
+    prefetch_to_l2(spec.latent_norm.scale, kLatentSize * sizeof(float));
+  }
+
+  // Every load is under way before any is waited for.
+  take_turn();
+  const bool rotates = spec.rotary_size > 0;
+  const Packet<Element> low(rows, token, column);
+  const Packet<Element> high(rows, token, kHalf + column);
+  const Packet<Element> key(rows, token, (rotates ? kLatentSize : 0) + column % kLatentRotarySize);
+  const int64_t row = cache_rows[position];
   Bf16* target = static_cast<Bf16*>(problem.plane) + row * spec.row_size() + column;
   std::byte* packed = problem.packed_row(row);
-  constexpr int kHalf = kLatentSize / 2;
-  const Octet low_scale = Octet::load(spec.latent_norm.scale + column);
-  const Octet high_scale = Octet::load(spec.latent_norm.scale + kHalf + column);
-
-  take_turn();
-  const Octet low = load_octet(rows, token, column);
-  const Octet high = load_octet(rows, token, kHalf + column);
-  if (spec.rotary_size > 0) {
-    const Octet key = load_octet(rows, token, kLatentSize + column % kLatentRotarySize);
-    const uint4 rotated = Rotation(angles, token)(key).pack();
+  if (rotates) {
+    const uint4 rotated = Rotation(angles, token)(key.values()).pack();
     if (column < kLatentRotarySize) {
       (problem.packed ? vector_at<uint4>(packed + problem.packing().rotary_offset() + 2 * column)
                       : vector_at<uint4>(target + kLatentSize)) = rotated;
     }
   }
-  const float squares = warp_reduce((low * low + high * high).total(), Sum{});
-  const float factor = rsqrtf(squares / kLatentSize + spec.latent_norm.epsilon);
-  const auto store = [&](const Octet& values, int first) {
+  const float squares = (low.values() * low.values() + high.values() * high.values()).total();
+  const float factor = rsqrtf(warp_reduce(squares, Sum{}) / kLatentSize + spec.latent_norm.epsilon);
+  const auto store = [&](const Packet<Element>& given, int first) {
+    const Octet values =
+        given.values() * Octet::load(spec.latent_norm.scale + first + column) * factor;
     if (problem.packed) {
       store_scaled(values, packed + first + column,
                    packed + problem.packing().scales_offset() + (first + column) / kScaleGroup * 4);
@@ -138,8 +161,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
       vector_at<uint4>(target + first) = values.pack();
     }
   };
-  store(low * low_scale * factor, 0);
-  store(high * high_scale * factor, kHalf);
+  store(low, 0);
+  store(high, kHalf);
 }
 
 __device__ Bf16* member_at(const IndexProblem& problem, int64_t row) {
@@ -177,7 +200,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     return warp_reduce<1, kLanes>(values.total(), Sum{}) / kIndexHeadSize;
   };
   const int column = lane_index() % kLanes * 8;
-  Octet key = load_octet(problem.keys, token, column);
+  Octet key = Octet::load(row_at<float>(problem.keys, token) + column);
   key = each(key, [center = mean(key)](float value) { return value - center; });
   key = key * Octet::load(spec.key_norm.scale + column) *
             rsqrtf(mean(key * key) + spec.key_norm.epsilon) +
@@ -190,7 +213,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   const int position = problem.batch.positions[token];
   if (spec.pools()) {
     vector_at<uint4>(member_at(problem, rows[position]) + 8 * lane_index()) =
-        (lane_index() < kLanes ? key : load_octet(problem.gates, token, column)).pack();
+        (lane_index() < kLanes ? key : Octet::load(row_at<float>(problem.gates, token) + column))
+            .pack();
   } else {
     store_key(problem, problem.key_number(rows, position), key);
   }
@@ -241,7 +265,8 @@ Grid grid_for(int tokens, int rotated_heads) {
 }  // namespace
 
 void cache_latents(const Queue& queue, const LatentProblem& problem, Tensor rows, Tensor angles) {
-  launch(queue, cache_latents_kernel,
+  launch(queue,
+         rows.dtype == DType::kF32 ? cache_latents_kernel<float> : cache_latents_kernel<Bf16>,
          grid_for(rows.rows, problem.rotary_queries.columns / kLatentRotarySize), problem, rows,
          angles);
 }
