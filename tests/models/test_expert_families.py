@@ -16,12 +16,7 @@ FAMILIES = dict(
     qwen2_moe=_ROUTED | dict(num_experts=EXPERTS, shared_expert_intermediate_size=168),
     qwen3_moe=_ROUTED | dict(num_experts=EXPERTS, norm_topk_prob=True),
     glm4_moe=_ROUTED | dict(n_routed_experts=EXPERTS, routed_scaling_factor=2.5, use_qk_norm=True),
-    gpt_oss=dict(
-        num_local_experts=EXPERTS,
-        intermediate_size=72,
-        sliding_window=checkpoints.WINDOW,
-        swiglu_limit=0.8,
-    ),
+    gpt_oss=dict(num_local_experts=EXPERTS, intermediate_size=72, sliding_window=40),
 )
 
 
@@ -48,6 +43,8 @@ def make(family, folder, stacked=False, **changes):
     for name, tensor in checkpoints.read_tensors(folder).items():
         if name.endswith("sinks"):
             tensor += 3
+        if family == "gpt_oss" and name.endswith("_proj"):  # large enough inside to be clamped
+            tensor *= 4 if "gate_up" in name else 1 / 16
         if family == "glm4_moe" and name.endswith("mlp.gate.weight"):
             bias = torch.randn(EXPERTS, generator=generator) / 8
             tensors[name.replace("weight", "e_score_correction_bias")] = bias
@@ -93,7 +90,7 @@ OPTIONS = {
     "qwen3-stacked": ("qwen3_moe", WINDOW | dict(stacked=True, mlp_only_layers=[1])),
     "glm4-groups": ("glm4_moe", dict(n_group=4, topk_group=2, attention_bias=True)),
     "glm4-unnormalized": ("glm4_moe", dict(norm_topk_prob=False, n_shared_experts=2)),
-    "gpt-oss-slope": ("gpt_oss", dict(swiglu_alpha=0.5)),
+    "gpt-oss-swiglu": ("gpt_oss", dict(swiglu_alpha=0.5, swiglu_limit=3.0)),
 }
 
 
