@@ -14,7 +14,6 @@ namespace {
 
 constexpr int kThreads = 3 * kWarpgroupSize;
 constexpr int kTileRows = 64;
-constexpr int kWarpRows = 16;
 constexpr int kLatentPanels = kLatentSize / kPanelColumns;
 static_assert(kTileRows == kWideQueries && kLatentRotarySize == kPanelColumns);
 
@@ -35,6 +34,8 @@ struct alignas(kPanelAlignment) Shared {
 };
 
 #ifdef SAPWOOD_HOPPER
+
+constexpr int kWarpRows = 16;
 
 __device__ int first_warp_row() {
   return warp_index() % 4 * kWarpRows;
