@@ -31,7 +31,13 @@ Error explain(std::string_view text, const Error& parse_error) {
   if (!is_valid_utf8(text) || text.find('\0') != std::string_view::npos) {
     return invalid("the text is neither UTF-8 nor UTF-16; save the file as UTF-8");
   }
-  return invalid("{}; each line must hold one whole JSON object", parse_error.message);
+  // The parser has seen only this line, and takes it for the first.
+  constexpr std::string_view kOwnLine = "line 1, ";
+  std::string message = parse_error.message;
+  if (const size_t place = message.find(kOwnLine); place != std::string::npos) {
+    message.erase(place, kOwnLine.size());
+  }
+  return invalid("each line must hold one whole JSON object; {}", message);
 }
 
 Result<std::string> choose_url(const Json& line, const std::string& endpoint) {
