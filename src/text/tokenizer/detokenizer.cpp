@@ -22,7 +22,8 @@ Detokenizer::Detokenizer(const Tokenizer& tokenizer, std::span<const TokenId> pr
 
 std::string Detokenizer::push(TokenId token, bool is_never_skipped) {
   const std::string_view bytes = tokenizer_->token_bytes(token);
-  if (bytes.empty() || (skip_special_tokens_ && !is_never_skipped && tokenizer_->is_special(token))) {
+  if (bytes.empty() ||
+      (skip_special_tokens_ && !is_never_skipped && tokenizer_->is_special(token))) {
     return {};
   }
   if (has_started_) {
