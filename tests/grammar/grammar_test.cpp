@@ -96,7 +96,7 @@ TEST_F(GrammarTest, TokensThatWouldNotShowAreNotAllowed) {
 }
 
 TEST_F(GrammarTest, ADeadEndOrAWrongTokenIsAnError) {
-  for (const TokenId token : {'a', 'b'}) {
+  for (const TokenId token : {int{'a'}, int{'b'}}) {
     Matcher matcher(*compiler.compile({kRegex, "a#"}), false);
     matcher.append({&token, 1});
     std::array<uint32_t, 9> mask{};
