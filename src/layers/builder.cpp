@@ -87,6 +87,59 @@ std::unique_ptr<AttentionOp> Builder::bind_attention(const AttentionSpec& spec) 
                         spec.head_size, window));
 }
 
+std::unique_ptr<ActivationOp> Builder::bind_activation(const Activation& activation) const {
+  return labeled(backend_.bind_activation(activation), "activation");
+}
+
+std::unique_ptr<RouteOp> Builder::bind_route(const RouteSpec& spec, std::string label) const {
+  return labeled(backend_.bind_route(spec), std::move(label));
+}
+
+std::unique_ptr<ExpertsOp> Builder::bind_experts(const ExpertsSpec& spec, std::string label) const {
+  return labeled(backend_.bind_experts(spec), std::move(label));
+}
+
+std::unique_ptr<HeadProductOp> Builder::bind_head_product(const MatrixSpec& spec,
+                                                          std::string label) const {
+  return labeled(backend_.bind_head_product(spec), std::move(label));
+}
+
+std::unique_ptr<LatentAttentionOp> Builder::bind_latent_attention(
+    const LatentAttentionSpec& spec) const {
+  return labeled(backend_.bind_latent_attention(spec),
+                 spec.sparsity ? "sparse latent attention" : "latent attention");
+}
+
+std::unique_ptr<IndexerOp> Builder::bind_indexer(const IndexerSpec& spec) const {
+  return labeled(backend_.bind_indexer(spec), "indexer");
+}
+
+Tensor Builder::selection(int columns) const {
+  if (!assembly_.selection_memory) {
+    assembly_.selection_memory =
+        backend_.allocate(int64_t{limits_.step_tokens} * columns * element_bytes(DType::kI32));
+    assembly_.selection_columns = columns;
+  }
+  SAPWOOD_CHECK(columns == assembly_.selection_columns);
+  return Tensor::dense(assembly_.selection_memory.get(), DType::kI32, limits_.step_tokens, columns);
+}
+
+std::unique_ptr<RecurrenceOp> Builder::bind_recurrence(const RecurrenceSpec& spec) const {
+  return labeled(backend_.bind_recurrence(spec), "recurrence");
+}
+
+std::unique_ptr<OutputGateOp> Builder::bind_output_gate(const OutputGateSpec& spec) const {
+  return labeled(backend_.bind_output_gate(spec), "output gate");
+}
+
+std::unique_ptr<StreamWeightsOp> Builder::bind_stream_weights(const StreamWeightsSpec& spec) const {
+  return labeled(backend_.bind_stream_weights(spec), "stream weights");
+}
+
+std::unique_ptr<StreamMixOp> Builder::bind_stream_mix(int width) const {
+  return labeled(backend_.bind_stream_mix(width), "stream mix");
+}
+
 RotaryId Builder::bind_rotary(const RotarySpec& spec) const {
   std::vector<Assembly::Rotary>& rotaries = assembly_.rotaries;
   auto found = std::ranges::find(rotaries, spec, &Assembly::Rotary::spec);

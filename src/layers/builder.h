@@ -62,17 +62,24 @@ class Builder {
   std::unique_ptr<EmbeddingOp> bind_embedding(const EmbeddingSpec& spec) const;
   std::unique_ptr<NormOp> bind_norm(int width) const;
   std::unique_ptr<AttentionOp> bind_attention(const AttentionSpec& spec) const;
-// clang-format off
-#include "wiring/moe/builder_members.inc"
-#include "wiring/latent/builder_members.inc"
-#include "wiring/hybrid/builder_members.inc"
-// clang-format on
+  std::unique_ptr<ActivationOp> bind_activation(const Activation& activation) const;
+  std::unique_ptr<RouteOp> bind_route(const RouteSpec& spec, std::string label) const;
+  std::unique_ptr<ExpertsOp> bind_experts(const ExpertsSpec& spec, std::string label) const;
+  std::unique_ptr<HeadProductOp> bind_head_product(const MatrixSpec& spec, std::string label) const;
+  std::unique_ptr<LatentAttentionOp> bind_latent_attention(const LatentAttentionSpec& spec) const;
+  std::unique_ptr<IndexerOp> bind_indexer(const IndexerSpec& spec) const;
+  std::unique_ptr<RecurrenceOp> bind_recurrence(const RecurrenceSpec& spec) const;
+  std::unique_ptr<OutputGateOp> bind_output_gate(const OutputGateSpec& spec) const;
+  std::unique_ptr<StreamWeightsOp> bind_stream_weights(const StreamWeightsSpec& spec) const;
+  std::unique_ptr<StreamMixOp> bind_stream_mix(int width) const;
   // Equal specs get the same id, so their angles are computed once in a step.
   RotaryId bind_rotary(const RotarySpec& spec) const;
 
   // Layers with equal retention share a group, and so their page ids.
   int cache_group(const Retention& retention) const;
   ClaimId claim(int group, const Plane& plane) const;
+  // Where an indexer leaves its choice for its own and later layers: int32 [step_tokens, columns].
+  Tensor selection(int columns) const;
 
  private:
   template <class BoundOp>

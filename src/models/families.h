@@ -15,19 +15,29 @@ struct Blueprint {
 
 namespace families {
 
+Blueprint deepseek_v2(const Config& file);
+Blueprint deepseek_v3(const Config& file);
+Blueprint deepseek_v32(const Config& file);
 Blueprint gemma2(const Config& file);
 Blueprint gemma3(const Config& file);
+Blueprint glm4_moe(const Config& file);
+Blueprint glm4_moe_lite(const Config& file);
+Blueprint glm5_next(const Config& file);
+Blueprint glm_moe_dsa(const Config& file);
+Blueprint gpt_oss(const Config& file);
 Blueprint llama(const Config& file);
 Blueprint mistral(const Config& file);
+Blueprint mixtral(const Config& file);
+Blueprint nemotron_h(const Config& file);
 Blueprint phi3(const Config& file);
 Blueprint qwen2(const Config& file);
+Blueprint qwen2_moe(const Config& file);
 Blueprint qwen3(const Config& file);
+Blueprint qwen3_5(const Config& file);
+Blueprint qwen3_5_moe(const Config& file);
+Blueprint qwen3_moe(const Config& file);
+Blueprint qwen3_next(const Config& file);
 Blueprint smollm3(const Config& file);
-// clang-format off
-#include "wiring/moe/family_declarations.inc"
-#include "wiring/latent/family_declarations.inc"
-#include "wiring/hybrid/family_declarations.inc"
-// clang-format on
 
 }  // namespace families
 }  // namespace sapwood

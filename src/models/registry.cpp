@@ -18,20 +18,34 @@ struct Family {
 };
 
 constexpr Family kFamilies[] = {
+    {"deepseek_v2", "DeepseekV2ForCausalLM", families::deepseek_v2},
+    {"deepseek_v3", "DeepseekV3ForCausalLM", families::deepseek_v3},
+    {"deepseek_v32", "DeepseekV32ForCausalLM", families::deepseek_v32},
     {"gemma2", "Gemma2ForCausalLM", families::gemma2},
     {"gemma3_text", "Gemma3ForCausalLM", families::gemma3},
+    {"glm4_moe", "Glm4MoeForCausalLM", families::glm4_moe},
+    {"glm4_moe_lite", "Glm4MoeLiteForCausalLM", families::glm4_moe_lite},
+    {"glm5_next", "Glm5NextForConditionalGeneration", families::glm5_next},
+    {"glm5_next_text", "Glm5NextForConditionalGeneration", families::glm5_next},
+    {"glm_moe_dsa", "GlmMoeDsaForCausalLM", families::glm_moe_dsa},
+    {"gpt_oss", "GptOssForCausalLM", families::gpt_oss},
+    {"kimi_k2", "DeepseekV3ForCausalLM", families::deepseek_v3},
     {"llama", "LlamaForCausalLM", families::llama},
     {"ministral", "MinistralForCausalLM", families::mistral},
     {"mistral", "MistralForCausalLM", families::mistral},
+    {"mixtral", "MixtralForCausalLM", families::mixtral},
+    {"nemotron_h", "NemotronHForCausalLM", families::nemotron_h},
     {"phi3", "Phi3ForCausalLM", families::phi3},
     {"qwen2", "Qwen2ForCausalLM", families::qwen2},
+    {"qwen2_moe", "Qwen2MoeForCausalLM", families::qwen2_moe},
     {"qwen3", "Qwen3ForCausalLM", families::qwen3},
+    {"qwen3_5", "Qwen3_5ForConditionalGeneration", families::qwen3_5},
+    {"qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", families::qwen3_5_moe},
+    {"qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", families::qwen3_5_moe},
+    {"qwen3_5_text", "Qwen3_5ForCausalLM", families::qwen3_5},
+    {"qwen3_moe", "Qwen3MoeForCausalLM", families::qwen3_moe},
+    {"qwen3_next", "Qwen3NextForCausalLM", families::qwen3_next},
     {"smollm3", "SmolLM3ForCausalLM", families::smollm3},
-// clang-format off
-#include "wiring/moe/family_rows.inc"
-#include "wiring/latent/family_rows.inc"
-#include "wiring/hybrid/family_rows.inc"
-    // clang-format on
 };
 
 // The model type picks the family, as in transformers. The architecture has to be known too, since

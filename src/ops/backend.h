@@ -13,14 +13,14 @@
 #include <vector>
 
 #include "ops/attention.h"
+#include "ops/latent.h"
 #include "ops/linear.h"
+#include "ops/moe.h"
 #include "ops/norm.h"
+#include "ops/output_gate.h"
+#include "ops/recurrence.h"
 #include "ops/step_ops.h"
-// clang-format off
-#include "wiring/moe/backend_includes.inc"
-#include "wiring/latent/backend_includes.inc"
-#include "wiring/hybrid/backend_includes.inc"
-// clang-format on
+#include "ops/streams.h"
 
 namespace sapwood {
 
@@ -33,11 +33,12 @@ struct BackendOptions {
   int threads = 0;  // of a CPU back end; 0: as many as affinity and quota allow
   int device_index = 0;
   bool fp8_cache = false;  // attention caches E4M3 values, not those of `dtype`
-  // A GPU keeps matrices in host memory until they add up to this: of routed experts, and of others.
+  // A GPU keeps matrices in host memory until they add up to this: of routed experts, and of
+  // others.
   int64_t offloaded_expert_bytes = 0;
   int64_t offloaded_dense_bytes = 0;
-  // If not empty, the device to plan for: kLocalDevice, or the name of a GPU. The back end then only
-  // counts the memory that it would take, even beyond what there is, and can run nothing.
+  // If not empty, the device to plan for: kLocalDevice, or the name of a GPU. The back end then
+  // only counts the memory that it would take, even beyond what there is, and can run nothing.
   std::string planned_device;
   int64_t planned_memory_bytes = 0;  // if not 0, replaces the memory of the planned device
 
@@ -104,11 +105,18 @@ class Backend {
   virtual std::unique_ptr<LinearOp> bind_linear(const LinearSpec& spec) = 0;
   virtual std::unique_ptr<RotaryOp> bind_rotary(const RotarySpec& spec) = 0;
   virtual std::unique_ptr<AttentionOp> bind_attention(const AttentionSpec& spec) = 0;
-  // clang-format off
-#include "wiring/moe/backend_members.inc"
-#include "wiring/latent/backend_members.inc"
-#include "wiring/hybrid/backend_members.inc"
-  // clang-format on
+  virtual std::unique_ptr<ActivationOp> bind_activation(const Activation& activation) = 0;
+  virtual std::unique_ptr<RouteOp> bind_route(const RouteSpec& spec) = 0;
+  virtual std::unique_ptr<ExpertsOp> bind_experts(const ExpertsSpec& spec) = 0;
+  // Loads the matrix too, as `load_matrix` does.
+  virtual std::unique_ptr<HeadProductOp> bind_head_product(const MatrixSpec& spec) = 0;
+  virtual std::unique_ptr<LatentAttentionOp> bind_latent_attention(
+      const LatentAttentionSpec& spec) = 0;
+  virtual std::unique_ptr<IndexerOp> bind_indexer(const IndexerSpec& spec) = 0;
+  virtual std::unique_ptr<RecurrenceOp> bind_recurrence(const RecurrenceSpec& spec) = 0;
+  virtual std::unique_ptr<OutputGateOp> bind_output_gate(const OutputGateSpec& spec) = 0;
+  virtual std::unique_ptr<StreamWeightsOp> bind_stream_weights(const StreamWeightsSpec& spec) = 0;
+  virtual std::unique_ptr<StreamMixOp> bind_stream_mix(int width) = 0;
   virtual std::unique_ptr<StepOps> bind_step_ops(const StepOpsSpec& spec) = 0;
 
   // Waits for the weights, and allocates the scratch memory that the bound ops share.

@@ -4,16 +4,14 @@
 
 #include <exception>
 
+#include "backend/cpu/latent.h"
+#include "backend/cpu/moe.h"
 #include "backend/cpu/ops.h"
 #include "backend/cpu/packed_matrix.h"
+#include "backend/cpu/recurrence.h"
 #include "backend/ref/host_backend.h"
 #include "backend/ref/host_limits.h"
 #include "base/error.h"
-// clang-format off
-#include "wiring/moe/cpu_includes.inc"
-#include "wiring/latent/cpu_includes.inc"
-#include "wiring/hybrid/cpu_includes.inc"
-// clang-format on
 
 namespace sapwood::cpu {
 namespace {
@@ -62,11 +60,37 @@ class CpuBackend final : public ref::HostBackend {
   std::unique_ptr<AttentionOp> bind_attention(const AttentionSpec& spec) override {
     return make_attention(workers_, spec, options());
   }
-  // clang-format off
-#include "wiring/moe/cpu_members.inc"
-#include "wiring/latent/cpu_members.inc"
-#include "wiring/hybrid/cpu_members.inc"
-  // clang-format on
+  std::unique_ptr<ActivationOp> bind_activation(const Activation& activation) override {
+    return make_activation(workers_, activation);
+  }
+  std::unique_ptr<RouteOp> bind_route(const RouteSpec& spec) override {
+    return make_route(workers_, spec);
+  }
+  std::unique_ptr<ExpertsOp> bind_experts(const ExpertsSpec& spec) override {
+    return make_experts(*this, workers_, spec);
+  }
+  std::unique_ptr<HeadProductOp> bind_head_product(const MatrixSpec& spec) override {
+    return make_head_product(*this, workers_, spec);
+  }
+  std::unique_ptr<LatentAttentionOp> bind_latent_attention(
+      const LatentAttentionSpec& spec) override {
+    return make_latent_attention(workers_, spec, options());
+  }
+  std::unique_ptr<IndexerOp> bind_indexer(const IndexerSpec& spec) override {
+    return make_indexer(workers_, spec, options());
+  }
+  std::unique_ptr<RecurrenceOp> bind_recurrence(const RecurrenceSpec& spec) override {
+    return make_recurrence(workers_, spec, options());
+  }
+  std::unique_ptr<OutputGateOp> bind_output_gate(const OutputGateSpec& spec) override {
+    return make_output_gate(workers_, spec);
+  }
+  std::unique_ptr<StreamWeightsOp> bind_stream_weights(const StreamWeightsSpec& spec) override {
+    return make_stream_weights(workers_, spec);
+  }
+  std::unique_ptr<StreamMixOp> bind_stream_mix(int width) override {
+    return make_stream_mix(workers_, width);
+  }
   std::unique_ptr<StepOps> bind_step_ops(const StepOpsSpec& spec) override {
     return make_step_ops(workers_, spec);
   }

@@ -2,11 +2,9 @@
 
 #include "backend/cuda/context.h"
 #include "backend/cuda/kernels/rows.h"
-// clang-format off
-#include "wiring/moe/cuda_includes.inc"
-#include "wiring/latent/cuda_includes.inc"
-#include "wiring/hybrid/cuda_includes.inc"
-// clang-format on
+#include "backend/cuda/latent.h"
+#include "backend/cuda/moe.h"
+#include "backend/cuda/recurrence.h"
 
 namespace sapwood::cuda {
 namespace {
@@ -103,11 +101,37 @@ class CudaBackend : public Backend {
   std::unique_ptr<AttentionOp> bind_attention(const AttentionSpec& spec) override {
     return cuda::bind_attention(context_, spec);
   }
-  // clang-format off
-#include "wiring/moe/cuda_members.inc"
-#include "wiring/latent/cuda_members.inc"
-#include "wiring/hybrid/cuda_members.inc"
-  // clang-format on
+  std::unique_ptr<ActivationOp> bind_activation(const Activation& activation) override {
+    return cuda::bind_activation(context_, activation);
+  }
+  std::unique_ptr<RouteOp> bind_route(const RouteSpec& spec) override {
+    return cuda::bind_route(context_, spec);
+  }
+  std::unique_ptr<ExpertsOp> bind_experts(const ExpertsSpec& spec) override {
+    return cuda::bind_experts(context_, spec);
+  }
+  std::unique_ptr<HeadProductOp> bind_head_product(const MatrixSpec& spec) override {
+    return cuda::bind_head_product(context_, spec);
+  }
+  std::unique_ptr<LatentAttentionOp> bind_latent_attention(
+      const LatentAttentionSpec& spec) override {
+    return cuda::bind_latent_attention(context_, spec);
+  }
+  std::unique_ptr<IndexerOp> bind_indexer(const IndexerSpec& spec) override {
+    return cuda::bind_indexer(context_, spec);
+  }
+  std::unique_ptr<RecurrenceOp> bind_recurrence(const RecurrenceSpec& spec) override {
+    return cuda::bind_recurrence(context_, spec);
+  }
+  std::unique_ptr<OutputGateOp> bind_output_gate(const OutputGateSpec& spec) override {
+    return cuda::bind_output_gate(context_, spec);
+  }
+  std::unique_ptr<StreamWeightsOp> bind_stream_weights(const StreamWeightsSpec& spec) override {
+    return cuda::bind_stream_weights(context_, spec);
+  }
+  std::unique_ptr<StreamMixOp> bind_stream_mix(int width) override {
+    return cuda::bind_stream_mix(context_, width);
+  }
   std::unique_ptr<StepOps> bind_step_ops(const StepOpsSpec& spec) override {
     return cuda::bind_step_ops(context_, spec);
   }

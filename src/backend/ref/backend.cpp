@@ -1,12 +1,10 @@
 #include "backend/ref/backend.h"
 
 #include "backend/ref/host_backend.h"
+#include "backend/ref/latent.h"
+#include "backend/ref/moe.h"
 #include "backend/ref/ops.h"
-// clang-format off
-#include "wiring/moe/ref_includes.inc"
-#include "wiring/latent/ref_includes.inc"
-#include "wiring/hybrid/ref_includes.inc"
-// clang-format on
+#include "backend/ref/recurrence.h"
 
 namespace sapwood::ref {
 namespace {
@@ -43,11 +41,35 @@ class ReferenceBackend final : public HostBackend {
   std::unique_ptr<AttentionOp> bind_attention(const AttentionSpec& spec) override {
     return make_attention(spec, options());
   }
-// clang-format off
-#include "wiring/moe/ref_members.inc"
-#include "wiring/latent/ref_members.inc"
-#include "wiring/hybrid/ref_members.inc"
-// clang-format on
+  std::unique_ptr<ActivationOp> bind_activation(const Activation& activation) override {
+    return make_activation(activation);
+  }
+  std::unique_ptr<RouteOp> bind_route(const RouteSpec& spec) override { return make_route(spec); }
+  std::unique_ptr<ExpertsOp> bind_experts(const ExpertsSpec& spec) override {
+    return make_experts(*this, spec);
+  }
+  std::unique_ptr<HeadProductOp> bind_head_product(const MatrixSpec& spec) override {
+    return make_head_product(*this, spec, options());
+  }
+  std::unique_ptr<LatentAttentionOp> bind_latent_attention(
+      const LatentAttentionSpec& spec) override {
+    return make_latent_attention(spec, options());
+  }
+  std::unique_ptr<IndexerOp> bind_indexer(const IndexerSpec& spec) override {
+    return make_indexer(spec, options());
+  }
+  std::unique_ptr<RecurrenceOp> bind_recurrence(const RecurrenceSpec& spec) override {
+    return make_recurrence(spec);
+  }
+  std::unique_ptr<OutputGateOp> bind_output_gate(const OutputGateSpec& spec) override {
+    return make_output_gate(spec);
+  }
+  std::unique_ptr<StreamWeightsOp> bind_stream_weights(const StreamWeightsSpec& spec) override {
+    return make_stream_weights(spec);
+  }
+  std::unique_ptr<StreamMixOp> bind_stream_mix(int width) override {
+    return make_stream_mix(width);
+  }
   std::unique_ptr<StepOps> bind_step_ops(const StepOpsSpec& /*spec*/) override {
     return make_step_ops();
   }

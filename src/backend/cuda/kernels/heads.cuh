@@ -34,10 +34,6 @@ __device__ inline int cache_row(const AttentionProblem& problem, int slot, int k
   return ((page * problem.spec.kv_heads + kv_head) << problem.page_shift) + offset;
 }
 
-__device__ inline Bf16* cached_head(const AttentionProblem& problem, void* plane, int64_t row) {
-  return static_cast<Bf16*>(plane) + row * problem.spec.head_size;
-}
-
 __device__ inline Bf16* output_head(const AttentionProblem& problem, int token, int head) {
   return static_cast<Bf16*>(problem.output.data) + token * problem.output.stride +
          head * problem.spec.head_size;

@@ -3,6 +3,7 @@
 // Every kernel calls `await_inputs` before it touches what an earlier kernel of its step may write
 // or read. Before that it may read only weights, the step's plan and cache rows of earlier steps:
 // the kernels that bring a plan never call `release_successor`, so nothing overtakes them.
+// A kernel may also read early what its predecessor has awaited before releasing it.
 #pragma once
 
 #include <cuda_runtime.h>

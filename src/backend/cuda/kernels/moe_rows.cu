@@ -9,11 +9,6 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kSortThreads = 1024;
 
-template <class T>
-__device__ T* row_of(const Tensor& tensor, int64_t row) {
-  return static_cast<T*>(tensor.data) + row * tensor.stride;
-}
-
 // Some kernels split a row over blockIdx.y, four columns to a thread.
 __device__ int own_column() {
   return 4 * (blockIdx.y * kThreads + threadIdx.x);

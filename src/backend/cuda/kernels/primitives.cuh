@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "base/arithmetic.h"
+#include "format/tensor.h"
 
 namespace sapwood::cuda {
 
@@ -57,6 +58,11 @@ __device__ inline float4 operator+(float4 left, float4 right) {
 
 __device__ inline float sum_of_squares(float4 values) {
   return values.x * values.x + values.y * values.y + values.z * values.z + values.w * values.w;
+}
+
+template <class T>
+__device__ inline T* row_of(const Tensor& tensor, int64_t row) {
+  return static_cast<T*>(tensor.data) + row * tensor.stride;
 }
 
 // The vector that starts at `address`, which must be aligned for it.

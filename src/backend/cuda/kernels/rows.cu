@@ -10,11 +10,6 @@ namespace {
 
 constexpr int kThreads = 256;
 
-template <class T>
-__device__ T* row_of(const Tensor& tensor, int64_t row) {
-  return static_cast<T*>(tensor.data) + row * tensor.stride;
-}
-
 __device__ void store_four(const Tensor& output, int column, float4 values, bool accumulate) {
   if (output.dtype == DType::kBF16) {
     vector_at<uint2>(row_of<Bf16>(output, blockIdx.x) + column) = pack_four(values);

@@ -1,1 +1,0 @@
-#include "ops/latent.h"

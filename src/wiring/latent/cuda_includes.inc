@@ -1,1 +1,0 @@
-#include "backend/cuda/latent.h"

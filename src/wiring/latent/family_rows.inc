@@ -1,6 +1,0 @@
-    {"deepseek_v2", "DeepseekV2ForCausalLM", families::deepseek_v2},
-    {"deepseek_v3", "DeepseekV3ForCausalLM", families::deepseek_v3},
-    {"deepseek_v32", "DeepseekV32ForCausalLM", families::deepseek_v32},
-    {"glm4_moe_lite", "Glm4MoeLiteForCausalLM", families::glm4_moe_lite},
-    {"glm_moe_dsa", "GlmMoeDsaForCausalLM", families::glm_moe_dsa},
-    {"kimi_k2", "DeepseekV3ForCausalLM", families::deepseek_v3},

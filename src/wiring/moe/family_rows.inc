@@ -1,5 +1,0 @@
-    {"glm4_moe", "Glm4MoeForCausalLM", families::glm4_moe},
-    {"gpt_oss", "GptOssForCausalLM", families::gpt_oss},
-    {"mixtral", "MixtralForCausalLM", families::mixtral},
-    {"qwen2_moe", "Qwen2MoeForCausalLM", families::qwen2_moe},
-    {"qwen3_moe", "Qwen3MoeForCausalLM", families::qwen3_moe},

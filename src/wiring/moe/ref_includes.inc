@@ -1,1 +1,0 @@
-#include "backend/ref/moe.h"
