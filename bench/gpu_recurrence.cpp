@@ -40,6 +40,7 @@ class Bench {
     const Tensor gates = noise(spec_.value_width());
     const Tensor output = noise(spec_.value_width());
     std::vector<RecurrenceArguments> layers;
+    layers.reserve(kLayers);
     for (int layer = 0; layer < kLayers; ++layer) {
       layers.push_back({batch_, 0, pages(0), pages(1), inputs.column_range(0, spec_.channels()),
                         inputs.column_range(spec_.channels(), spec_.step_width()),
