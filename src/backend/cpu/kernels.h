@@ -85,7 +85,7 @@ struct CachedHead {
 
 // The query heads that share a key-value head, for consecutive tokens, over a span of positions.
 struct AttentionTask {
-  static constexpr int kMaxQueries = 256;  // tokens times heads
+  static constexpr int kMaxQueries = 256;   // tokens times heads
   static constexpr int kMaxHeadSize = 576;  // a row of latent attention
   static constexpr int64_t kScratchBytes = 2 << 20;
 
