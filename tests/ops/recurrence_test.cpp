@@ -104,10 +104,7 @@ using RecurrenceTest = CaseTest<RecurrenceCase>;
 TEST_P(RecurrenceTest, CarriesItsStateThroughRaggedSteps) {
   const Floats& expected = reference_result(run_recurrence);
   const bool rounds = target().name == "cuda";
-  // Under steep decay a token's output is one product of a query and a key, which may cancel to
-  // less than their rounding. Its error is then judged against the size of all outputs.
-  const int columns = rounds && test_case().step_mean > 0 ? static_cast<int>(expected.size())
-                                                          : test_case().spec.value_width();
+  const int columns = test_case().spec.value_width();
   EXPECT_TRUE(
       all_close(run_recurrence(test_case(), target()), expected, columns, rounds ? 3e-2 : 1e-4));
 }
