@@ -7,8 +7,8 @@
 #include <numeric>
 
 #include "format/cache_layout.h"
-#include "format/tensor.h"
 #include "format/e4m3.h"
+#include "format/tensor.h"
 #include "format/weight.h"
 
 namespace sapwood {
