@@ -65,7 +65,7 @@ Floats run_recurrence(const RecurrenceCase& test, const Target& target) {
     planes.push_back({device.put(std::vector(kSlots * stride, std::byte{0xff})), stride});
   }
   std::vector<PageBinding> bindings;
-  bindings.reserve(bindings.size() + kSlots);
+  bindings.reserve(kSlots);
   for (int slot = 0; slot < kSlots; ++slot) {
     bindings.push_back({1, SlotId(slot), 0, PageId((slot + 2) % kSlots)});
   }
