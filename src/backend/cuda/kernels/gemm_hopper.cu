@@ -13,6 +13,9 @@
 #include "backend/cuda/kernels/hopper.cuh"
 #include "backend/cuda/kernels/launch.cuh"
 
+// Other GPUs get an empty kernel, which leaves some member functions unused.
+#pragma nv_diag_suppress declared_but_not_referenced
+
 namespace sapwood::cuda {
 namespace {
 
@@ -30,7 +33,7 @@ struct Stage {
 struct Staging {
   uint4 vectors[16][kStagedColumns / 8];
 
-  [[maybe_unused]] __device__ Bf16* at(int row, int column) {
+  __device__ Bf16* at(int row, int column) {
     return reinterpret_cast<Bf16*>(&vectors[row][column / 8 ^ row % 8]) + column % 8;
   }
 };
@@ -54,7 +57,7 @@ struct Tiling {
   constexpr int count() const { return row_tiles * column_tiles; }
 
   // The first input row and the first weight row.
-  [[maybe_unused]] __device__ int2 corner(int tile) const {
+  __device__ int2 corner(int tile) const {
     const int band_start = tile / (kBandTiles * column_tiles) * kBandTiles;
     const int height = min(int{kBandTiles}, row_tiles - band_start);
     const int within = tile - band_start * column_tiles;
