@@ -5,13 +5,13 @@
 //
 // A batch is ROWS,TOKENS,CACHED: so many rows, each feeding TOKENS after CACHED positions.
 #include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <cstdio>
 #include <cstring>
 #include <vector>
 
 #include "backend/cuda/backend.h"
+#include "replay_time.h"
 
 namespace sapwood {
 namespace {
@@ -89,7 +89,7 @@ class Bench {
            }));
     const LinearArguments last_rows{stream_.row_range(0, size_.rows), norm_, logits_};
     report("norm + head", floor_of(2 * head_.weights, 2 * head_.weights * size_.rows),
-           time([&] { head_.op->run(last_rows); }));
+           replay_seconds(*backend_, [&] { head_.op->run(last_rows); }));
     time_sampling("greedy", {.temperature = 0});
     time_sampling("top-k 20, top-p", {.top_k = 20, .top_p = 0.9F});
     time_sampling("top-p", {.top_p = 0.9F});
@@ -228,26 +228,8 @@ class Bench {
            time_layers([&](const Layer&) { step_ops_->sample(batch, logits_, batch.tokens); }));
   }
 
-  // The mean over replays that last about 30 ms, after one to warm up.
-  double time(const std::function<void()>& enqueue) {
-    const auto replay = backend_->capture(enqueue);
-    const auto fence = backend_->make_fence();
-    const auto seconds_each = [&](int replays) {
-      const auto start = std::chrono::steady_clock::now();
-      for (int count = 0; count < replays; ++count) {
-        replay();
-      }
-      fence->place();
-      fence->wait();
-      return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() /
-             replays;
-    };
-    seconds_each(1);
-    return seconds_each(1 + static_cast<int>(0.03 / seconds_each(1)));
-  }
-
   double time_layers(const std::function<void(const Layer&)>& run) {
-    return time([&] { std::ranges::for_each(layers_, run); }) / model_.layers;
+    return replay_seconds(*backend_, [&] { std::ranges::for_each(layers_, run); }) / model_.layers;
   }
 
   double floor_of(double bytes, double flops) const {

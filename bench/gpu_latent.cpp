@@ -7,12 +7,12 @@
 // that is 0. FP8 is 1 for a packed cache. Bytes are those that an op must read and write; a copy of
 // the step's rows is timed beside the cache write.
 #include <algorithm>
-#include <chrono>
 #include <cstdio>
 #include <cstring>
 #include <vector>
 
 #include "backend/cuda/backend.h"
+#include "replay_time.h"
 
 namespace sapwood {
 namespace {
@@ -197,28 +197,14 @@ class Bench {
     return arguments.selection;
   }
 
-  // The mean over replays that last about 30 ms, after one to warm up.
   void time(const char* name, double bytes, double flops,
             const std::function<void(const Layer&)>& run) {
-    const auto replay = backend_->capture([&] {
+    const auto all_rounds = [&] {
       for (int round = 0; round < kRounds; ++round) {
         std::ranges::for_each(layers_, run);
       }
-    });
-    const auto fence = backend_->make_fence();
-    const auto seconds_each = [&](int replays) {
-      const auto start = std::chrono::steady_clock::now();
-      for (int count = 0; count < replays; ++count) {
-        replay();
-      }
-      fence->place();
-      fence->wait();
-      return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() /
-             replays;
     };
-    seconds_each(1);
-    const double seconds =
-        seconds_each(1 + static_cast<int>(0.03 / seconds_each(1))) / (kRounds * kLayers);
+    const double seconds = replay_seconds(*backend_, all_rounds) / (kRounds * kLayers);
     std::printf(
         "%3d heads, %3d x %5d after %6d, top %4d, %s  %-12s %9.1f us %5.0f GB/s %4.0f TFLOP/s\n",
         size_.heads, size_.rows, size_.row_tokens, size_.cached, size_.top,
