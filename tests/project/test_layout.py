@@ -21,6 +21,7 @@ BELOW = {
     "layers": ["ops", "checkpoint"],
     "models": ["layers"],
     "exec": ["layers"],
+    "tiers/store": ["base"],  # before any row for its parent folder
     "text": ["base"],
     "grammar": ["base"],
     "engine": ["sched", "backend/cpu", "backend/cuda", "models", "exec", "text", "grammar"],

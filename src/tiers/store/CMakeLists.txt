@@ -1,0 +1,1 @@
+sapwood_library(store sapwood_base)
