@@ -27,6 +27,31 @@ WeightSource WeightSource::from_values(std::string name, Shape shape, std::vecto
   return {std::move(name), DType::kF32, std::move(shape), read};
 }
 
+WeightSource WeightSource::from_quantized(std::string name, Shape shape, QuantizedWeight weight) {
+  const auto shared = std::make_shared<const QuantizedWeight>(std::move(weight));
+  const auto read = [shared, width = shape.back()](int64_t offset, std::span<std::byte> out) {
+    constexpr int64_t kBandRows = 64;
+    const int64_t row_bytes = width * int64_t{sizeof(float)};
+    std::vector<float> values(width);
+    QuantizedRows band;
+    while (!out.empty()) {
+      const int64_t first = offset / row_bytes;
+      const int64_t rows =
+          std::min(kBandRows, ceil_div(offset + std::ssize(out), row_bytes) - first);
+      band.read(*shared, first, rows, width);
+      for (int64_t row = 0; row < rows; ++row) {
+        dequantize_row(shared->format, band.row(row), shared->input_order, values);
+        const auto rest = std::as_bytes(std::span(values)).subspan(offset % row_bytes);
+        const size_t bytes = std::min(rest.size(), out.size());
+        std::memcpy(out.data(), rest.data(), bytes);
+        out = out.subspan(bytes);
+        offset += static_cast<int64_t>(bytes);
+      }
+    }
+  };
+  return {std::move(name), DType::kF32, std::move(shape), read, std::nullopt, shared};
+}
+
 int64_t WeightSource::elements() const {
   return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
 }

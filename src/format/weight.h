@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -12,6 +13,7 @@
 
 #include "base/arithmetic.h"
 #include "format/dtype.h"
+#include "format/quantized.h"
 
 namespace sapwood {
 
@@ -35,6 +37,8 @@ struct WeightSource {
 
   static WeightSource from_noise(std::string name, Shape shape, RandomFill fill);
   static WeightSource from_values(std::string name, Shape shape, std::vector<float> values);
+  // Its `read` dequantizes to float32, so whoever has no use for codes need not know of them.
+  static WeightSource from_quantized(std::string name, Shape shape, QuantizedWeight weight);
 
   int64_t elements() const;
   int64_t rows() const { return elements() / columns(); }
@@ -49,6 +53,9 @@ struct WeightSource {
   Shape shape;
   Reader read;
   std::optional<RandomFill> noise;  // what `read` gives, for a device that can draw it in place
+  // Null unless quantized. The parts of a matrix that reaches a back end agree in all but `read`,
+  // and so do a layer's experts: all their projections, and all their `down`s.
+  std::shared_ptr<const QuantizedWeight> quantized;
 };
 
 // "[4096, 1024]"
