@@ -140,6 +140,10 @@ std::unique_ptr<StreamMixOp> Builder::bind_stream_mix(int width) const {
   return labeled(backend_.bind_stream_mix(width), "stream mix");
 }
 
+std::unique_ptr<EncoderOps> Builder::bind_encoder_ops(const EncoderSpec& spec) const {
+  return labeled(backend_.bind_encoder_ops(spec), "encoder");
+}
+
 RotaryId Builder::bind_rotary(const RotarySpec& spec) const {
   std::vector<Assembly::Rotary>& rotaries = assembly_.rotaries;
   auto found = std::ranges::find(rotaries, spec, &Assembly::Rotary::spec);

@@ -72,6 +72,7 @@ class Builder {
   std::unique_ptr<OutputGateOp> bind_output_gate(const OutputGateSpec& spec) const;
   std::unique_ptr<StreamWeightsOp> bind_stream_weights(const StreamWeightsSpec& spec) const;
   std::unique_ptr<StreamMixOp> bind_stream_mix(int width) const;
+  std::unique_ptr<EncoderOps> bind_encoder_ops(const EncoderSpec& spec) const;
   // Equal specs get the same id, so their angles are computed once in a step.
   RotaryId bind_rotary(const RotarySpec& spec) const;
 

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "ops/attention.h"
+#include "ops/encoder.h"
 #include "ops/latent.h"
 #include "ops/linear.h"
 #include "ops/moe.h"
@@ -117,6 +118,7 @@ class Backend {
   virtual std::unique_ptr<OutputGateOp> bind_output_gate(const OutputGateSpec& spec) = 0;
   virtual std::unique_ptr<StreamWeightsOp> bind_stream_weights(const StreamWeightsSpec& spec) = 0;
   virtual std::unique_ptr<StreamMixOp> bind_stream_mix(int width) = 0;
+  virtual std::unique_ptr<EncoderOps> bind_encoder_ops(const EncoderSpec& spec) = 0;
   virtual std::unique_ptr<StepOps> bind_step_ops(const StepOpsSpec& spec) = 0;
 
   // Waits for the weights, and allocates the scratch memory that the bound ops share.

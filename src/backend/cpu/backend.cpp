@@ -4,6 +4,7 @@
 
 #include <exception>
 
+#include "backend/cpu/encoder.h"
 #include "backend/cpu/latent.h"
 #include "backend/cpu/moe.h"
 #include "backend/cpu/ops.h"
@@ -90,6 +91,9 @@ class CpuBackend final : public ref::HostBackend {
   }
   std::unique_ptr<StreamMixOp> bind_stream_mix(int width) override {
     return make_stream_mix(workers_, width);
+  }
+  std::unique_ptr<EncoderOps> bind_encoder_ops(const EncoderSpec& spec) override {
+    return make_encoder_ops(workers_, spec, options().dtype);
   }
   std::unique_ptr<StepOps> bind_step_ops(const StepOpsSpec& spec) override {
     return make_step_ops(workers_, spec);

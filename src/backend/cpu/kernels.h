@@ -12,6 +12,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "backend/cpu/encoder_kernels.h"
 #include "backend/cpu/recurrence_kernels.h"
 #include "base/arithmetic.h"
 #include "ops/attention.h"
@@ -100,6 +101,7 @@ struct AttentionTask {
   const float* sinks = nullptr;  // [group_size]
   Tensor output;                 // as `queries`
   float* log_totals = nullptr;   // [group_size] of a single token's softmaxes, if wanted
+  bool is_causal = true;         // if not, every query sees the whole span
 };
 
 // One instruction set's kernels for one type of weights and cache. Each runs on one thread, with
@@ -128,6 +130,7 @@ struct Kernels {
   float (*largest)(const float* values, int count);
   double (*mass)(const float* values, int count, float floor, float top, float scale);
 
+  EncoderKernels encoder;
   RecurrenceKernels recurrence;
 };
 

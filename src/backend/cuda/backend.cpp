@@ -1,6 +1,7 @@
 #include "backend/cuda/backend.h"
 
 #include "backend/cuda/context.h"
+#include "backend/cuda/encoder.h"
 #include "backend/cuda/kernels/rows.h"
 #include "backend/cuda/latent.h"
 #include "backend/cuda/moe.h"
@@ -131,6 +132,9 @@ class CudaBackend : public Backend {
   }
   std::unique_ptr<StreamMixOp> bind_stream_mix(int width) override {
     return cuda::bind_stream_mix(context_, width);
+  }
+  std::unique_ptr<EncoderOps> bind_encoder_ops(const EncoderSpec& spec) override {
+    return cuda::bind_encoder_ops(context_, spec);
   }
   std::unique_ptr<StepOps> bind_step_ops(const StepOpsSpec& spec) override {
     return cuda::bind_step_ops(context_, spec);

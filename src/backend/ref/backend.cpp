@@ -1,5 +1,6 @@
 #include "backend/ref/backend.h"
 
+#include "backend/ref/encoder.h"
 #include "backend/ref/host_backend.h"
 #include "backend/ref/latent.h"
 #include "backend/ref/moe.h"
@@ -69,6 +70,9 @@ class ReferenceBackend final : public HostBackend {
   }
   std::unique_ptr<StreamMixOp> bind_stream_mix(int width) override {
     return make_stream_mix(width);
+  }
+  std::unique_ptr<EncoderOps> bind_encoder_ops(const EncoderSpec& spec) override {
+    return make_encoder_ops(spec);
   }
   std::unique_ptr<StepOps> bind_step_ops(const StepOpsSpec& /*spec*/) override {
     return make_step_ops();

@@ -139,7 +139,9 @@ class Prefill {
     }
   }
 
-  int visible_end(int query) const { return task_.query_position + query / heads_ + 1; }
+  int visible_end(int query) const {
+    return task_.is_causal ? task_.query_position + query / heads_ + 1 : task_.end;
+  }
   int visible_begin(int query) const {
     return task_.spec.window > 0 ? std::max(visible_end(query) - task_.spec.window, 0) : 0;
   }

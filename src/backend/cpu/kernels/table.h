@@ -3,6 +3,7 @@
 
 #include "backend/cpu/kernels/cache_token.h"
 #include "backend/cpu/kernels/decode.h"
+#include "backend/cpu/kernels/encoder.h"
 #include "backend/cpu/kernels/prefill.h"
 #include "backend/cpu/kernels/product.h"
 #include "backend/cpu/kernels/recurrence.h"
@@ -26,6 +27,7 @@ consteval Kernels kernels_of(const char* name) {
           .soft_cap = soft_cap,
           .largest = largest,
           .mass = mass,
+          .encoder = kEncoderKernels,
           .recurrence = kRecurrenceKernels};
 }
 

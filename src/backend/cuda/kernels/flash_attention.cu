@@ -5,6 +5,7 @@
 // Memory: one tile each of keys and values in shared memory; one loads while the other is in use.
 #include "backend/cuda/kernels/cache_codec.cuh"
 #include "backend/cuda/kernels/launch.cuh"
+#include "backend/cuda/kernels/load_matrices.cuh"
 #include "backend/cuda/kernels/query_tile.cuh"
 
 namespace sapwood::cuda {
@@ -22,24 +23,6 @@ struct Shared {
   Head keys[kTileKeys];
   Head values[kTileKeys];
 };
-
-// Four 8 x 8 matrices; lanes 8i to 8i + 7 give the rows of matrix i.
-template <bool kTransposed>
-__device__ uint4 load_matrices(const Bf16* row) {
-  uint4 matrices;
-  if constexpr (kTransposed) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(matrices.x), "=r"(matrices.y), "=r"(matrices.z), "=r"(matrices.w)
-                 : "r"(shared_address(row))
-                 : "memory");
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(matrices.x), "=r"(matrices.y), "=r"(matrices.z), "=r"(matrices.w)
-                 : "r"(shared_address(row))
-                 : "memory");
-  }
-  return matrices;
-}
 
 // Fills a tile with the positions from `first` on, and with zeros from `end` on. Codes have to pass
 // through registers; bfloat16 is copied in the background.

@@ -1,0 +1,51 @@
+#include "backend/cuda/encoder.h"
+
+#include "backend/cuda/kernels/encoder.h"
+#include "base/error.h"
+
+namespace sapwood::cuda {
+namespace {
+
+class CudaEncoderOps final : public EncoderOps {
+ public:
+  CudaEncoderOps(Context& context, const EncoderSpec& spec) : context_(context), spec_(spec) {}
+
+  std::string kernels() const override { return "segment attention with mma"; }
+
+  void run(const LayerNormArguments& arguments) const override {
+    layer_normalize(context_.queue(), arguments);
+  }
+  void run(const NonlinearityArguments& arguments) const override {
+    apply_nonlinearity(context_.queue(), arguments);
+  }
+  void run(const TableArguments& arguments) const override {
+    add_table_rows(context_.queue(), arguments);
+  }
+  void run(const SegmentAttentionArguments& arguments) const override {
+    if (arguments.angles.rows > 0) {
+      rotate_heads(context_.queue(), spec_, arguments.angles, arguments.qkv);
+    }
+    attend_segments(context_.queue(), spec_, arguments);
+  }
+  void run(const PoolingArguments& arguments) const override {
+    pool_segments(context_.queue(), arguments);
+  }
+
+ private:
+  Context& context_;
+  EncoderSpec spec_;
+};
+
+}  // namespace
+
+std::unique_ptr<EncoderOps> bind_encoder_ops(Context& context, const EncoderSpec& spec) {
+  if (spec.head_size % 8 != 0 || spec.head_size > kMaxSegmentHeadSize) {
+    throw StartupError(
+        "the CUDA back end runs an encoder's heads in multiples of 8 up to {}, not of {}; try "
+        "--device cpu",
+        kMaxSegmentHeadSize, spec.head_size);
+  }
+  return std::make_unique<CudaEncoderOps>(context, spec);
+}
+
+}  // namespace sapwood::cuda
