@@ -5,10 +5,13 @@
 #include <filesystem>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "format/weight.h"
 
 namespace sapwood {
+
+class File;
 
 class Checkpoint {
  public:
@@ -19,6 +22,9 @@ class Checkpoint {
   // Throws a StartupError if the tensor is missing or has another shape. The source keeps its file
   // open, so it may outlive the checkpoint.
   virtual WeightSource weight(const std::string& name, const Shape& shape) const = 0;
+
+  // Every file that a weight may come from. Stored cache pages are keyed by their contents.
+  virtual std::vector<std::shared_ptr<const File>> files() const = 0;
 };
 
 // Opens the shards that the index names, or else model.safetensors, and checks every header.

@@ -27,6 +27,8 @@ class DummyCheckpoint final : public Checkpoint {
     return WeightSource::from_noise(name, shape, fill);
   }
 
+  std::vector<std::shared_ptr<const File>> files() const override { return {}; }
+
  private:
   uint64_t seed_;
 };

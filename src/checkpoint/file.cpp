@@ -39,6 +39,14 @@ int64_t File::bytes() const {
   return status.st_size;
 }
 
+int64_t File::modified_nanoseconds() const {
+  struct stat status{};
+  if (fstat(descriptor_, &status) != 0) {
+    fail("examine");
+  }
+  return status.st_mtim.tv_sec * 1'000'000'000 + status.st_mtim.tv_nsec;
+}
+
 void File::read(int64_t offset, std::span<std::byte> out) const {
   while (!out.empty()) {
     const ssize_t count = TEMP_FAILURE_RETRY(pread(descriptor_, out.data(), out.size(), offset));

@@ -21,6 +21,7 @@ class File {
 
   const std::filesystem::path& path() const { return path_; }
   int64_t bytes() const;
+  int64_t modified_nanoseconds() const;  // since the epoch
 
   // Both fill the whole range, and are safe to call from many threads.
   void read(int64_t offset, std::span<std::byte> out) const;

@@ -51,6 +51,8 @@ class SafetensorsCheckpoint final : public Checkpoint {
     return {name, *tensor.dtype, shape, read};
   }
 
+  std::vector<std::shared_ptr<const File>> files() const override { return files_; }
+
  private:
   struct Shard {
     explicit Shard(const fs::path& path)
@@ -81,6 +83,7 @@ class SafetensorsCheckpoint final : public Checkpoint {
     catalog_ = folder / kShardIndexName;
     for (const auto& [file_name, tensor_names] : read_shard_index(catalog_)) {
       const auto shard = std::make_shared<const Shard>(folder / file_name);
+      files_.emplace_back(shard, &shard->file);
       for (const std::string& name : tensor_names) {
         shard_of_.emplace(name, shard);
       }
@@ -90,6 +93,7 @@ class SafetensorsCheckpoint final : public Checkpoint {
   void open_single_shard(const fs::path& folder) {
     catalog_ = folder / kSingleShardName;
     const auto shard = std::make_shared<const Shard>(catalog_);
+    files_.emplace_back(shard, &shard->file);
     for (const auto& [name, tensor] : shard->tensors) {
       shard_of_.emplace(name, shard);
     }
@@ -97,6 +101,7 @@ class SafetensorsCheckpoint final : public Checkpoint {
 
   fs::path catalog_;  // the file that says which tensors exist
   std::unordered_map<std::string, std::shared_ptr<const Shard>> shard_of_;
+  std::vector<std::shared_ptr<const File>> files_;
 };
 
 }  // namespace

@@ -93,6 +93,7 @@ class LocalExecutor final : public Executor {
   const StepLimits& limits() const override { return limits_.step; }
   int64_t cache_tokens() const override;
   const std::vector<std::string>& kernels() const override { return kernels_; }
+  DeviceCache device_cache() override;
 
   std::span<uint32_t> launch(const StepPlan& plan) override;
   void resume() override;
@@ -230,6 +231,17 @@ int64_t LocalExecutor::cache_tokens() const {
     }
   }
   return pages * layout().page_tokens;
+}
+
+DeviceCache LocalExecutor::device_cache() {
+  DeviceCache cache{.backend = backend_.get(), .arrivals = &resources_->arrivals};
+  for (const Pool& pool : pools_) {
+    cache.planes.push_back(pool.planes());
+  }
+  for (const auto& [group, plane, layer] : assembly_.claims) {
+    cache.layers.push_back({group, plane, layer});
+  }
+  return cache;
 }
 
 std::span<uint32_t> LocalExecutor::launch(const StepPlan& plan) {

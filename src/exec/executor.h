@@ -14,6 +14,7 @@
 #include "format/cache_layout.h"
 #include "layers/model.h"
 #include "ops/backend.h"
+#include "ops/device_cache.h"
 #include "step/plan.h"
 
 namespace sapwood {
@@ -52,6 +53,8 @@ class Executor {
   virtual int64_t cache_tokens() const = 0;
   // One line for each distinct choice: "linear 4096 -> 6144: ..."
   virtual const std::vector<std::string>& kernels() const = 0;
+  // The caller starts a plan's restores, through this, before it launches the plan.
+  virtual DeviceCache device_cache() = 0;
 
   // Queues a step, and keeps no reference to the plan. On a host back end the step has run by the
   // time this returns. A plan may have no rows.

@@ -5,54 +5,32 @@
 namespace sapwood {
 namespace {
 
-using Views = std::vector<std::vector<PlaneView>>;
-
 bool is_page_major(const CacheGroup& group) {
   return group.retention.kind == Retention::Kind::kSnapshot;
 }
 
-Views lay_out_pages(const CacheGroup& group, int pages, Arena& arena) {
-  int64_t stride_bytes = 0;
-  for (const Plane& plane : group.planes) {
-    stride_bytes += plane.layers * round_up(plane.page_bytes, Arena::kAlignmentBytes);
-  }
-  Arena first_page(arena.allocate<std::byte>((pages + 1) * stride_bytes), stride_bytes);
-  Views views;
-  for (const Plane& plane : group.planes) {
-    for (PlaneView& layer : views.emplace_back(plane.layers)) {
-      layer = {first_page.allocate<std::byte>(plane.page_bytes), stride_bytes};
-    }
-  }
-  return views;
-}
-
-Views lay_out(const CacheGroup& group, int pages, Arena& arena) {
-  if (is_page_major(group)) {
-    return lay_out_pages(group, pages, arena);
-  }
-  Views views;
-  for (const Plane& plane : group.planes) {
-    for (PlaneView& layer : views.emplace_back(plane.layers)) {
-      layer = {arena.allocate<std::byte>((pages + 1) * plane.page_bytes), plane.page_bytes};
-    }
-  }
-  return views;
+PoolShape shape_of(const CacheGroup& group, int pages) {
+  return {group,
+          {.order = is_page_major(group) ? PageOrder::kPageFirst : PageOrder::kLayerFirst,
+           .pages = pages + 1,
+           .layer_alignment_bytes = Arena::kAlignmentBytes}};
 }
 
 }  // namespace
 
 int64_t Pool::bytes(const CacheGroup& group, int pages) {
-  Arena measure;
-  lay_out(group, pages, measure);
-  return measure.used_bytes();
+  return shape_of(group, pages).bytes();
 }
 
 Pool::Pool(Backend& backend, const CacheGroup& group, int pages)
-    : backend_(backend), pages_(pages), memory_(backend.allocate(bytes(group, pages))) {
-  Arena arena(memory_.get(), bytes(group, pages));
-  views_ = lay_out(group, pages, arena);
-  for (const std::vector<PlaneView>& plane : views_) {
-    runs_.insert(runs_.end(), plane.begin(), plane.end());
+    : backend_(backend),
+      pages_(pages),
+      memory_(backend.allocate(bytes(group, pages))),
+      planes_(shape_of(group, pages).planes(memory_.get())) {
+  for (int plane = 0; plane < std::ssize(planes_); ++plane) {
+    for (int layer = 0; layer < planes_[plane].layers; ++layer) {
+      runs_.push_back(view(plane, layer));
+    }
   }
   if (is_page_major(group)) {
     runs_.resize(1);

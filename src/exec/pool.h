@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "format/cache_layout.h"
+#include "format/pool_shape.h"
 #include "ops/backend.h"
 
 namespace sapwood {
@@ -23,7 +24,10 @@ class Pool {
 
   int pages() const { return pages_; }
   PageId spare_page() const { return PageId(pages_); }
-  PlaneView view(int plane, int layer) const { return views_[plane][layer]; }
+  const std::vector<PlaneMemory>& planes() const { return planes_; }
+  PlaneView view(int plane, int layer) const {
+    return {planes_[plane].at(layer, 0), planes_[plane].page_stride};
+  }
 
   // Enqueues a copy of every layer of every plane.
   void copy_page(PageId source, PageId target) const;
@@ -32,7 +36,7 @@ class Pool {
   Backend& backend_;
   int pages_;
   Buffer memory_;
-  std::vector<std::vector<PlaneView>> views_;  // [planes, layers]
+  std::vector<PlaneMemory> planes_;
   std::vector<PlaneView> runs_;
 };
 

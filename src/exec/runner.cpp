@@ -74,6 +74,7 @@ void Runner::run(const StepSizes& sizes, const Upload& upload, const Download& d
   Arena arena = activations_.arena();
   Step step(resources_, batch, arena);
   const Tensor hidden = model_.forward(step);
+  resources_.arrivals.await_all();
   score_prompts(step, hidden, sizes, upload, download);
   if (batch.shape.sampled_rows == 0) {
     return;
@@ -91,6 +92,7 @@ void Runner::run(const StepSizes& sizes, const Upload& upload, const Download& d
 }
 
 void Runner::replay(const StepSizes& sizes, const Upload& upload, const Download& download) {
+  resources_.arrivals.await_all();
   std::function<void()>& graph = graphs_[{sizes.shape, sizes.state_width, sizes.is_adjusted}];
   if (!graph) {
     graph = backend_.capture([this, sizes, upload, download] { run(sizes, upload, download); });

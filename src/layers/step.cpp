@@ -22,6 +22,7 @@ Tensor Step::floats(int columns) {
 }
 
 PlaneView Step::plane(ClaimId claim) const {
+  resources_.arrivals.await(claim.value);
   return is_dry_run() ? PlaneView{} : resources_.planes[claim.value];
 }
 

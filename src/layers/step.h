@@ -10,6 +10,7 @@
 #include "layers/arena.h"
 #include "layers/assembly.h"
 #include "ops/batch.h"
+#include "ops/device_cache.h"
 #include "ops/step_ops.h"
 
 namespace sapwood {
@@ -20,6 +21,7 @@ struct StepResources {
   const StepOps& ops;
   DType activation_dtype = DType::kF32;
   std::vector<PlaneView> planes;  // by ClaimId; a dry run needs none
+  mutable Arrivals arrivals{};    // by ClaimId
 };
 
 class Step {
@@ -35,6 +37,7 @@ class Step {
   Tensor floats(int columns);
 
   Tensor angles(RotaryId rotary) const { return angles_[rotary.value]; }
+  // Ops that are enqueued after this find the step's restored pages in the plane.
   PlaneView plane(ClaimId claim) const;
 
   template <class BoundOp, class... Arguments>

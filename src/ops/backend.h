@@ -25,6 +25,9 @@
 
 namespace sapwood {
 
+class CopyQueue;
+enum class CopyMethod : uint8_t;
+
 struct BackendOptions {
   DType dtype = DType::kBF16;  // of weights and cache: bfloat16 or float32
   int page_tokens = 16;        // a power of two, at most 256
@@ -91,6 +94,7 @@ class Backend {
   virtual void download(const void* device, void* staging, int64_t bytes) = 0;
   virtual void copy(const void* source, void* target, int64_t bytes) = 0;
   virtual std::unique_ptr<Fence> make_fence() = 0;
+  virtual std::unique_ptr<CopyQueue> make_copy_queue(CopyMethod method) = 0;
 
   // Records the ops that `enqueue` runs, without running them, and returns what replays them. A
   // back end with no graphs returns `enqueue` itself, so what it captures must outlive the call.

@@ -12,7 +12,8 @@ namespace sapwood {
 
 using StepId = Id<struct StepTag, int64_t>;
 using SlotId = Id<struct SlotTag>;  // a running sequence's place in the executor
-using PageId = Id<struct PageTag>;  // within one cache group
+using PageId = Id<struct PageTag>;  // within one cache group and tier
+using TransferId = Id<struct TransferTag, int64_t>;
 
 // Sets one entry of a slot's page table before the step runs. Entry i covers the i-th run of
 // `page_tokens` positions; in a snapshot group, entry 0 is the live state.
@@ -81,6 +82,10 @@ struct StepPlan {
   std::vector<TokenId> watched{};
   std::vector<TokenBias> biases{};
   std::vector<TokenId> histories{};
+
+  // Of a tiered cache. Neither the step nor its restores may begin until the backup has run.
+  TransferId after_backup{};
+  std::vector<PageCopy> restores{};  // host to device; rows of this very step read them
 };
 
 struct Candidate {

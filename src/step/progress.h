@@ -12,6 +12,12 @@ namespace sapwood {
 
 enum class FinishReason : uint8_t { kStop, kLength, kAbort };
 
+// Of a prompt's cached tokens, those that were not on the device.
+struct TierHits {
+  int host_tokens = 0;
+  int storage_tokens = 0;
+};
+
 struct Progress {
   RequestId id;
   std::vector<TokenId> tokens;
@@ -22,6 +28,7 @@ struct Progress {
   int retractions = 0;
   std::optional<FinishReason> finish;
   std::vector<float> states{};  // [tokens, width], if wanted
+  TierHits tier_hits{};
 };
 
 }  // namespace sapwood

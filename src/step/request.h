@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/id.h"
+#include "base/sha256.h"
 
 namespace sapwood {
 
@@ -51,6 +52,14 @@ struct LogprobsWanted {
   std::vector<TokenId> watched{};
 };
 
+// Prompt positions whose tokens only stand in for something else, such as an image. A cached page
+// that has any of them is shared only between requests with the very same span.
+struct ContentSpan {
+  int32_t start = 0;
+  int32_t length = 0;
+  Digest hash{};  // of all that decides what the model computes there
+};
+
 struct Request {
   static constexpr int kMaxStopTokens = 2048;  // with those that the model declares
   static constexpr int kMaxBiases = 1024;
@@ -68,6 +77,10 @@ struct Request {
   bool masked = false;              // each sample waits for a mask of the tokens that may come next
   int64_t priority = 0;             // higher goes first
   bool wants_states = false;        // the hidden state that each sample comes from
+
+  // With the tokens and the salt, these make up the identity of a cached prefix in every tier.
+  std::vector<ContentSpan> content_spans{};  // in order, and not overlapping
+  std::string adapter_identity{};            // must follow from the adapter's weights, not its name
 };
 
 }  // namespace sapwood

@@ -1,6 +1,7 @@
 #include "backend/cuda/backend.h"
 
 #include "backend/cuda/context.h"
+#include "backend/cuda/copy_queue.h"
 #include "backend/cuda/encoder.h"
 #include "backend/cuda/kernels/rows.h"
 #include "backend/cuda/latent.h"
@@ -67,6 +68,10 @@ class CudaBackend : public Backend {
 
   std::unique_ptr<Fence> make_fence() override {
     return context_.device.only_plans() ? nullptr : std::make_unique<EventFence>(context_.device);
+  }
+
+  std::unique_ptr<CopyQueue> make_copy_queue(CopyMethod method) override {
+    return cuda::make_copy_queue(context_.device, method);
   }
 
   std::function<void()> capture(std::function<void()> enqueue) override {

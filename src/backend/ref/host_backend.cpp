@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "backend/ref/host_copy_queue.h"
 #include "base/error.h"
 
 namespace sapwood::ref {
@@ -100,6 +101,10 @@ void HostBackend::copy(const void* source, void* target, int64_t bytes) {
 
 std::unique_ptr<Fence> HostBackend::make_fence() {
   return std::make_unique<PassedFence>();
+}
+
+std::unique_ptr<CopyQueue> HostBackend::make_copy_queue(CopyMethod /*method*/) {
+  return ref::make_copy_queue();
 }
 
 const float* HostBackend::load_floats(std::span<const float> values) {

@@ -28,6 +28,7 @@ class HostBackend : public Backend {
   void download(const void* device, void* staging, int64_t bytes) final;
   void copy(const void* source, void* target, int64_t bytes) final;
   std::unique_ptr<Fence> make_fence() final;
+  std::unique_ptr<CopyQueue> make_copy_queue(CopyMethod method) final;
   std::function<void()> capture(std::function<void()> enqueue) final { return enqueue; }
 
   const float* load_floats(std::span<const float> values) final;
