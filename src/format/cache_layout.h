@@ -47,6 +47,8 @@ struct CacheGroup {
 struct CacheLayout {
   int page_tokens = 0;  // a power of two
   std::vector<CacheGroup> groups;
+  // 1 if what is cached for a position also depends on the next token, as a draft head's rows do.
+  int lookahead = 0;
 };
 
 }  // namespace sapwood

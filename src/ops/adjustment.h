@@ -15,6 +15,14 @@ constexpr Tally count_once_more(Tally tally) {
   return (tally & kMostCounted) == kMostCounted ? tally : tally + 1;
 }
 
+constexpr Tally count_lineage(const Adjustments& adjustments, int row, TokenId token, Tally tally) {
+  const TokenId* lineage = adjustments.lineages + row * adjustments.lineage_tokens;
+  for (int index = 0; index < adjustments.lineage_tokens; ++index) {
+    tally = lineage[index] == token ? count_once_more(tally) : tally;
+  }
+  return tally;
+}
+
 constexpr float penalize(float logit, Tally tally, const Penalties& penalties) {
   if (tally == 0) {
     return logit;

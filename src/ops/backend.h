@@ -25,6 +25,8 @@
 
 namespace sapwood {
 
+class SpeculationOp;
+
 class CopyQueue;
 enum class CopyMethod : uint8_t;
 
@@ -124,6 +126,9 @@ class Backend {
   virtual std::unique_ptr<StreamMixOp> bind_stream_mix(int width) = 0;
   virtual std::unique_ptr<EncoderOps> bind_encoder_ops(const EncoderSpec& spec) = 0;
   virtual std::unique_ptr<StepOps> bind_step_ops(const StepOpsSpec& spec) = 0;
+  virtual std::unique_ptr<SpeculationOp> bind_speculation() = 0;
+  // Replaces the option for the ops that are bound from now on, such as a draft model's.
+  virtual void set_fp8_cache(bool fp8_cache) = 0;
 
   // Waits for the weights, and allocates the scratch memory that the bound ops share.
   virtual void finish_loading() = 0;

@@ -15,6 +15,9 @@ struct BatchShape {
   int single_rows = 0;   // rows [0, single_rows) feed one token each; the others feed several
   int longest_row = 0;   // in tokens fed
   int sampled_rows = 0;  // rows of logits
+  // Every row feeds `longest_row` drafts, a few but more than one. They may yet be taken back, so
+  // recurrences leave their states as they were.
+  bool tentative = false;
 
   auto operator<=>(const BatchShape&) const = default;
 };
@@ -54,6 +57,9 @@ struct Adjustments {
   Tally* tallies = nullptr;           // [slots, tally_stride]
   int mask_words = 0;
   int tally_stride = 0;
+  // The drafts that lead to each row of logits count too, but stay out of the tallies.
+  const TokenId* lineages = nullptr;  // [sampled_rows, lineage_tokens] padded with -1
+  int lineage_tokens = 0;
 };
 
 // What outlives a step. True lengths and last tokens live here, and nowhere on the host.
@@ -79,6 +85,10 @@ struct Batch {
   const TokenId* fed_tokens = nullptr;     // [tokens] unused where a row continues
   const int32_t* binding_count = nullptr;  // [1]
   const PageBinding* bindings = nullptr;   // [binding_count] no entry twice
+
+  // Only if the rows are tentative trees; see ops/tree_mask.h. Bit i skips position - 1 - i.
+  const uint64_t* skipped = nullptr;        // [tokens]
+  const int32_t* tree_positions = nullptr;  // [tokens] without those skipped, for rotation
 
   // Derived by StepOps::begin.
   TokenId* tokens = nullptr;          // [tokens]

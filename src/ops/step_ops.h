@@ -19,7 +19,8 @@ class StepOps : public Op {
   // Applies the page bindings, fills the batch's derived arrays, and stores each slot's new length.
   virtual void begin(const Batch& batch) const = 0;
 
-  // Row i of `output` becomes row `indices[i]` of `input`. Both are float32.
+  // Row i of `output` becomes row `indices[i]` of `input`, or row i if there are no indices.
+  // `input` is float32; `output` is float32 or of the activation type.
   virtual void gather(Tensor input, const int32_t* indices, Tensor output) const = 0;
 
   // logits = cap * tanh(logits / cap), in float32.

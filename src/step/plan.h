@@ -44,7 +44,7 @@ struct StepRow {
   // How many of the last fed tokens predict a known prompt token whose logprob is wanted. When the
   // row samples, its very last token predicts the sample instead, and is not among them.
   int32_t scored_count = 0;
-  TokenId next_prompt_token = -1;  // what the last token predicts, when it is scored
+  TokenId next_prompt_token = -1;  // what follows the last token, unless the row samples
 
   bool samples = false;
   bool wants_logprob = false;  // of the sampled tokens
@@ -100,6 +100,12 @@ struct TokenScore {
   std::vector<float> watched{};  // the logprobs of the request's watched tokens
 };
 
+// A token of a tree of drafts. The first is the row's last sample, and parents precede children.
+struct DraftedToken {
+  TokenId token = 0;
+  int32_t parent = -1;
+};
+
 struct RowResult {
   SlotId slot;
   uint32_t generation = 0;
@@ -107,6 +113,7 @@ struct RowResult {
   std::vector<TokenScore> prompt;  // `scored_count` of them
   std::vector<TokenScore> output;  // one for each sampled token, if wanted
   std::vector<float> states{};     // [sampled tokens, width], if wanted
+  int32_t drafted_tokens = 0;      // accepted or not
 };
 
 struct StepResult {

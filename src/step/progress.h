@@ -28,6 +28,7 @@ struct Progress {
   int retractions = 0;
   std::optional<FinishReason> finish;
   std::vector<float> states{};  // [tokens, width], if wanted
+  int drafted_tokens = 0;       // that the step which made `tokens` verified
   TierHits tier_hits{};
 };
 

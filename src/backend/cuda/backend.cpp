@@ -7,6 +7,7 @@
 #include "backend/cuda/latent.h"
 #include "backend/cuda/moe.h"
 #include "backend/cuda/recurrence.h"
+#include "ops/speculation/tasks.h"
 
 namespace sapwood::cuda {
 namespace {
@@ -144,6 +145,10 @@ class CudaBackend : public Backend {
   std::unique_ptr<StepOps> bind_step_ops(const StepOpsSpec& spec) override {
     return cuda::bind_step_ops(context_, spec);
   }
+  std::unique_ptr<SpeculationOp> bind_speculation() override {
+    return cuda::bind_speculation(context_);
+  }
+  void set_fp8_cache(bool fp8_cache) override { context_.options.fp8_cache = fp8_cache; }
   void finish_loading() override { context_.finish_loading(); }
 
  private:

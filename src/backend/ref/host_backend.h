@@ -34,6 +34,8 @@ class HostBackend : public Backend {
   const float* load_floats(std::span<const float> values) final;
 
   std::unique_ptr<RotaryOp> bind_rotary(const RotarySpec& spec) final;
+  std::unique_ptr<SpeculationOp> bind_speculation() final;
+  void set_fp8_cache(bool fp8_cache) final { options_.fp8_cache = fp8_cache; }
 
  protected:
   const BackendOptions& options() const { return options_; }

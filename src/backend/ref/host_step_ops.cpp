@@ -34,7 +34,8 @@ void HostStepOps::begin(const Batch& batch) const {
 
 void HostStepOps::gather(Tensor input, const int32_t* indices, Tensor output) const {
   for (int row = 0; row < output.rows; ++row) {
-    std::copy_n(input.row<float>(indices[row]), output.columns, output.row<float>(row));
+    const int source = indices != nullptr ? indices[row] : row;
+    std::copy_n(input.row<float>(source), output.columns, output.row<float>(row));
   }
 }
 
@@ -59,6 +60,13 @@ void HostStepOps::adjust_row(const Batch& batch, const Adjustments& adjustments,
     }
     for (TokenId token = 0; token < logits.columns; ++token) {
       values[token] = penalize(values[token], tallies[token], penalties);
+    }
+    for (const TokenId token : std::span(adjustments.lineages + index * adjustments.lineage_tokens,
+                                         adjustments.lineage_tokens)) {
+      if (token >= 0) {
+        const Tally tally = count_lineage(adjustments, index, token, tallies[token]);
+        values[token] = penalize(logits.row<float>(index)[token], tally, penalties);
+      }
     }
   }
   for (const auto& [token, bias] : std::span(adjustments.biases + row.first_bias, row.bias_count)) {

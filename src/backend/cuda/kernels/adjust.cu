@@ -45,6 +45,9 @@ __global__ void __launch_bounds__(kThreads)
       if (token == uncounted && penalties.any()) {
         tallies[token] = seen[turn] = count_once_more(seen[turn]);
       }
+      if (penalties.any()) {
+        seen[turn] = count_lineage(adjustments, blockIdx.x, token, seen[turn]);
+      }
       target[token] = penalize(values[turn], seen[turn], penalties);
     }
   }

@@ -46,9 +46,13 @@ __global__ void normalize_kernel(Norm norm, Tensor input, Tensor output, bool ac
 
 __global__ void gather_kernel(Tensor input, const int32_t* indices, Tensor output) {
   take_turn();
-  const float* source = row_of<float>(input, indices[blockIdx.x]);
-  for (int column = threadIdx.x; column < input.columns; column += kThreads) {
-    row_of<float>(output, blockIdx.x)[column] = source[column];
+  const float* source = row_of<float>(input, indices != nullptr ? indices[blockIdx.x] : blockIdx.x);
+  for (int column = threadIdx.x; column < input.columns; column += blockDim.x) {
+    if (output.dtype == DType::kBF16) {
+      row_of<Bf16>(output, blockIdx.x)[column] = __float2bfloat16(source[column]);
+    } else {
+      row_of<float>(output, blockIdx.x)[column] = source[column];
+    }
   }
 }
 
@@ -129,7 +133,7 @@ void normalize(const Queue& queue, const Norm& norm, Tensor input, Tensor output
 }
 
 void gather(const Queue& queue, Tensor input, const int32_t* indices, Tensor output) {
-  launch(queue, gather_kernel, {dim3(output.rows), kThreads}, input, indices, output);
+  launch(queue, gather_kernel, {dim3(output.rows), 4 * kThreads}, input, indices, output);
 }
 
 void soft_cap(const Queue& queue, Tensor logits, float cap) {

@@ -1,0 +1,21 @@
+// The op that runs the bookkeeping of speculation. A back end supplies only the team of threads.
+#pragma once
+
+#include <variant>
+
+#include "ops/op.h"
+#include "ops/speculation/drafting.h"
+#include "ops/speculation/settling.h"
+
+namespace sapwood {
+
+using SpeculationTask =
+    std::variant<PlantRoots, GrowLevel, PruneTrees, WidenLogits, AddNoise, LookUpNgram, AcceptPaths,
+                 CompactPaths, RepeatStep, KeepStates, RecordTokens>;
+
+class SpeculationOp : public Op {
+ public:
+  virtual void run(const SpeculationTask& task) const = 0;
+};
+
+}  // namespace sapwood
