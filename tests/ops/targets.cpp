@@ -32,6 +32,11 @@ std::vector<Target> cpu_targets() {
           cpu_target(kAvx512Bf16, DType::kBF16), cpu_target(kAmx, DType::kBF16)};
 }
 
+std::vector<Target> integer_targets() {
+  using enum cpu::InstructionSet;
+  return {cpu_target(kAvxVnni, DType::kBF16), cpu_target(kAvx512Vnni, DType::kBF16)};
+}
+
 std::vector<Target> fast_targets() {
   std::vector<Target> targets = cpu_targets();
   targets.push_back({"cuda", DType::kBF16, [] { return cuda::probe(0); }, cuda::make_backend});

@@ -16,8 +16,9 @@ def test_only_functions_named_for_an_instruction_set_use_it():
     command = ["objdump", "--disassemble", "--demangle", "--no-show-raw-insn", ARCHIVE]
     functions = subprocess.check_output(command, text=True).split("\n\n")
     for instructions, namespaces in [
-        (r":\tv", "avx2|avx512|avx512_bf16|amx"),
-        (r"%zmm|%k[0-7]", "avx512|avx512_bf16|amx"),
+        (r":\tv", "avx2|avx_vnni|avx512|avx512_vnni|avx512_bf16|amx"),
+        (r"%zmm|%k[0-7]", "avx512|avx512_vnni|avx512_bf16|amx"),
+        (r"vpdpbusd", "avx_vnni|avx512_vnni"),
         (r"\tvdpbf16ps|\tvcvtne2ps2bf16", "avx512_bf16|amx"),
         (r"%tmm", "amx"),
     ]:

@@ -19,10 +19,17 @@ namespace {
 
 const Kernels& kernels_for(InstructionSet set, DType dtype) {
   if (dtype == DType::kF32) {
-    return set == InstructionSet::kAvx2 ? kAvx2Float32 : kAvx512Float32;
+    return set < InstructionSet::kAvx512 ? kAvx2Float32 : kAvx512Float32;
   }
-  constexpr std::array kBySet = {&kAvx2Bf16, &kAvx512Bf16, &kAvx512DotBf16, &kAmxBf16};
+  constexpr std::array kBySet = {&kAvx2Bf16,   &kAvx2Bf16,      &kAvx512Bf16,
+                                 &kAvx512Bf16, &kAvx512DotBf16, &kAmxBf16};
   return *kBySet[static_cast<int>(set)];
+}
+
+const QuantizedKernels& integer_kernels_for(InstructionSet set) {
+  constexpr std::array kBySet = {&kAvx2Integers, &kAvxVnniIntegers, &kAvx512Integers,
+                                 &kAvx512VnniIntegers};
+  return *kBySet[static_cast<int>(std::min(set, InstructionSet::kAvx512Vnni))];
 }
 
 class CpuBackend final : public ref::HostBackend {
@@ -30,7 +37,8 @@ class CpuBackend final : public ref::HostBackend {
   CpuBackend(InstructionSet set, const BackendOptions& options)
       : HostBackend(options),
         workers_{kernels_for(set, options.dtype),
-                 ThreadPool(options.threads > 0 ? options.threads : ref::usable_cores())} {}
+                 ThreadPool(options.threads > 0 ? options.threads : ref::usable_cores())},
+        integers_(integer_kernels_for(set)) {}
 
   std::string description() const override {
     const int threads = workers_.pool.size();
@@ -47,7 +55,7 @@ class CpuBackend final : public ref::HostBackend {
   }
 
   std::shared_ptr<const Matrix> load_matrix(const MatrixSpec& spec) override {
-    pending_.push_back({std::make_shared<PackedMatrix>(spec, options().dtype), spec});
+    pending_.push_back({make_matrix(spec, options().dtype, workers_.kernels, integers_), spec});
     return pending_.back().matrix;
   }
 
@@ -144,7 +152,7 @@ class CpuBackend final : public ref::HostBackend {
         panels.emplace_back(&pending, panel);
       }
     }
-    std::vector<std::vector<std::byte>> staging(workers_.pool.size());
+    std::vector<PackedMatrix::Staging> staging(workers_.pool.size());
     std::atomic<bool> failed = false;
     std::exception_ptr failure;
     workers_.pool.run(static_cast<int>(panels.size()), [&](int task, int thread) {
@@ -164,6 +172,7 @@ class CpuBackend final : public ref::HostBackend {
   }
 
   Workers workers_;
+  const QuantizedKernels& integers_;
   std::vector<PendingMatrix> pending_;
 };
 

@@ -1,9 +1,10 @@
 // Products with one small matrix for each head. A task is one head for a run of tokens.
 #include "backend/cpu/latent.h"
-#include "backend/cpu/packed_matrix.h"
 
 namespace sapwood::cpu {
 namespace {
+
+constexpr int kTaskColumns = ProductTask::kMaxPanels * kPanelColumns;
 
 class HeadProduct final : public HeadProductOp {
  public:
@@ -14,7 +15,7 @@ class HeadProduct final : public HeadProductOp {
     }
   }
 
-  std::string kernels() const override { return workers_.kernels.name; }
+  std::string kernels() const override { return matrix_of(0).kernels(); }
 
   void run(Tensor input, Tensor output) const override {
     const int runs = ceil_div(input.rows, SmallProduct::kMaxRows);
@@ -22,17 +23,19 @@ class HeadProduct final : public HeadProductOp {
       const int head = task / runs;
       const int first = task % runs * SmallProduct::kMaxRows;
       const int rows = std::min(SmallProduct::kMaxRows, input.rows - first);
-      const auto& matrix = static_cast<const PackedMatrix&>(*heads_[head]);
-      for (int row = 0; row < rows; ++row) {
-        product_.pack(thread, row, input.row<float>(first + row) + head * matrix.inputs());
-      }
+      const PackedMatrix& matrix = matrix_of(head);
       product_.multiply(
-          thread, matrix.panel(0), matrix.panel(1) - matrix.panel(0),
+          thread, matrix,
+          input.row_range(first, rows).column_range(head * matrix.inputs(), matrix.inputs()),
           output.row_range(first, rows).column_range(head * matrix.outputs(), matrix.outputs()));
     });
   }
 
  private:
+  const PackedMatrix& matrix_of(int head) const {
+    return static_cast<const PackedMatrix&>(*heads_[head]);
+  }
+
   Workers& workers_;
   SmallProduct product_;
   std::vector<std::shared_ptr<const Matrix>> heads_;
@@ -65,7 +68,6 @@ void SmallProduct::pack(int thread, int row, const float* values) const {
 
 void SmallProduct::multiply(int thread, const Word* panels, int64_t panel_words,
                             Tensor output) const {
-  constexpr int kTaskColumns = ProductTask::kMaxPanels * kPanelColumns;
   for (int column = 0; column < output.columns; column += kTaskColumns) {
     const int columns = std::min(kTaskColumns, output.columns - column);
     workers_.kernels.multiply({.input = packed(thread),
@@ -73,6 +75,22 @@ void SmallProduct::multiply(int thread, const Word* panels, int64_t panel_words,
                                .panel_count = ceil_div(columns, kPanelColumns),
                                .output = output.column_range(column, columns)},
                               workers_.scratch_of(thread));
+  }
+}
+
+void SmallProduct::multiply(int thread, const PackedMatrix& matrix, Tensor input,
+                            Tensor output) const {
+  const PackedRows rows = matrix.packed_rows(packed(thread).data, input.rows);
+  for (int row = 0; row < input.rows; ++row) {
+    matrix.pack_input({}, input.row<float>(row), rows, row);
+  }
+  for (int column = 0; column < output.columns; column += kTaskColumns) {
+    const int columns = std::min(kTaskColumns, output.columns - column);
+    matrix.multiply({.input = rows,
+                     .panels = matrix.panel(column / kPanelColumns),
+                     .panel_count = ceil_div(columns, kPanelColumns),
+                     .output = output.column_range(column, columns)},
+                    workers_.scratch_of(thread));
   }
 }
 

@@ -25,6 +25,14 @@ bool enable_amx() {
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 
+bool has_avx_vnni() {
+  unsigned eax = 0;
+  unsigned ebx = 0;
+  unsigned ecx = 0;
+  unsigned edx = 0;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1U << 4) != 0;
+}
+
 int highest_allowed() {
   const char* name = std::getenv("SAPWOOD_CPU_ISA");
   if (name == nullptr || *name == '\0') {
@@ -32,8 +40,10 @@ int highest_allowed() {
   }
   const auto* found = std::ranges::find(kInstructionSetNames, name);
   if (found == kInstructionSetNames.end()) {
-    throw StartupError("SAPWOOD_CPU_ISA is '{}'; it must be avx2, avx512, avx512_bf16 or amx",
-                       name);
+    throw StartupError(
+        "SAPWOOD_CPU_ISA is '{}'; it must be avx2, avx_vnni, avx512, avx512_vnni, avx512_bf16 or "
+        "amx",
+        name);
   }
   return static_cast<int>(found - kInstructionSetNames.begin());
 }
@@ -44,12 +54,16 @@ bool supports(InstructionSet set) {
   switch (set) {
     case InstructionSet::kAvx2:
       return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    case InstructionSet::kAvxVnni:
+      return supports(InstructionSet::kAvx2) && has_avx_vnni();
     case InstructionSet::kAvx512:
       return supports(InstructionSet::kAvx2) && __builtin_cpu_supports("avx512f") &&
              __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
              __builtin_cpu_supports("avx512vl");
+    case InstructionSet::kAvx512Vnni:
+      return supports(InstructionSet::kAvx512) && __builtin_cpu_supports("avx512vnni");
     case InstructionSet::kAvx512Bf16:
-      return supports(InstructionSet::kAvx512) && __builtin_cpu_supports("avx512bf16");
+      return supports(InstructionSet::kAvx512Vnni) && __builtin_cpu_supports("avx512bf16");
     case InstructionSet::kAmx:
       return supports(InstructionSet::kAvx512Bf16) && enable_amx();
   }

@@ -7,12 +7,12 @@
 
 namespace sapwood::cpu {
 
-// Each includes the ones before it.
-enum class InstructionSet : uint8_t { kAvx2, kAvx512, kAvx512Bf16, kAmx };
+// Each includes the ones before it, except that AVX-512 does not imply AVX-VNNI.
+enum class InstructionSet : uint8_t { kAvx2, kAvxVnni, kAvx512, kAvx512Vnni, kAvx512Bf16, kAmx };
 
 // As SAPWOOD_CPU_ISA spells them.
-constexpr std::array<std::string_view, 4> kInstructionSetNames = {"avx2", "avx512", "avx512_bf16",
-                                                                  "amx"};
+constexpr std::array<std::string_view, 6> kInstructionSetNames = {
+    "avx2", "avx_vnni", "avx512", "avx512_vnni", "avx512_bf16", "amx"};
 
 // Whether both the processor and the operating system do.
 bool supports(InstructionSet set);

@@ -7,6 +7,8 @@
 //   panel        [block][word][32 columns]   the right operand: weights, or keys and values
 //   packed rows  [tile][block][row][word]    the left operand: inputs, queries or probabilities
 //   cache page   [head][position][block][word]
+//
+// Panels of quantized weights are described in code_layout.h.
 #pragma once
 
 #include <cstddef>
@@ -104,6 +106,26 @@ struct AttentionTask {
   bool is_causal = true;         // if not, every query sees the whole span
 };
 
+// How a product wants its inputs packed.
+struct Tiling {
+  int input_words;        // in a block
+  int tile_rows;          // at most
+  int tile_row_multiple;  // a tile computes its rows rounded up to this
+};
+
+struct CodeLayout;
+
+// One way to multiply by panels of quantized weights.
+struct QuantizedKernels {
+  const char* name;
+  const char* method;
+  Tiling tiling;
+
+  void (*pack_input)(const CodeLayout& layout, const Norm& norm, const float* input,
+                     const PackedRows& packed, int row);
+  void (*multiply)(const CodeLayout& layout, const ProductTask& task, std::byte* scratch);
+};
+
 // One instruction set's kernels for one type of weights and cache. Each runs on one thread, with
 // that thread's scratch memory.
 struct Kernels {
@@ -117,6 +139,7 @@ struct Kernels {
   void (*pack_input)(const Norm& norm, const float* input, int count, const PackedRows& packed,
                      int row);
   void (*multiply)(const ProductTask& task, std::byte* scratch);
+  QuantizedKernels widening;
 
   // Normalizes and rotates one token's queries and keys in place, and caches all its heads.
   void (*cache_token)(const AttentionSpec& spec, float* qkv, const float* angles, CachedHead cache,
@@ -140,5 +163,10 @@ extern const Kernels kAvx512Float32;
 extern const Kernels kAvx512Bf16;
 extern const Kernels kAvx512DotBf16;
 extern const Kernels kAmxBf16;
+
+extern const QuantizedKernels kAvx2Integers;
+extern const QuantizedKernels kAvxVnniIntegers;
+extern const QuantizedKernels kAvx512Integers;
+extern const QuantizedKernels kAvx512VnniIntegers;
 
 }  // namespace sapwood::cpu

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/cpu/ops.h"
+#include "backend/cpu/packed_matrix.h"
 #include "ops/latent.h"
 
 namespace sapwood::cpu {
@@ -26,6 +27,8 @@ class SmallProduct {
   void pack(int thread, int row, const float* values) const;
   // The packed rows, as many as `output` has, times consecutive panels.
   void multiply(int thread, const Word* panels, int64_t panel_words, Tensor output) const;
+  // Packs `input` as the matrix wants it, and multiplies.
+  void multiply(int thread, const PackedMatrix& matrix, Tensor input, Tensor output) const;
 
  private:
   PackedRows packed(int thread) const;

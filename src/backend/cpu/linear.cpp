@@ -56,13 +56,13 @@ class Linear final : public LinearOp {
       : workers_(workers),
         spec_(std::move(spec)),
         matrix_(static_cast<const PackedMatrix&>(*spec_.matrix)) {
-    const int64_t rows = std::min(spec_.max_rows, kPassRows) + workers.kernels.tile_rows;
-    workers.shared.reserve(rows * matrix_.blocks() * workers.kernels.input_words * sizeof(Word));
+    const int64_t rows = std::min(spec_.max_rows, kPassRows) + matrix_.tiling().tile_rows;
+    workers.shared.reserve(rows * matrix_.blocks() * matrix_.tiling().input_words * sizeof(Word));
     workers.own.reserve(ProductTask::kScratchBytes);
   }
 
   std::string kernels() const override {
-    return sapwood::format("{}, {} x {} tiles", workers_.kernels.name, workers_.kernels.tile_rows,
+    return sapwood::format("{}, {} x {} tiles", matrix_.kernels(), matrix_.tiling().tile_rows,
                            kPanelColumns);
   }
 
@@ -81,13 +81,9 @@ class Linear final : public LinearOp {
   static constexpr int kPassRows = 1024;  // packed at a time, which bounds the scratch memory
 
   PackedRows pack(const Norm& norm, Tensor input) const {
-    const Kernels& kernels = workers_.kernels;
-    const PackedRows packed = {
-        reinterpret_cast<Word*>(workers_.shared.memory.get()),
-        round_up(even_part(input.rows, kernels.tile_rows), kernels.tile_row_multiple),
-        matrix_.blocks(), kernels.input_words};
+    const PackedRows packed = matrix_.packed_rows(workers_.shared.memory.get(), input.rows);
     workers_.for_each_row(input.rows, input.columns, [&](int row) {
-      kernels.pack_input(norm, input.row<float>(row), input.columns, packed, row);
+      matrix_.pack_input(norm, input.row<float>(row), packed, row);
     });
     return packed;
   }
@@ -124,7 +120,7 @@ class Linear final : public LinearOp {
           .output = output.row_range(row, std::min(task_rows, output.rows - row))
                         .column_range(column, columns),
           .accumulate = accumulate};
-      workers_.kernels.multiply(task, workers_.scratch_of(thread));
+      matrix_.multiply(task, workers_.scratch_of(thread));
     });
   }
 

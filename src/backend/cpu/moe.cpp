@@ -56,7 +56,6 @@ struct Run {
   int expert;
   int first_row;
   int rows;
-  int tile_rows;
 };
 
 // Where a pair went.
@@ -69,6 +68,11 @@ struct Place {
 struct Stage {
   const PackedMatrix& matrix(int expert) const {
     return static_cast<const PackedMatrix&>(*matrices[expert]);
+  }
+  int tile_rows() const { return matrix(0).tiling().tile_rows; }
+  int64_t row_words() const { return int64_t{matrix(0).blocks()} * matrix(0).tiling().input_words; }
+  int padded_rows(int rows) const {
+    return round_up(rows, matrix(0).packed_rows(nullptr, rows).tile_rows);
   }
 
   std::vector<std::shared_ptr<const Matrix>> matrices;
@@ -97,7 +101,7 @@ class Experts final : public ExpertsOp {
   }
 
   std::string kernels() const override {
-    return sapwood::format("{}, sorted by expert", workers_.kernels.name);
+    return sapwood::format("{}, sorted by expert", up_.matrix(0).kernels());
   }
 
   void run(const ExpertsArguments& arguments) const override {
@@ -118,16 +122,14 @@ class Experts final : public ExpertsOp {
   static constexpr int kMaxExperts = RouteSpec::kMaxExperts + RouteSpec::kMaxSlots;
 
   int experts() const { return static_cast<int>(up_.matrices.size()); }
-  int max_run_rows() const {
-    return ProductTask::kMaxRows / workers_.kernels.tile_rows * workers_.kernels.tile_rows;
-  }
+  int tile_rows() const { return std::max(up_.tile_rows(), down_.tile_rows()); }
+  int max_run_rows() const { return ProductTask::kMaxRows / tile_rows() * tile_rows(); }
 
   // Both stages use the same packed inputs and the same results, one after the other.
   void lay_out_scratch(int pairs) {
     SAPWOOD_CHECK(experts() <= kMaxExperts);
     const int runs = std::min(pairs, experts()) + pairs / max_run_rows();
-    const int64_t rows = pairs + runs * workers_.kernels.tile_rows;
-    const int blocks = std::max(up_.matrix(0).blocks(), down_.matrix(0).blocks());
+    const int64_t rows = pairs + runs * tile_rows();
     const int columns = std::max(up_.matrix(0).outputs(), down_.matrix(0).outputs());
     int64_t end = 0;
     const auto take = [&](int64_t bytes) {
@@ -135,7 +137,7 @@ class Experts final : public ExpertsOp {
     };
     runs_offset_ = take(runs * sizeof(Run));
     places_offset_ = take(pairs * sizeof(Place));
-    inputs_offset_ = take(rows * blocks * workers_.kernels.input_words * sizeof(Word));
+    inputs_offset_ = take(rows * std::max(up_.row_words(), down_.row_words()) * sizeof(Word));
     results_offset_ = take(rows * columns * sizeof(float));
     max_pairs_ = pairs;
     workers_.shared.reserve(end);
@@ -148,10 +150,13 @@ class Experts final : public ExpertsOp {
   }
 
   PackedRows inputs_of(const Stage& stage, const Run& run) const {
-    const int blocks = stage.matrix(0).blocks();
-    const int words = workers_.kernels.input_words;
-    return {scratch<Word>(inputs_offset_) + int64_t{run.first_row} * blocks * words, run.tile_rows,
-            blocks, words};
+    return stage.matrix(0).packed_rows(
+        scratch<Word>(inputs_offset_) + run.first_row * stage.row_words(), run.rows);
+  }
+
+  void pack(const Stage& stage, const Run& run, int row, const Norm& norm,
+            const float* input) const {
+    stage.matrix(run.expert).pack_input(norm, input, inputs_of(stage, run), row);
   }
 
   Tensor results_of(const Stage& stage, const Run& run) const {
@@ -161,7 +166,6 @@ class Experts final : public ExpertsOp {
   }
 
   std::span<const Run> sort(std::span<const int32_t> chosen, Place* places) const {
-    const Kernels& kernels = workers_.kernels;
     const int run_rows = max_run_rows();
     std::array<int, kMaxExperts> counts{};
     for (size_t pair = 0; pair < chosen.size(); ++pair) {
@@ -175,10 +179,8 @@ class Experts final : public ExpertsOp {
       first_runs[expert] = count;
       for (int left = counts[expert]; left > 0; left -= run_rows) {
         const int rows = std::min(left, run_rows);
-        const int tiles = ceil_div(rows, kernels.tile_rows);
-        const int tile_rows = round_up(ceil_div(rows, tiles), kernels.tile_row_multiple);
-        runs[count++] = {expert, row, rows, tile_rows};
-        row += tiles * tile_rows;
+        runs[count++] = {expert, row, rows};
+        row += std::max(up_.padded_rows(rows), down_.padded_rows(rows));
       }
     }
     for (size_t pair = 0; pair < chosen.size(); ++pair) {
@@ -205,7 +207,7 @@ class Experts final : public ExpertsOp {
                                 .gate = shape.gate(),
                                 .bias = stage.bias != nullptr ? stage.bias + first_bias : nullptr,
                                 .output = results_of(stage, run).column_range(column, columns)};
-      workers_.kernels.multiply(task, workers_.scratch_of(thread));
+      stage.matrix(run.expert).multiply(task, workers_.scratch_of(thread));
     });
   }
 
@@ -217,8 +219,8 @@ class Experts final : public ExpertsOp {
     const std::span<const Run> runs = sort(std::span(arguments.routing.experts, pairs), places);
 
     workers_.for_each_row(pairs, input.columns, [&](int pair) {
-      workers_.kernels.pack_input(arguments.norm, input.row<float>(pair / slots_), input.columns,
-                                  inputs_of(up_, runs[places[pair].run]), places[pair].row);
+      const auto [run, row] = places[pair];
+      pack(up_, runs[run], row, arguments.norm, input.row<float>(pair / slots_));
     });
     multiply(up_, runs, pairs);
     workers_.for_each_row(pairs, inner_width_ * (fused_ ? 1 : kExponentialCost), [&](int pair) {
@@ -227,7 +229,7 @@ class Experts final : public ExpertsOp {
       if (!fused_) {
         ref::activate_row(activation_, inner, inner_width_, inner);
       }
-      workers_.kernels.pack_input({}, inner, inner_width_, inputs_of(down_, runs[run]), row);
+      pack(down_, runs[run], row, {}, inner);
     });
     multiply(down_, runs, pairs);
     workers_.for_each_row(input.rows, slots_ * input.columns,

@@ -8,6 +8,7 @@
 #include "backend/cpu/kernels/product.h"
 #include "backend/cpu/kernels/recurrence.h"
 #include "backend/cpu/kernels/rows.h"
+#include "backend/cpu/kernels/widening.h"
 
 SAPWOOD_BEGIN_KERNELS
 
@@ -21,6 +22,7 @@ consteval Kernels kernels_of(const char* name) {
           .normalize = normalize,
           .pack_input = pack_input<Unit>,
           .multiply = multiply<Unit>,
+          .widening = widening_kernels<Unit>(name),
           .cache_token = cache_token<typename Unit::Stored>,
           .decode = Decode<Unit>::run,
           .prefill = Prefill<Unit>::run,
