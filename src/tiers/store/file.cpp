@@ -1,0 +1,181 @@
+#include "tiers/store/file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <ctime>
+
+#include "tiers/store/runs.h"
+
+namespace sapwood::store {
+namespace {
+
+// A thread takes this much at a time, so small pages share the cost of starting it.
+constexpr int64_t kRunBytes = 1 << 20;
+constexpr int64_t kRunFiles = 16;
+
+// Eviction goes by the time of modification. Setting it is a write, so a recent one will do.
+void note_use(const std::string& path, const struct stat& status) {
+  constexpr time_t kRecentSeconds = 60;
+  if (status.st_mtim.tv_sec + kRecentSeconds < time(nullptr)) {
+    utimensat(AT_FDCWD, path.c_str(), nullptr, AT_SYMLINK_NOFOLLOW);
+  }
+}
+
+Status move_each(std::span<const OpenPage> pages, bool (*move)(int, Ranges)) {
+  Status status = Ok{};
+  for (const OpenPage& open : pages) {
+    if (move(open.file.number(), open.page->ranges)) {
+      *open.outcome = Outcome::kDone;
+    } else {
+      status = Error{last_error()};
+    }
+  }
+  return status;
+}
+
+class FileMedium final : public Medium {
+ public:
+  FileMedium(const FolderOptions& options, std::unique_ptr<FileMover> mover)
+      : options_(options), folder_(options), mover_(std::move(mover)) {}
+
+  void find(std::span<const StoreKey> keys, std::span<Outcome> outcomes) override {
+    for_each_run(keys.size(), 4 * kRunFiles, options_.threads, [&](size_t first, size_t count) {
+      for (size_t index = first; index < first + count; ++index) {
+        const std::string path = folder_.path_of(keys[index]);
+        struct stat status {};
+        if (lstat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode)) {
+          note_use(path, status);
+          outcomes[index] = Outcome::kDone;
+        }
+      }
+    });
+  }
+
+  void read(std::span<const StorePage> pages, std::span<Outcome> outcomes) override {
+    for_each_run(pages.size(), run_length(pages, kRunBytes, kRunFiles), options_.threads,
+                 [&](size_t first, size_t count) {
+                   read_run(pages.subspan(first, count), outcomes.subspan(first, count));
+                 });
+  }
+
+  void write(std::span<const StorePage> pages, std::span<Outcome> outcomes) override {
+    if (backoff_.paused()) {
+      return;
+    }
+    const Result<PageFolder::Reservation> room = folder_.reserve(pages);
+    if (!room) {
+      trouble_.report(room.error().message);
+      backoff_.failed();
+      return;
+    }
+    backoff_.succeeded();
+    if (room->pages < pages.size()) {
+      complain("write to", "max_size or the free space is too small");
+    }
+    for_each_run(room->pages, run_length(pages, kRunBytes, kRunFiles), options_.threads,
+                 [&](size_t first, size_t count) {
+                   write_run(pages.subspan(first, count), outcomes.subspan(first, count));
+                 });
+  }
+
+  void erase(std::span<const StoreKey> keys) override {
+    for (const StoreKey& key : keys) {
+      unlink(folder_.path_of(key).c_str());
+    }
+  }
+
+  Status clear() override { return folder_.clear(); }
+
+ private:
+  void read_run(std::span<const StorePage> pages, std::span<Outcome> outcomes) {
+    std::vector<OpenPage> opened;
+    for (size_t index = 0; index < pages.size(); ++index) {
+      const std::string path = folder_.path_of(pages[index].key);
+      // Not blocking, in case a FIFO lies there.
+      Descriptor file(open(path.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
+      struct stat status {};
+      if (!file || fstat(file.number(), &status) != 0) {
+        if (errno != ENOENT) {
+          complain("read from", last_error());
+        }
+      } else if (!S_ISREG(status.st_mode) || status.st_size != pages[index].bytes()) {
+        outcomes[index] = Outcome::kDamaged;
+      } else {
+        note_use(path, status);
+        opened.push_back({std::move(file), &pages[index], &outcomes[index]});
+      }
+    }
+    if (const Status moved = opened.empty() ? Ok{} : mover_->read(opened); !moved) {
+      complain("read from", moved.error().message);
+    }
+  }
+
+  // A page appears by a rename, so no reader sees a part of one. Nothing is synced: a page that a
+  // power cut has torn fails its check.
+  void write_run(std::span<const StorePage> pages, std::span<Outcome> outcomes) {
+    std::vector<OpenPage> opened;
+    std::vector<std::string> drafts;
+    for (size_t index = 0; index < pages.size(); ++index) {
+      std::string draft;
+      if (Descriptor file = folder_.create_draft(pages[index].key, draft)) {
+        opened.push_back({std::move(file), &pages[index], &outcomes[index]});
+        drafts.push_back(std::move(draft));
+      } else {
+        complain("write to", last_error());
+      }
+    }
+    if (const Status moved = opened.empty() ? Ok{} : mover_->write(opened); !moved) {
+      complain("write to", moved.error().message);
+    }
+    for (size_t index = 0; index < opened.size(); ++index) {
+      auto& [file, page, outcome] = opened[index];
+      if (*outcome == Outcome::kDone &&
+          !(file.close() &&
+            rename(drafts[index].c_str(), folder_.path_of(page->key).c_str()) == 0)) {
+        complain("write to", last_error());
+        *outcome = Outcome::kMissed;
+      }
+      if (*outcome != Outcome::kDone) {
+        unlink(drafts[index].c_str());
+      }
+    }
+  }
+
+  void complain(std::string_view action, std::string_view reason) {
+    trouble_.report(sapwood::format("cannot {} {}: {}", action, options_.path, reason));
+  }
+
+  FolderOptions options_;
+  PageFolder folder_;
+  std::unique_ptr<FileMover> mover_;
+  Backoff backoff_;  // of writes
+  TroubleLog trouble_;
+};
+
+}  // namespace
+
+Status FileMover::read(std::span<const OpenPage> pages) { return move_each(pages, read_file); }
+
+Status FileMover::write(std::span<const OpenPage> pages) { return move_each(pages, write_file); }
+
+std::string read_storage_path(Settings& settings) {
+  const std::string configured = settings.text("file_storage_path", "/tmp/hicache");
+  const char* const variable = std::getenv("SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR");
+  return variable != nullptr && *variable != '\0' ? variable : configured;
+}
+
+std::unique_ptr<Medium> make_file_medium(const FolderOptions& options,
+                                         std::unique_ptr<FileMover> mover) {
+  return std::make_unique<FileMedium>(options, std::move(mover));
+}
+
+std::unique_ptr<Medium> open_file(Settings& settings, const SharedMemory&) {
+  const FolderOptions options = FolderOptions::read(settings, read_storage_path(settings));
+  settings.finish();
+  return make_file_medium(options, std::make_unique<FileMover>());
+}
+
+}  // namespace sapwood::store

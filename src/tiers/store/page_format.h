@@ -1,0 +1,33 @@
+// The stored form of a page: its bytes, then a seal. The seal comes last so that the page starts at
+// offset 0, where a direct read can put it straight into aligned memory.
+#pragma once
+
+#include "tiers/store/store.h"
+
+namespace sapwood::store {
+
+inline constexpr uint32_t kFormatVersion = 1;
+
+// Stored as it lies in memory, which is little-endian.
+struct Seal {
+  std::array<char, 8> magic;
+  uint32_t version;
+  uint32_t seal_bytes;
+  StoreKey key;
+  uint64_t page_bytes;
+  uint64_t checksum;  // XXH3-64 of everything before it, the page included
+
+  bool operator==(const Seal&) const = default;
+};
+
+// A page that was read is sound exactly if the seal that came with it equals this one.
+Seal seal_of(const StorePage& page);
+
+// 64 lowercase hexadecimal digits.
+std::string name_of(const StoreKey& key);
+
+// "sapwood-v1". Back ends keep their pages under this name, apart from other programs' data and
+// from other versions of the format, which would otherwise remove each other's pages as damaged.
+std::string format_name();
+
+}  // namespace sapwood::store
