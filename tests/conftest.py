@@ -5,6 +5,12 @@ import pytest
 pytest.register_assert_rewrite("support")
 
 from support.server import Server  # noqa: E402
+from support.stores import is_isolated  # noqa: E402
+
+
+def pytest_collection_modifyitems(items):
+    """Tests marked `isolated` run only where `rerun_isolated` has made them a network namespace."""
+    items[:] = [item for item in items if is_isolated() or not item.get_closest_marker("isolated")]
 
 
 @pytest.hookimpl(wrapper=True)

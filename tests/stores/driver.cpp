@@ -90,4 +90,6 @@ int run(const std::vector<std::string>& words) {
 }  // namespace
 }  // namespace sapwood::store
 
-int main(int count, char** words) { return sapwood::store::run({words, words + count}); }
+int main(int count, char** words) {
+  return sapwood::store::run({words, words + count});
+}

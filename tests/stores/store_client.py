@@ -42,7 +42,9 @@ class Client:
         self._used = 0
 
     def exists(self, keys):
-        return self.call({"call": "exists", "pages": [{"key": k.hex(), "ranges": []} for k in keys]})
+        return self.call(
+            {"call": "exists", "pages": [{"key": k.hex(), "ranges": []} for k in keys]}
+        )
 
     def set(self, pages, cuts=1):
         return self.call(self.request("set", pages, cuts))

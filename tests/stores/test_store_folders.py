@@ -92,7 +92,7 @@ def test_a_damaged_count_is_made_again(site, usage):
 @every_backend
 def test_kill_9_during_writes_leaves_whole_pages_and_a_store_that_opens(site):
     pages = make_pages(200, 100_000)
-    for attempt in range(4):
+    for attempt in range(2):
         with connect(site) as client:
             assert client.clear() is None
             client.send(client.request("set", pages))

@@ -87,9 +87,8 @@ class CheckedStore final : public Store {
     if (stored.empty()) {
       return held;
     }
-    for_each_page(stored, [&](size_t index) {
-      seals[places[index]] = seal_of(pages[places[index]]);
-    });
+    for_each_page(stored,
+                  [&](size_t index) { seals[places[index]] = seal_of(pages[places[index]]); });
     std::vector<Outcome> outcomes(stored.size());
     medium_->write(stored, outcomes);
     for (size_t index = 0; index < stored.size(); ++index) {

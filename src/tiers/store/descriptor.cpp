@@ -96,6 +96,8 @@ std::span<char> receive_some(int socket, std::span<char> buffer, Deadline deadli
   return {};
 }
 
-std::string last_error() { return std::generic_category().message(errno); }
+std::string last_error() {
+  return std::generic_category().message(errno);
+}
 
 }  // namespace sapwood::store

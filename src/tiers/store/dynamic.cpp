@@ -12,9 +12,13 @@ static_assert(static_cast<int>(Outcome::kMissed) == SAPWOOD_STORE_MISSED &&
               static_cast<int>(Outcome::kDone) == SAPWOOD_STORE_DONE &&
               static_cast<int>(Outcome::kDamaged) == SAPWOOD_STORE_DAMAGED);
 
-uint8_t* codes(std::span<Outcome> outcomes) { return reinterpret_cast<uint8_t*>(outcomes.data()); }
+uint8_t* codes(std::span<Outcome> outcomes) {
+  return reinterpret_cast<uint8_t*>(outcomes.data());
+}
 
-std::string plugin_key(const StoreKey& key) { return format_name() + '-' + name_of(key); }
+std::string plugin_key(const StoreKey& key) {
+  return format_name() + '-' + name_of(key);
+}
 
 // These two own what their C arrays point to.
 struct PluginKeys {

@@ -45,7 +45,7 @@ class FileMedium final : public Medium {
     for_each_run(keys.size(), 4 * kRunFiles, options_.threads, [&](size_t first, size_t count) {
       for (size_t index = first; index < first + count; ++index) {
         const std::string path = folder_.path_of(keys[index]);
-        struct stat status {};
+        struct stat status{};
         if (lstat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode)) {
           note_use(path, status);
           outcomes[index] = Outcome::kDone;
@@ -96,7 +96,7 @@ class FileMedium final : public Medium {
       const std::string path = folder_.path_of(pages[index].key);
       // Not blocking, in case a FIFO lies there.
       Descriptor file(open(path.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
-      struct stat status {};
+      struct stat status{};
       if (!file || fstat(file.number(), &status) != 0) {
         if (errno != ENOENT) {
           complain("read from", last_error());
@@ -157,9 +157,13 @@ class FileMedium final : public Medium {
 
 }  // namespace
 
-Status FileMover::read(std::span<const OpenPage> pages) { return move_each(pages, read_file); }
+Status FileMover::read(std::span<const OpenPage> pages) {
+  return move_each(pages, read_file);
+}
 
-Status FileMover::write(std::span<const OpenPage> pages) { return move_each(pages, write_file); }
+Status FileMover::write(std::span<const OpenPage> pages) {
+  return move_each(pages, write_file);
+}
 
 std::string read_storage_path(Settings& settings) {
   const std::string configured = settings.text("file_storage_path", "/tmp/hicache");

@@ -20,6 +20,7 @@ INVALID_PARAMETERS = -600
 NOT_READY = -703
 NOT_FOUND = -704
 ALREADY_EXISTS = -705
+TRANSFER_FAILED = -800
 
 
 class Reply(TypedDict, total=False):
@@ -70,8 +71,9 @@ class Bridge:
         for key, ranges, code in zip(keys, sizes, codes, strict=True):
             if code >= 0:
                 outcomes.append(DONE if code == sum(ranges) else DAMAGED)
-            elif code == INVALID_PARAMETERS and self._store.get_size(key) > sum(ranges):
-                outcomes.append(DAMAGED)
+            elif code in (INVALID_PARAMETERS, TRANSFER_FAILED):  # as for a long or a short object
+                size = self._store.get_size(key)
+                outcomes.append(DAMAGED if size > 0 and size != sum(ranges) else MISSED)
             else:
                 outcomes.append(MISSED)
         return reply_with(outcomes, codes)

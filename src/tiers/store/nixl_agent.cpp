@@ -119,9 +119,8 @@ Result<Agent::Handle> Agent::register_extents(const Extents& extents) {
   if (const int status = api_->register_mem(agent_.get(), list, nullptr)) {
     return failure("register memory", status);
   }
-  return Handle(list, [this, owner](void*) {
-    api_->deregister_mem(agent_.get(), owner.get(), nullptr);
-  });
+  return Handle(list,
+                [this, owner](void*) { api_->deregister_mem(agent_.get(), owner.get(), nullptr); });
 }
 
 Agent::Handle Agent::describe(const Extents& extents) const {

@@ -30,7 +30,9 @@ constexpr mode_t kFolderMode = 0770;
 constexpr off_t kCountingLock = 0;
 constexpr off_t kWritingLock = 1;
 
-int64_t on_disk(int64_t bytes) { return round_up(bytes, 4096); }
+int64_t on_disk(int64_t bytes) {
+  return round_up(bytes, 4096);
+}
 
 struct Fit {
   size_t pages = 0;
@@ -221,7 +223,7 @@ Error PageFolder::failure(std::string_view action) const {
 
 // The cap, or less if the disk has no room for that much.
 int64_t PageFolder::capacity(int64_t used_bytes) const {
-  struct statvfs disk {};
+  struct statvfs disk{};
   if (statvfs(root_.c_str(), &disk) != 0 || disk.f_blocks == 0) {
     return options_.max_bytes;
   }
@@ -247,7 +249,7 @@ std::vector<PageFolder::Entry> PageFolder::list() const {
     }
     while (const dirent* item = readdir(folder)) {
       const std::string_view name = item->d_name;
-      struct stat status {};
+      struct stat status{};
       if (name.size() < kNameLength || name.find_first_not_of("0123456789abcdef") < kNameLength) {
         continue;
       }

@@ -36,6 +36,8 @@ std::string name_of(const StoreKey& key) {
   return name;
 }
 
-std::string format_name() { return sapwood::format("sapwood-v{}", kFormatVersion); }
+std::string format_name() {
+  return sapwood::format("sapwood-v{}", kFormatVersion);
+}
 
 }  // namespace sapwood::store

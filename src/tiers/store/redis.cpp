@@ -34,7 +34,9 @@ struct RedisOptions {
   std::chrono::milliseconds timeout{};
 };
 
-std::string_view text_of(const redisReply& reply) { return {reply.str, reply.len}; }
+std::string_view text_of(const redisReply& reply) {
+  return {reply.str, reply.len};
+}
 
 // Commands in the server's protocol, as ranges to send.
 class Pipeline {
@@ -205,10 +207,9 @@ class RedisMedium final : public Medium {
     std::string cursor = "0";
     do {
       std::vector<std::string> removal{"UNLINK"};
-      Status status = run_one({"SCAN", cursor, "MATCH", prefix_ + '*', "COUNT", "1000"},
-                              [&](const redisReply& reply) {
-                                return read_scan(reply, cursor, removal);
-                              });
+      Status status =
+          run_one({"SCAN", cursor, "MATCH", prefix_ + '*', "COUNT", "1000"},
+                  [&](const redisReply& reply) { return read_scan(reply, cursor, removal); });
       if (status && removal.size() > 1) {
         status = run_one(removal,
                          [](const redisReply& reply) { return reply.type == REDIS_REPLY_INTEGER; });
@@ -244,7 +245,8 @@ class RedisMedium final : public Medium {
       return false;
     }
     cursor = text_of(*reply.element[0]);
-    for (const redisReply* item : std::span(reply.element[1]->element, reply.element[1]->elements)) {
+    for (const redisReply* item :
+         std::span(reply.element[1]->element, reply.element[1]->elements)) {
       names.emplace_back(text_of(*item));
     }
     return true;
