@@ -27,6 +27,9 @@ void Scheduler::preempt() {
     return;
   }
   cache_.match(first);
+  if (prefetcher_.judge(first) != Prefetcher::Verdict::kReady) {
+    return;
+  }
   Forecast forecast = forecast_running();
   if (free_slots_.empty() || !pools_can_hold(first, cache_.find_hit(first.path), forecast)) {
     retract_last();
@@ -50,7 +53,11 @@ void Scheduler::admit_waiting(Draft& draft) {
   std::for_each(running_.begin(), running_.end(), note_if_prefilling);
   for (Sequence* sequence : waiting_.candidates(cache_)) {
     cache_.match(*sequence);
-    if (prefix_is_coming(*sequence, prefilling)) {
+    const Prefetcher::Verdict verdict = prefetcher_.judge(*sequence);
+    if (verdict == Prefetcher::Verdict::kQueued) {
+      return;
+    }
+    if (verdict == Prefetcher::Verdict::kWaits || prefix_is_coming(*sequence, prefilling)) {
       continue;
     }
     const int hit_pages = cache_.find_hit(sequence->path);
@@ -109,10 +116,10 @@ bool Scheduler::pools_can_hold(const Sequence& sequence, int hit_pages, Forecast
 // Whether a running prompt stands where this one's match ends, and is about to extend that match.
 bool Scheduler::prefix_is_coming(const Sequence& sequence,
                                  std::span<const SlotId> prefilling) const {
-  const std::span<const TokenId> tokens = sequence.reusable_tokens();
+  const std::vector<TokenId>& tokens = sequence.tokens;
   const int start = sequence.path.pages() * layout_.page_tokens;
   const int end = start + round_up(kPrefixWorthWaitingTokens, layout_.page_tokens);
-  if (sequence.path.nodes.empty() || end > std::ssize(tokens)) {
+  if (sequence.path.nodes.empty() || end > sequence.reusable_key().positions) {
     return false;
   }
   return std::any_of(prefilling.begin(), prefilling.end(), [&](SlotId id) {
@@ -130,7 +137,7 @@ SlotId Scheduler::occupy_slot(Sequence& sequence, int hit_pages, StepPlan& plan)
   };
   running_.insert(std::partition_point(running_.begin(), running_.end(), stays_ahead), id);
   waiting_.remove_admitted(sequence);
-  cache_.open(leases_[id.value], sequence, hit_pages, plan);
+  const TierHits tier_hits = cache_.open(leases_[id.value], sequence, hit_pages, plan);
 
   const int hit_tokens = hit_pages * layout_.page_tokens;
   Slot& slot = slots_[id.value];
@@ -140,8 +147,10 @@ SlotId Scheduler::occupy_slot(Sequence& sequence, int hit_pages, StepPlan& plan)
           .planned_tokens = hit_tokens};
   sequence.slot = id;
   sequence.path = {};
+  sequence.prefetch = {.stage = Prefetch::Stage::kAnswered};
   if (sequence.retractions == 0) {
     sequence.cached_tokens = hit_tokens;
+    sequence.tier_hits = tier_hits;
   }
   return id;
 }
@@ -158,6 +167,12 @@ bool Scheduler::retract_for(SlotId needy, StepId step) {
   retract_last();
   growth_.on_retraction();
   return true;
+}
+
+void Scheduler::retract_all() {
+  while (!running_.empty()) {
+    retract_last();
+  }
 }
 
 void Scheduler::retract_last() {

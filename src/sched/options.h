@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 namespace sapwood {
 
@@ -12,6 +13,23 @@ enum class SchedulePolicy : uint8_t {
   kRandom,          // random
   kHeaviestBranch,  // dfs-weight: depth first through the prefix tree, most wanted branch first
   kLongestOutput,   // lof: the largest max_new_tokens first
+};
+
+// When a page on the device is copied to the host, and from there to storage.
+enum class WritePolicy : uint8_t {
+  kWriteThrough,           // as soon as it is computed
+  kWriteThroughSelective,  // when a second request uses it
+  kWriteBack,              // when it is evicted
+};
+
+// How long a request waits for its prefix to come from storage.
+enum class PrefetchPolicy : uint8_t { kBestEffort, kWaitComplete, kTimeout };
+
+struct StoragePolicy {
+  PrefetchPolicy prefetch = PrefetchPolicy::kTimeout;
+  int threshold_tokens = 256;  // fewer than this are computed, not fetched
+  double timeout_seconds = 1;
+  double timeout_seconds_per_ki_token = 0.25;
 };
 
 struct SchedulerOptions {
@@ -27,6 +45,9 @@ struct SchedulerOptions {
 
   // Scales the growth that admission expects of running requests. Less admits more, and retracts.
   float conservativeness = 1;
+
+  std::vector<int> host_pages{};  // for each cache group; empty: there is no host tier
+  WritePolicy write_policy = WritePolicy::kWriteThrough;
 };
 
 }  // namespace sapwood

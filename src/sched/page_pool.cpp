@@ -4,13 +4,19 @@
 
 namespace sapwood {
 
-PagePool::PagePool(int pages) : entries_(pages + 1) {
+PagePool::PagePool(int pages, int usable_pages) : entries_(pages + 1) {
   entries_.back().older = pages;
   entries_.back().newer = pages;
   free_.reserve(pages);
-  for (int page = pages - 1; page >= 0; --page) {
+  grow(usable_pages);
+}
+
+void PagePool::grow(int usable_pages) {
+  SAPWOOD_CHECK(usable_pages_ <= usable_pages && usable_pages <= size());
+  for (int page = usable_pages - 1; page >= usable_pages_; --page) {
     free_.emplace_back(page);
   }
+  usable_pages_ = usable_pages;
 }
 
 PageId PagePool::take() {
@@ -57,6 +63,14 @@ void PagePool::detach(PageId page) {
   }
 }
 
+void PagePool::detach_all() {
+  for (PageId page(size() - 1); page.valid(); --page.value) {
+    if (node(page).valid()) {
+      detach(page);
+    }
+  }
+}
+
 void PagePool::link_idle(PageId page) {
   Entry& entry = entries_[page.value];
   entry.older = entries_.back().older;
@@ -89,7 +103,7 @@ void PagePool::check_invariants(std::span<const int> holders) const {
   SAPWOOD_CHECK(idle == idle_pages_);
   for (int page = 0; page < size(); ++page) {
     SAPWOOD_CHECK(entries_[page].holders == holders[page]);
-    SAPWOOD_CHECK(listings[page] == (holders[page] == 0 ? 1 : 0));
+    SAPWOOD_CHECK(listings[page] == (holders[page] == 0 && page < usable_pages_ ? 1 : 0));
   }
 }
 

@@ -1,5 +1,5 @@
-// The page ids of one cache group. A page is free, held by sequences, or idle: held by none and
-// kept for the prefix tree. Every operation takes constant time.
+// The page ids of one cache group in one tier. A page is free, held by sequences or transfers, or
+// idle: held by none and kept for the prefix tree. An operation on a page takes constant time.
 #pragma once
 
 #include <span>
@@ -12,9 +12,12 @@ namespace sapwood {
 
 class PagePool {
  public:
-  explicit PagePool(int pages);
+  PagePool(int pages, int usable_pages);
+
+  void grow(int usable_pages);
 
   int size() const { return static_cast<int>(entries_.size()) - 1; }
+  int usable_pages() const { return usable_pages_; }
   int free_pages() const { return static_cast<int>(free_.size()); }
   int idle_pages() const { return idle_pages_; }
   int available_pages() const { return free_pages() + idle_pages(); }
@@ -31,6 +34,7 @@ class PagePool {
   // A page with a node becomes idle, not free, when its last holder releases it.
   void attach(PageId page, NodeId node);
   void detach(PageId page);
+  void detach_all();
 
   // Aborts unless each page has the given number of holders, and is on the right list.
   void check_invariants(std::span<const int> holders) const;
@@ -48,6 +52,7 @@ class PagePool {
 
   std::vector<Entry> entries_;  // the last is no page: it closes the ring of idle ones
   std::vector<PageId> free_;
+  int usable_pages_ = 0;
   int idle_pages_ = 0;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <numeric>
+#include <utility>
 
 #include "base/arithmetic.h"
 #include "base/check.h"
@@ -16,16 +17,21 @@ constexpr int64_t kUnlimited = std::numeric_limits<int>::max();
 }  // namespace
 
 PagedCache::PagedCache(const CacheLayout& layout, std::span<const int> pool_pages,
-                       bool keeps_prefixes)
-    : page_tokens_(layout.page_tokens),
-      keeps_prefixes_(keeps_prefixes && !layout.groups.empty()),
+                       const SchedulerOptions& options)
+    : layout_(layout),
+      page_tokens_(layout.page_tokens),
+      keeps_prefixes_(options.prefix_cache && !layout.groups.empty()),
       tree_(static_cast<int>(layout.groups.size()), layout.page_tokens,
-            std::accumulate(pool_pages.begin(), pool_pages.end(), 1)) {
+            std::accumulate(pool_pages.begin(), pool_pages.end(), 1) +
+                std::accumulate(options.host_pages.begin(), options.host_pages.end(), 0),
+            !options.host_pages.empty()),
+      host_(layout, options.host_pages, options.write_policy, tree_) {
   SAPWOOD_CHECK(page_tokens_ > 0 && pool_pages.size() == layout.groups.size());
   for (const CacheGroup& group : layout.groups) {
     const Retention& retention = group.retention;
     SAPWOOD_CHECK(retention.kind == Retention::Kind::kAll || retention.tokens > 0);
-    groups_.push_back({retention, PagePool(pool_pages[groups_.size()])});
+    const int pages = pool_pages[groups_.size()];
+    groups_.push_back({retention, PagePool(pages, pages)});
     // A hit needs every group's state at the same position, so all follow the shortest interval.
     if (keeps_prefixes_ && keeps_snapshots(retention)) {
       const int interval = round_up(retention.tokens, page_tokens_);
@@ -52,71 +58,6 @@ PagedCache::Usage PagedCache::usage() const {
     most.idle_tokens = std::max(most.idle_tokens, pool.idle_pages() * tokens);
   }
   return most;
-}
-
-void PagedCache::match(Sequence& sequence) const {
-  tree_.match(sequence.request.cache_salt, sequence.reusable_tokens(), sequence.path);
-}
-
-int PagedCache::find_hit(const PrefixPath& path) const {
-  int hit_pages = 0;
-  std::vector<int> unbroken_from(groups_.size());
-  for (int pages = 1; pages <= path.pages(); ++pages) {
-    bool resumable = true;
-    for (int group = 0; group < group_count(); ++group) {
-      if (!tree_.residency(path.node_of_page(pages - 1), group).device.valid()) {
-        unbroken_from[group] = pages;
-      }
-      resumable &= unbroken_from[group] <=
-                   first_needed_page(groups_[group].retention, pages * page_tokens_, page_tokens_);
-    }
-    hit_pages = resumable ? pages : hit_pages;
-  }
-  return hit_pages;
-}
-
-int PagedCache::spare_pages(int group, const PrefixPath& path, int hit_pages) const {
-  const auto& [retention, pool] = groups_[group];
-  int spare = pool.available_pages() - (keeps_snapshots(retention) ? 1 : 0);
-  for (int index = first_needed_page(retention, hit_pages * page_tokens_, page_tokens_);
-       index < hit_pages; ++index) {
-    spare -= pool.holders(tree_.residency(path.node_of_page(index), group).device) == 0 ? 1 : 0;
-  }
-  return spare;
-}
-
-void PagedCache::open(Lease& lease, const Sequence& sequence, int hit_pages, StepPlan& plan) {
-  const PrefixPath& path = sequence.path;
-  lease = {.tables = std::vector<Lease::Table>(groups_.size()),
-           .hit_pages = hit_pages,
-           .published_pages = hit_pages,
-           .covered_pages = hit_pages,
-           .branch_position = path.pages() * page_tokens_,
-           .prompt_end_position = (sequence.prompt_tokens - 1) / page_tokens_ * page_tokens_};
-  if (hit_pages > 0) {
-    lease.tip = path.node_of_page(hit_pages - 1);
-    tree_.pin(lease.tip);
-  } else if (keeps_prefixes_) {
-    lease.tip = tree_.pin_root(sequence.request.cache_salt);
-  }
-  for (int group = 0; group < group_count(); ++group) {
-    const Retention& retention = groups_[group].retention;
-    Lease::Table& table = lease.tables[group];
-    if (!keeps_snapshots(retention)) {
-      table.first_held = first_needed_page(retention, hit_pages * page_tokens_, page_tokens_);
-      table.pages.resize(hit_pages);
-      for (int index = table.first_held; index < hit_pages; ++index) {
-        table.pages[index] = hold_resident(path.node_of_page(index), group);
-      }
-    } else if (hit_pages > 0) {
-      const PageId source = hold_resident(lease.tip, group);
-      fenced_.push_back({plan.id, group, source});
-      table.pages = {allocate(group)};
-      plan.copies_before.push_back({group, source, table.pages[0]});
-    } else {
-      table.pages = {allocate(group)};
-    }
-  }
 }
 
 int PagedCache::reach(const Lease& lease) const {
@@ -173,10 +114,10 @@ void PagedCache::take_snapshot(Lease& lease, int position, StepPlan& plan) {
   }
 }
 
-void PagedCache::confirm(Lease& lease, std::span<const TokenId> tokens, StepId fence) {
-  const int length = static_cast<int>(tokens.size());
+void PagedCache::confirm(Lease& lease, const PrefixKey& key, StepId fence) {
+  const int length = key.positions;
   while (keeps_prefixes_ && (lease.published_pages + 1) * page_tokens_ <= length) {
-    publish_page(lease, tokens.subspan(lease.published_pages * page_tokens_, page_tokens_), fence);
+    publish_page(lease, key.label(lease.published_pages, page_tokens_), fence);
   }
   publish_snapshots(lease, length);
   // Rows in flight start at `length` or later, so they read nothing that is released here.
@@ -197,6 +138,7 @@ void PagedCache::close(Lease& lease) {
   }
   for (int group = 0; group < group_count(); ++group) {
     const Lease::Table& table = lease.tables[group];
+    refresh_host(table, group);
     // The deepest page goes first, and so will be evicted first.
     for (auto index = std::ssize(table.pages) - 1; index >= table.first_held; --index) {
       groups_[group].pool.release(table.pages[index]);
@@ -208,7 +150,28 @@ void PagedCache::close(Lease& lease) {
   lease = {};
 }
 
+// Gives the host's copies of a table's pages the order that these are about to have, and replaces
+// those that the host lacks.
+void PagedCache::refresh_host(const Lease::Table& table, int group) {
+  if (!host_.exists()) {
+    return;
+  }
+  std::vector<NodeId> nodes;
+  for (const PageId page : std::span(table.pages).subspan(table.first_held)) {
+    if (const NodeId node = groups_[group].pool.node(page); node.valid()) {
+      nodes.push_back(node);
+    }
+  }
+  for (auto node = nodes.rbegin(); node != nodes.rend(); ++node) {
+    host_.touch(*node, group);
+  }
+  for (const NodeId node : nodes) {
+    host_.on_computed(node, group);
+  }
+}
+
 void PagedCache::pass_fence(StepId completed) {
+  host_.pass_fence(completed);
   while (!fenced_.empty() && fenced_.front().fence <= completed) {
     groups_[fenced_.front().group].pool.release(fenced_.front().page);
     fenced_.pop_front();
@@ -217,12 +180,9 @@ void PagedCache::pass_fence(StepId completed) {
 
 void PagedCache::flush(std::span<Lease> leases) {
   for (auto& [retention, pool] : groups_) {
-    for (PageId page(pool.size() - 1); page.valid(); --page.value) {
-      if (pool.node(page).valid()) {
-        pool.detach(page);
-      }
-    }
+    pool.detach_all();
   }
+  host_.flush();
   for (Lease& lease : leases) {
     lease.tip = NodeId();
   }
@@ -241,16 +201,21 @@ void PagedCache::evict(int group) {
   const auto& [retention, pool] = groups_[group];
   SAPWOOD_CHECK(pool.idle_pages() > 0);
   const NodeId node = pool.node(pool.longest_idle());
+  evict_page(node, group);
   // No hit can pass a gap in a group that keeps all positions, so the node's other pages go too.
-  const bool whole_node = retention.kind == Retention::Kind::kAll;
-  for (int other = 0; other < group_count(); ++other) {
-    PageId& page = tree_.residency(node, other).device;
-    if (page.valid() && (other == group || whole_node)) {
-      groups_[other].pool.detach(page);
-      page = PageId();
+  if (retention.kind == Retention::Kind::kAll && !tree_.residency(node, group).host.valid()) {
+    for (int other = 0; other < group_count(); ++other) {
+      if (tree_.residency(node, other).device.valid()) {
+        evict_page(node, other);
+      }
     }
   }
   tree_.prune(node);
+}
+
+void PagedCache::evict_page(NodeId node, int group) {
+  host_.on_evicting(node, group);
+  groups_[group].pool.detach(std::exchange(tree_.residency(node, group).device, PageId()));
 }
 
 PageId PagedCache::hold_resident(NodeId node, int group) {
@@ -267,12 +232,13 @@ bool PagedCache::offer(NodeId node, int group, PageId page) {
   }
   resident = page;
   groups_[group].pool.attach(page, node);
+  host_.on_computed(node, group);
   return true;
 }
 
-void PagedCache::publish_page(Lease& lease, std::span<const TokenId> page, StepId fence) {
+void PagedCache::publish_page(Lease& lease, const PageLabel& label, StepId fence) {
   const int index = lease.published_pages++;
-  lease.tip = tree_.descend(lease.tip, page);
+  lease.tip = tree_.descend(lease.tip, label);
   for (int group = 0; group < group_count(); ++group) {
     Lease::Table& table = lease.tables[group];
     if (keeps_snapshots(groups_[group].retention) || offer(lease.tip, group, table.pages[index])) {
@@ -324,7 +290,7 @@ std::vector<int> PagedCache::count_holders(int group, std::span<const Lease> lea
 }
 
 void PagedCache::check_invariants(std::span<const Lease> leases) const {
-  int resident_pages = 0;
+  int resident_pages = host_.check_invariants();
   for (int group = 0; group < group_count(); ++group) {
     const PagePool& pool = groups_[group].pool;
     pool.check_invariants(count_holders(group, leases));

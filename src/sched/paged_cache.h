@@ -3,6 +3,7 @@
 // A page enters the tree once it is full and confirmed, and is never written again. A sequence
 // holds the tree's own page for each position that it still needs, so in a group that keeps all
 // positions a page is never idle for longer than its descendants, and eviction takes leaves first.
+// A page that a hit restores from the host is the tree's at once, since steps run in order.
 #pragma once
 
 #include <deque>
@@ -10,6 +11,8 @@
 #include <vector>
 
 #include "format/cache_layout.h"
+#include "sched/host_tier.h"
+#include "sched/options.h"
 #include "sched/page_pool.h"
 #include "sched/prefix_tree.h"
 #include "sched/sequence.h"
@@ -54,7 +57,14 @@ class PagedCache {
     int64_t idle_tokens = 0;
   };
 
-  PagedCache(const CacheLayout& layout, std::span<const int> pool_pages, bool keeps_prefixes);
+  PagedCache(const CacheLayout& layout, std::span<const int> pool_pages,
+             const SchedulerOptions& options);
+  PagedCache(const PagedCache&) = delete;
+  PagedCache& operator=(const PagedCache&) = delete;
+
+  PrefixTree& tree() { return tree_; }
+  HostTier& host() { return host_; }
+  const HostTier& host() const { return host_; }
 
   // The longest sequence that the pools can hold, if it is alone and feeds one token at a time.
   int max_sequence_tokens() const;
@@ -62,13 +72,13 @@ class PagedCache {
 
   // Updates the path of a waiting sequence.
   void match(Sequence& sequence) const;
-  // The longest part of a path that every group can resume from, in pages.
+  // The longest part of a path that every group can resume from, on the device or the host.
   int find_hit(const PrefixPath& path) const;
   // What a group would have available after `open`; negative if `open` would not succeed.
   int spare_pages(int group, const PrefixPath& path, int hit_pages) const;
 
-  // Holds the pages of a hit, and plans the restoring of its snapshots.
-  void open(Lease& lease, const Sequence& sequence, int hit_pages, StepPlan& plan);
+  // Holds the pages of a hit, and plans the restoring of its snapshots and of what the host has.
+  TierHits open(Lease& lease, const Sequence& sequence, int hit_pages, StepPlan& plan);
   // The furthest position up to which `cover` can succeed.
   int reach(const Lease& lease) const;
   // Provides pages for the positions before `end`, and plans the bindings that the slot lacks.
@@ -79,16 +89,16 @@ class PagedCache {
   // Plans to copy the state after a row that ends at `position`, if there are pages to spare.
   void take_snapshot(Lease& lease, int position, StepPlan& plan);
 
-  // Publishes what is now known to hold `tokens`, and lets go of pages behind windows. Steps up to
+  // Publishes what is now known to be the key's, and lets go of pages behind windows. Steps up to
   // `fence` have been planned with the lease as it was.
-  void confirm(Lease& lease, std::span<const TokenId> tokens, StepId fence);
+  void confirm(Lease& lease, const PrefixKey& key, StepId fence);
   // No step in flight may name the lease's pages.
   void close(Lease& lease);
 
   bool has_fenced_pages() const { return !fenced_.empty(); }
   void pass_fence(StepId completed);
 
-  // Forgets every prefix. The leases that are still open may only be closed.
+  // Forgets every prefix, on the host too. The leases that are still open may only be closed.
   void flush(std::span<Lease> leases);
 
   void check_invariants(std::span<const Lease> leases) const;
@@ -107,19 +117,27 @@ class PagedCache {
   };
 
   int group_count() const { return static_cast<int>(groups_.size()); }
+  TierHits count_tier_hits(const PrefixPath& path, int hit_pages) const;
+  void hold_hit(Lease& lease, const PrefixPath& path, int group, StepId step);
+  void restore_pages(Lease& lease, const PrefixPath& path, int group, StepPlan& plan);
+  void restore_state(Lease& lease, int group, StepPlan& plan);
+  void refresh_host(const Lease::Table& table, int group);
   PageId allocate(int group);
   void evict(int group);
+  void evict_page(NodeId node, int group);
   PageId hold_resident(NodeId node, int group);
   bool offer(NodeId node, int group, PageId page);
-  void publish_page(Lease& lease, std::span<const TokenId> page, StepId fence);
+  void publish_page(Lease& lease, const PageLabel& label, StepId fence);
   void publish_snapshots(Lease& lease, int position);
   std::vector<int> count_holders(int group, std::span<const Lease> leases) const;
 
+  CacheLayout layout_;
   int page_tokens_;
   bool keeps_prefixes_;
   int snapshot_interval_ = 0;  // 0: no snapshots are taken
   std::vector<Group> groups_;
   PrefixTree tree_;
+  HostTier host_;
   std::deque<Fenced> fenced_;  // in the order of their fences
 };
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <vector>
 
 #include "base/arithmetic.h"
 #include "format/cache_layout.h"
@@ -25,6 +26,26 @@ inline int first_needed_page(const Retention& retention, int position, int page_
       break;
   }
   return 0;
+}
+
+// The most pages, up to `most_pages`, after which every group can resume, given whether it
+// `has(page, group)`.
+int longest_hit(const CacheLayout& layout, int most_pages, const auto& has) {
+  int hit_pages = 0;
+  std::vector<int> unbroken_from(layout.groups.size());
+  for (int pages = 1; pages <= most_pages; ++pages) {
+    bool resumable = true;
+    for (int group = 0; group < std::ssize(layout.groups); ++group) {
+      if (!has(pages - 1, group)) {
+        unbroken_from[group] = pages;
+      }
+      resumable &=
+          unbroken_from[group] <= first_needed_page(layout.groups[group].retention,
+                                                    pages * layout.page_tokens, layout.page_tokens);
+    }
+    hit_pages = resumable ? pages : hit_pages;
+  }
+  return hit_pages;
 }
 
 // The most pages that a sequence of any length needs at once to feed `fed_tokens`.

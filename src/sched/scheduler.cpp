@@ -13,7 +13,8 @@ Scheduler::Scheduler(const CacheLayout& layout, const StepLimits& limits,
     : layout_(layout),
       limits_(limits),
       options_(options),
-      cache_(layout, limits.pages, options.prefix_cache),
+      cache_(layout, limits.pages, options),
+      prefetcher_(layout_, cache_.tree(), cache_.host()),
       max_sequence_tokens_(std::min(limits.context_tokens, cache_.max_sequence_tokens())),
       growth_(options.conservativeness),
       waiting_(options.policy, options.seed),
@@ -31,12 +32,16 @@ void Scheduler::submit(Request request) {
   SAPWOOD_CHECK(std::ssize(request.prompt) + std::max(request.max_new_tokens, 1) - 1 <=
                 max_sequence_tokens_);
   const RequestId id = request.id;
-  const auto [entry, is_new] = sequences_.emplace(id, Sequence(std::move(request), arrivals_++));
+  const auto [entry, is_new] =
+      sequences_.emplace(id, Sequence(std::move(request), arrivals_++, layout_.lookahead));
   SAPWOOD_CHECK(is_new);
   waiting_.add(entry->second);
 }
 
 std::optional<StepPlan> Scheduler::plan() {
+  if (prefetcher_.is_on()) {
+    prefetcher_.serve(waiting_.candidates(cache_));
+  }
   if (steps_in_flight() == options_.pipeline_depth || sequences_.empty()) {
     return std::nullopt;
   }
@@ -56,9 +61,11 @@ std::optional<StepPlan> Scheduler::plan() {
   }
   admit_waiting(draft);
   if (draft.plan.rows.empty()) {
-    SAPWOOD_CHECK(!in_flight_.empty());
+    SAPWOOD_CHECK(draft.plan.restores.empty() &&
+                  (!in_flight_.empty() || transfers_in_flight() > 0));
     return std::nullopt;
   }
+  draft.plan.after_backup = cache_.host().awaited_backup();
   std::vector<RowInFlight>& rows = in_flight_.emplace_back();
   rows.reserve(draft.plan.rows.size());
   for (const StepRow& row : draft.plan.rows) {
@@ -71,7 +78,7 @@ std::optional<StepPlan> Scheduler::plan() {
 
 // A continuing row needs room for its largest advance. Where that is lacking, as at the end of the
 // context, the sequence waits for its last sample and feeds it as a known token. So does one
-// whose adjustments would change in the middle of an advance.
+// whose ban on stop tokens would end in the middle of an advance.
 void Scheduler::plan_decoding(SlotId id, Draft& draft) {
   const Slot& slot = slots_[id.value];
   if (slot.samples_in_flight >= slot.sequence->remaining_samples()) {
@@ -80,9 +87,10 @@ void Scheduler::plan_decoding(SlotId id, Draft& draft) {
   const int end = slot.planned_tokens + limits_.max_advance;
   const bool has_pages = end <= cache_.reach(leases_[id.value]);
   draft.short_of_pages |= !has_pages;
-  const bool may_continue = limits_.max_advance == 1 || !slot.sequence->has_changing_adjustments();
-  if (may_continue && has_pages && end <= max_sequence_tokens_ &&
-      limits_.max_advance <= draft.spare_tokens) {
+  const int most_samples = (slot.samples_in_flight + 1) * limits_.max_advance;
+  const bool may_continue =
+      limits_.max_advance == 1 || !slot.sequence->ban_may_end_within(most_samples);
+  if (may_continue && has_pages && end <= max_sequence_tokens_) {
     add_row(id, {.samples = true}, draft);
   } else if (slot.rows_in_flight == 0) {
     plan_known_tokens(id, draft);
@@ -107,7 +115,7 @@ void Scheduler::plan_known_tokens(SlotId id, Draft& draft) {
   StepRow row{.token_count = end - start, .samples = end == sequence.known_tokens()};
   const int scored_start = std::max(start, sequence.next_scored_position());
   row.scored_count = std::max(std::min(end, sequence.prompt_tokens - 1) - scored_start, 0);
-  if (row.scored_count > 0 && !row.samples) {
+  if (!row.samples) {
     row.next_prompt_token = sequence.tokens[end];
   }
   draft.plan.tokens.insert(draft.plan.tokens.end(), sequence.tokens.begin() + start,
@@ -143,7 +151,8 @@ void Scheduler::add_row(SlotId id, StepRow row, Draft& draft) {
   if (end_is_exact && end == cache_.next_snapshot_position(lease, row.start)) {
     cache_.take_snapshot(lease, end, draft.plan);
   }
-  draft.spare_tokens -= advance;
+  // The executor drafts only as far as the step has room.
+  draft.spare_tokens -= std::max(row.token_count, 1);
   slot.planned_tokens = end;
   slot.rows_in_flight += 1;
   slot.samples_in_flight += row.samples ? 1 : 0;
@@ -208,9 +217,8 @@ void Scheduler::complete_row(const RowInFlight& row, RowResult& result,
     progress_.push_back(sequence.add_samples(samples, result));
     reason = progress_.back().finish;
   }
-  // A row that speculates may have run past the end of the output.
-  const int valid_tokens = std::min(slot.confirmed_tokens, sequence.known_tokens());
-  cache_.confirm(leases_[row.slot.value], std::span(sequence.tokens).first(valid_tokens),
+  // A row that speculates may have run past the end of the output, where the key ends.
+  cache_.confirm(leases_[row.slot.value], sequence.key(slot.confirmed_tokens),
                  StepId(next_step_.value - 1));
   if (reason) {
     finish(sequence, *reason);
@@ -243,8 +251,11 @@ std::vector<Progress> Scheduler::take_progress() {
 }
 
 bool Scheduler::flush_cache() {
-  if (!sequences_.empty()) {
+  if (!running_.empty()) {
     return false;
+  }
+  for (auto& [id, sequence] : sequences_) {
+    sequence.path = {};
   }
   cache_.flush(leases_);
   return true;
@@ -255,7 +266,8 @@ SchedulerLoad Scheduler::load() const {
   return {.running_requests = static_cast<int>(running_.size()),
           .waiting_requests = waiting_.size(),
           .used_tokens = usage.held_tokens,
-          .cached_tokens = usage.idle_tokens};
+          .cached_tokens = usage.idle_tokens,
+          .host = cache_.host().usage()};
 }
 
 void Scheduler::check_invariants() const {

@@ -13,11 +13,13 @@
 #include "sched/forecast.h"
 #include "sched/options.h"
 #include "sched/paged_cache.h"
+#include "sched/prefetcher.h"
 #include "sched/sequence.h"
 #include "sched/waiting_queue.h"
 #include "step/plan.h"
 #include "step/progress.h"
 #include "step/request.h"
+#include "step/transfer.h"
 
 namespace sapwood {
 
@@ -26,6 +28,7 @@ struct SchedulerLoad {
   int waiting_requests = 0;
   int64_t used_tokens = 0;    // in pages that running requests hold
   int64_t cached_tokens = 0;  // in pages that only the prefix cache holds
+  HostTier::Usage host;
 };
 
 // The loop around it:
@@ -34,7 +37,8 @@ struct SchedulerLoad {
 //   if (scheduler.steps_in_flight() > 0) scheduler.complete(executor.wait_for_oldest());
 //   for (Progress& progress : scheduler.take_progress()) deliver(progress);
 //
-// If `plan` gives nothing and no step is in flight, the scheduler is idle.
+// If `plan` gives nothing and no step is in flight, the scheduler is idle, or all its requests wait
+// for storage. With tiers, the transfers that `plan` asks for must start before its step does.
 class Scheduler {
  public:
   Scheduler(const CacheLayout& layout, const StepLimits& limits, const SchedulerOptions& options);
@@ -63,8 +67,27 @@ class Scheduler {
   // What requests have gained since the last call, in order. A request may appear more than once.
   std::vector<Progress> take_progress();
 
-  // Empties the prefix cache. Returns false, and does nothing, if requests are running or waiting.
+  // Sends every running request back to the queue, with its output.
+  void retract_all();
+
+  // Empties the prefix cache on device and host. Returns false, and does nothing, if requests run.
   bool flush_cache();
+
+  // The host's pools start empty. This says how many pages of each have become usable.
+  void grow_host(std::span<const int> usable_pages) { cache_.host().grow(usable_pages); }
+  void set_write_policy(WritePolicy policy) { cache_.host().set_write_policy(policy); }
+  // Attaches a store that holds anything or nothing; with no policy, detaches it.
+  void set_storage(const std::optional<StoragePolicy>& policy);
+
+  // The transfers to start, in order. Any event may ask for more.
+  std::vector<Transfer> take_transfers() { return cache_.host().take_transfers(); }
+  void finish_transfer(const TransferResult& result);
+  int transfers_in_flight() const { return cache_.host().transfers_in_flight(); }
+
+  // Sets the time, which only prefetches heed. As of the last `plan`, a tick at the next deadline
+  // may let a request go on.
+  void tick(double seconds) { prefetcher_.set_time(seconds); }
+  std::optional<double> next_deadline() const { return prefetcher_.next_deadline(); }
 
   int steps_in_flight() const { return static_cast<int>(in_flight_.size()); }
   bool idle() const { return sequences_.empty() && in_flight_.empty(); }
@@ -128,6 +151,7 @@ class Scheduler {
   StepLimits limits_;
   SchedulerOptions options_;
   PagedCache cache_;
+  Prefetcher prefetcher_;
   int max_sequence_tokens_;
   GrowthEstimate growth_;
 

@@ -8,11 +8,13 @@
 
 namespace sapwood {
 
-Sequence::Sequence(Request submitted, int64_t arrival)
+Sequence::Sequence(Request submitted, int64_t arrival, int lookahead)
     : request(std::move(submitted)),
       tokens(std::move(request.prompt)),
       prompt_tokens(known_tokens()),
-      arrival(arrival) {
+      arrival(arrival),
+      lookahead(lookahead),
+      prefix_space(PrefixKey::space_of(request, std::span(tokens).first(lookahead))) {
   std::sort(request.stop_tokens.begin(), request.stop_tokens.end());
   if (request.min_new_tokens > 0) {
     std::map<TokenId, float> biases;
@@ -35,8 +37,13 @@ int Sequence::next_scored_position() const {
   return request.logprobs.prompt_start + static_cast<int>(prompt_scores.size());
 }
 
-std::span<const TokenId> Sequence::reusable_tokens() const {
-  return std::span(tokens).first(std::min(known_tokens() - 1, next_scored_position()));
+PrefixKey Sequence::key(int positions) const {
+  return {prefix_space, tokens, request.content_spans, lookahead,
+          std::min(positions, known_tokens() - lookahead)};
+}
+
+PrefixKey Sequence::reusable_key() const {
+  return key(std::min(known_tokens() - 1, next_scored_position()));
 }
 
 const std::vector<TokenBias>& Sequence::next_biases(int samples_in_flight) const {
@@ -44,9 +51,9 @@ const std::vector<TokenBias>& Sequence::next_biases(int samples_in_flight) const
   return is_early ? early_biases : request.biases;
 }
 
-bool Sequence::has_changing_adjustments() const {
-  return request.masked || request.sampling.penalties.any() ||
-         output_tokens() < request.min_new_tokens;
+bool Sequence::ban_may_end_within(int samples) const {
+  return output_tokens() < request.min_new_tokens &&
+         output_tokens() + samples > request.min_new_tokens;
 }
 
 void Sequence::add_prompt_scores(std::vector<TokenScore> scores) {
@@ -74,12 +81,16 @@ Progress Sequence::add_samples(std::span<const TokenId> samples, RowResult& resu
   progress.output_scores = std::move(result.output);
   result.states.resize(result.states.size() / samples.size() * progress.tokens.size());
   progress.states = std::move(result.states);
+  progress.drafted_tokens = result.drafted_tokens;
   progress.prompt_scores = std::exchange(prompt_scores, {});
   return progress;
 }
 
 Progress Sequence::report() const {
-  return {.id = request.id, .cached_tokens = cached_tokens, .retractions = retractions};
+  return {.id = request.id,
+          .cached_tokens = cached_tokens,
+          .retractions = retractions,
+          .tier_hits = tier_hits};
 }
 
 }  // namespace sapwood

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "sched/prefix_tree.h"
@@ -12,8 +13,17 @@
 
 namespace sapwood {
 
+// How far a waiting sequence has got with its prefix in storage.
+struct Prefetch {
+  enum class Stage : uint8_t { kUnasked, kLookingUp, kAnswered };
+
+  Stage stage = Stage::kUnasked;
+  double deadline_seconds = 0;
+  int tokens = 0;  // that it may bring to the host
+};
+
 struct Sequence {
-  Sequence(Request submitted, int64_t arrival);
+  Sequence(Request submitted, int64_t arrival, int lookahead = 0);
 
   int known_tokens() const { return static_cast<int>(tokens.size()); }
   int output_tokens() const { return known_tokens() - prompt_tokens; }
@@ -24,13 +34,15 @@ struct Sequence {
   // The first position whose prediction is wanted and not yet known; past the prompt if none is.
   int next_scored_position() const;
 
+  // Of the first `positions`, or of as many as the known tokens identify.
+  PrefixKey key(int positions) const;
   // What a cache hit may cover: it leaves a token to feed, and skips no wanted prediction.
-  std::span<const TokenId> reusable_tokens() const;
+  PrefixKey reusable_key() const;
 
   // For the sample that comes after `samples_in_flight` others. No token is there twice.
   const std::vector<TokenBias>& next_biases(int samples_in_flight) const;
-  // Whether what a sample may be depends on the samples before it, other than through the model.
-  bool has_changing_adjustments() const;
+  // Whether the ban on stop tokens may end within the next `samples`.
+  bool ban_may_end_within(int samples) const;
 
   void add_prompt_scores(std::vector<TokenScore> scores);
 
@@ -44,14 +56,18 @@ struct Sequence {
   std::vector<TokenId> tokens;  // the prompt, then the confirmed output
   int prompt_tokens;
   int64_t arrival;
+  int lookahead;
+  std::string prefix_space;
   std::vector<TokenBias> early_biases;  // the request's, and bans on its stop tokens
 
   std::vector<TokenScore> prompt_scores;  // until the first report takes them
   int cached_tokens = 0;
+  TierHits tier_hits;
   int retractions = 0;
 
-  SlotId slot;        // valid while it runs
-  PrefixPath path;    // while it waits
+  SlotId slot;      // valid while it runs
+  PrefixPath path;  // while it waits
+  Prefetch prefetch;
   int overtaken = 0;  // by later arrivals, while it waits
 };
 

@@ -30,7 +30,7 @@ void FakeExecutor::launch(const StepPlan& plan) {
   int fed_tokens = 0;
   for (const StepRow& row : plan.rows) {
     seat(row);
-    fed_tokens += row.token_count > 0 ? row.token_count : limits_.max_advance;
+    fed_tokens += std::max(row.token_count, 1);
   }
   require(fed_tokens > 0 && fed_tokens <= limits_.step_tokens, "a step keeps to its budget");
   for (const PageBinding& binding : plan.bindings) {
@@ -62,6 +62,18 @@ StepResult FakeExecutor::collect() {
   results_.pop_front();
   collected_ = result.id;
   return result;
+}
+
+const std::vector<FakeExecutor::Cell>& FakeExecutor::confirmed(int group, PageId id) const {
+  const Page& page = pools_[group].at(id.value);
+  require(page.written_in <= collected_, "a page is backed up only while it is confirmed");
+  return page.cells;
+}
+
+void FakeExecutor::restore(int group, PageId id, const std::vector<Cell>& cells) {
+  Page& page = pools_[group].at(id.value);
+  require(page.used_in <= collected_, "a page is restored only after its fence");
+  page = {.cells = cells, .writers = page.writers + 1};
 }
 
 bool FakeExecutor::is_recurrent(int group) const {
@@ -122,7 +134,7 @@ FakeExecutor::Slot& FakeExecutor::owner_of_state(const StepPlan& plan, int group
 }
 
 // Reads all that the token at position `length` would, and gives the stamp of what precedes it.
-Stamp FakeExecutor::read_prefix(Slot& slot, int group, int length) {
+Stamp FakeExecutor::read_prefix(Slot& slot, int group, int length, TokenId next) {
   const Retention& retention = layout_.groups[group].retention;
   const int span = retention.kind == Retention::Kind::kAll ? length
                    : is_recurrent(group)                   ? 1
@@ -133,6 +145,8 @@ Stamp FakeExecutor::read_prefix(Slot& slot, int group, int length) {
     const Cell& read = cell(slot, group, is_recurrent(group) ? 0 : position, false);
     require(read.position == position, "a cell holds the position that is read");
     require(position == first || read.before == prefix, "cells belong to one prefix");
+    require(layout_.lookahead == 0 || position + 1 < length || read.next == next,
+            "a cell that looks ahead has seen the right token");
     prefix = read.after;
   }
   return prefix;
@@ -167,9 +181,10 @@ void FakeExecutor::run_row(const StepRow& row, const Lists& lists, StepResult& r
           "a row continues from a sample, at or before its bound");
   require(continues || slot.length < 0 || slot.length == row.start, "chunks follow each other");
   const int start = continues ? slot.length : row.start;
-  Stamp prefix = read_prefix(slot, 0, start);
+  const TokenId first = continues ? slot.last_token : fed[0];
+  Stamp prefix = read_prefix(slot, 0, start, first);
   for (int group = 1; group < std::ssize(pools_); ++group) {
-    require(read_prefix(slot, group, start) == prefix, "all groups hold the same prefix");
+    require(read_prefix(slot, group, start, first) == prefix, "all groups hold the same prefix");
   }
 
   RowResult answer{.slot = row.slot, .generation = row.generation};
@@ -179,14 +194,14 @@ void FakeExecutor::run_row(const StepRow& row, const Lists& lists, StepResult& r
   for (int index = 0; index < count; ++index) {
     const Stamp before =
         std::exchange(prefix, extend(prefix, continues ? slot.last_token : fed[index]));
-    write(slot, {start + index, before, prefix}, true);
+    TokenId next = index + 1 < row.token_count ? fed[index + 1] : row.next_prompt_token;
     slot.last_token = -1;
     if (continues || index == scored_end) {
       slot.last_token =
           result.tokens.emplace_back(sample(prefix, row.sampling, slot.tallies, biases));
       slot.tallies += tally(slot.last_token, false);
+      next = slot.last_token;
       ++answer.token_count;
-      require(!row.masked || answer.token_count == 1, "a mask serves one sample");
       if (row.wants_state) {
         answer.states.push_back(static_cast<float>(slot.last_token));
       }
@@ -194,9 +209,9 @@ void FakeExecutor::run_row(const StepRow& row, const Lists& lists, StepResult& r
         answer.output.push_back(score(prefix, slot.last_token, row.top_count, watched));
       }
     } else if (index >= scored_end - row.scored_count) {
-      const TokenId next = index + 1 < count ? fed[index + 1] : row.next_prompt_token;
       answer.prompt.push_back(score(prefix, next, row.top_count, watched));
     }
+    write(slot, {start + index, before, prefix, layout_.lookahead > 0 ? next : -1}, true);
   }
   for (int index = count; continues && index < limits_.max_advance; ++index) {
     write(slot, {.position = start + index}, false);

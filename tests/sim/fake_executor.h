@@ -17,20 +17,28 @@ namespace sapwood::sim {
 
 class FakeExecutor {
  public:
+  // One position of a page, or one recurrent state.
+  struct Cell {
+    int position = -1;
+    Stamp before = 0;
+    Stamp after = 0;
+    TokenId next = -1;  // with a lookahead
+
+    bool operator==(const Cell&) const = default;
+  };
+
   // The seed decides how many speculated tokens are accepted.
   FakeExecutor(const CacheLayout& layout, const StepLimits& limits, uint64_t seed);
 
   void launch(const StepPlan& plan);
   StepResult collect();
 
- private:
-  // One position of a page, or one recurrent state.
-  struct Cell {
-    int position = -1;
-    Stamp before = 0;
-    Stamp after = 0;
-  };
+  // For the tiers.
+  StepId collected() const { return collected_; }
+  const std::vector<Cell>& confirmed(int group, PageId id) const;
+  void restore(int group, PageId id, const std::vector<Cell>& cells);
 
+ private:
   // Tenants are numbered as they come: one for each generation of each slot.
   struct Page {
     std::vector<Cell> cells;
@@ -72,7 +80,7 @@ class FakeExecutor {
   Page& use(int tenant, int group, PageId id, bool writes);
   Cell& cell(Slot& slot, int group, int position, bool writes);
   Slot& owner_of_state(const StepPlan& plan, int group, PageId page);
-  Stamp read_prefix(Slot& slot, int group, int length);
+  Stamp read_prefix(Slot& slot, int group, int length, TokenId next);
   void write(Slot& slot, const Cell& written, bool accepted);
   void restart_tallies(const StepRow& row, std::span<const TokenId> history);
   void run_row(const StepRow& row, const Lists& lists, StepResult& result);

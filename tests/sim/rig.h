@@ -9,6 +9,7 @@
 
 #include "sched/scheduler.h"
 #include "sim/fake_executor.h"
+#include "sim/fake_tiers.h"
 
 namespace sapwood::sim {
 
@@ -16,6 +17,7 @@ struct Scene {
   CacheLayout layout;
   StepLimits limits;
   SchedulerOptions options;
+  bool host_starts_empty = false;
 };
 
 constexpr Retention kKeepAll;
@@ -42,13 +44,23 @@ class Rig {
   bool flush();
   std::optional<StepPlan> launch();
   void complete();
+  void retract_all();
+  void grow_host(const std::vector<int>& usable_pages);
+  void set_storage(const std::optional<StoragePolicy>& policy);
+  void tick(double seconds);
+  void finish_transfer(TransferId id, const FakeTiers::Faults& faults);
+  void finish_oldest_transfer(const FakeTiers::Faults& faults = {});
 
-  // Runs an engine's loop until the scheduler is idle, and returns the plans.
-  std::vector<StepPlan> run();
+  // Runs an engine's loop until the scheduler is idle and every transfer has ended, and returns
+  // the plans.
+  std::vector<StepPlan> run(const FakeTiers::Faults& faults = {});
   // Runs one more request to its end.
   const Progress& serve(Request request);
 
   const Scheduler& scheduler() const { return scheduler_; }
+  const Scene& scene() const { return scene_; }
+  FakeTiers& tiers() { return tiers_; }
+  const FakeTiers& tiers() const { return tiers_; }
   int requests() const { return static_cast<int>(accounts_.size()); }
   // The fold of a request's reports.
   const Progress& told(int request) const { return accounts_[request].told; }
@@ -63,7 +75,8 @@ class Rig {
     Progress solo;
     Progress told;
     std::optional<FinishReason> ended_by_caller;
-    int flushes = 0;  // before its submission
+    int first_flushes = -1;  // before its first row
+    int last_flushes = -1;   // before its last
   };
 
   // What a scheduler gives back for one event.
@@ -71,13 +84,14 @@ class Rig {
     std::optional<StepPlan> plan;
     bool flushed = false;
     std::vector<Progress> progress;
+    std::vector<Transfer> transfers;
   };
 
   using Event = std::function<void(Scheduler&, Answer&)>;
 
   static Answer play(const Event& event, Scheduler& scheduler, uint64_t& digest);
   Answer apply(Event event);
-  void check_rows(const StepPlan& plan) const;
+  void check_rows(const StepPlan& plan);
   void fold(const Progress& progress);
   void check_end(const Account& account) const;
   int shareable_tokens(const Account& account) const;
@@ -85,6 +99,8 @@ class Rig {
   Scene scene_;
   Scheduler scheduler_;
   FakeExecutor executor_;
+  FakeTiers tiers_;
+  bool has_had_storage_ = false;
   std::vector<Account> accounts_;
   int flushes_ = 0;
   std::vector<Event> log_;

@@ -1,6 +1,7 @@
 #include "sim/simulation.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "sim/random.h"
@@ -24,6 +25,14 @@ void add_group(Scene& scene, Random& random) {
   scene.limits.pages.push_back(random.between(1, most_pages));
 }
 
+void add_host(Scene& scene, Random& random) {
+  for (const int pages : scene.limits.pages) {
+    scene.options.host_pages.push_back(random.between(1, pages * random.among({1, 2, 4})));
+  }
+  scene.options.write_policy = static_cast<WritePolicy>(random.among({0, 0, 1, 2}));
+  scene.host_starts_empty = random.one_in(4);
+}
+
 Scene draw_scene(Random& random) {
   Scene scene{.layout = {.page_tokens = random.among({1, 16, 64})},
               .limits = {.slots = random.between(1, 10),
@@ -39,6 +48,10 @@ Scene draw_scene(Random& random) {
   for (int groups = random.between(1, 3); groups > 0; --groups) {
     add_group(scene, random);
   }
+  scene.layout.lookahead = random.among({0, 0, 1});
+  if (scene.options.prefix_cache && !random.one_in(3)) {
+    add_host(scene, random);
+  }
   return scene;
 }
 
@@ -50,12 +63,23 @@ class Simulation {
   void run() {
     const int steps_per_arrival = random_.among({2, 20, 100});
     const int steps_per_interrupt = random_.among({20, 200});
+    const bool has_tiers = !rig_.scene().options.host_pages.empty();
+    if (has_tiers) {
+      change_storage();
+    }
     while (rig_.requests() < kRequests || !rig_.scheduler().idle()) {
+      if (has_storage_ && rig_.scheduler().idle() && random_.one_in(2)) {
+        rig_.run();  // as if the server were restarted
+        rig_.flush();
+      }
       if (rig_.scheduler().idle() || random_.one_in(steps_per_arrival)) {
         submit_burst();
       }
       if (random_.one_in(steps_per_interrupt)) {
         interrupt();
+      }
+      if (has_tiers) {
+        advance_tiers();
       }
       advance();
     }
@@ -63,6 +87,8 @@ class Simulation {
     require(rig_.replays_exactly(), "the log replays exactly");
     for (int request = 0; request < kRequests; ++request) {
       coverage_.hits += rig_.told(request).cached_tokens > 0 ? 1 : 0;
+      coverage_.host_hits += rig_.told(request).tier_hits.host_tokens > 0 ? 1 : 0;
+      coverage_.storage_hits += rig_.told(request).tier_hits.storage_tokens > 0 ? 1 : 0;
       coverage_.retractions += rig_.told(request).retractions;
       coverage_.aborts += rig_.told(request).finish == FinishReason::kAbort ? 1 : 0;
     }
@@ -93,6 +119,9 @@ class Simulation {
     if (!requests_.empty() && random_.one_in(6)) {
       return requests_.back();
     }
+    if (!requests_.empty() && random_.one_in(5)) {
+      return requests_[random_.between(0, rig_.requests() - 1)];
+    }
     const int capacity = rig_.scheduler().max_sequence_tokens();
     Request request{.prompt = draw_prompt(capacity)};
     const int length = static_cast<int>(request.prompt.size());
@@ -117,6 +146,10 @@ class Simulation {
     request.priority = random_.among({-20, 0, 1, 15, 40});
     request.sampling.penalties.frequency = random_.among({0.0F, 1.0F});
     request.min_new_tokens = random_.among({0, random_.between(0, request.max_new_tokens)});
+    request.adapter_identity = random_.among({"", "", "adapter"});
+    if (const int start = random_.among({0, 16, 40, 400}); start + 9 < std::ssize(request.prompt)) {
+      request.content_spans = {{start, 9, sha256(random_.among({"cat", "dog"}))}};
+    }
     request.masked = random_.one_in(3);
     request.wants_states = random_.one_in(3);
     for (TokenId token = 0; token < kVocabulary; token += random_.between(1, kVocabulary)) {
@@ -140,8 +173,47 @@ class Simulation {
         rig_.end(request, random_.among({FinishReason::kAbort, FinishReason::kStop}));
       }
     }
+    if (random_.one_in(10)) {
+      rig_.retract_all();
+    }
     if (random_.one_in(2)) {
       coverage_.flushes += rig_.flush() ? 1 : 0;
+    }
+  }
+
+  void change_storage() {
+    has_storage_ = !random_.one_in(4);
+    if (!has_storage_) {
+      rig_.set_storage(std::nullopt);
+      return;
+    }
+    rig_.set_storage(StoragePolicy{.prefetch = static_cast<PrefetchPolicy>(random_.between(0, 2)),
+                                   .threshold_tokens = random_.among({0, 0, 30})});
+  }
+
+  // Transfers end in any order, at once or many steps later.
+  void advance_tiers() {
+    const std::map<TransferId, Transfer>& in_flight = rig_.tiers().in_flight();
+    while (!in_flight.empty() && random_.between(0, 9) < transfer_haste_) {
+      const int chosen = random_.between(0, static_cast<int>(in_flight.size()) - 1);
+      const Transfer& transfer = std::next(in_flight.begin(), chosen)->second;
+      const int one_in = random_.one_in(4) ? random_.among({1, 3, 30}) : 0;
+      coverage_.failed_loads += transfer.kind == Transfer::Kind::kLoad && one_in == 1 ? 1 : 0;
+      rig_.finish_transfer(transfer.id, {static_cast<uint64_t>(random_.between(0, 999)), one_in});
+    }
+    if (random_.one_in(10)) {
+      rig_.tick(now_seconds_ += random_.among({0.1, 1.0}));
+    }
+    if (rig_.scene().host_starts_empty && pinned_quarters_ < 4 && random_.one_in(20)) {
+      ++pinned_quarters_;
+      std::vector<int> usable_pages = rig_.scene().options.host_pages;
+      for (int& pages : usable_pages) {
+        pages = pages * pinned_quarters_ / 4;
+      }
+      rig_.grow_host(usable_pages);
+    }
+    if (random_.one_in(300)) {
+      random_.one_in(2) ? change_storage() : rig_.tiers().clear_store();
     }
   }
 
@@ -150,6 +222,7 @@ class Simulation {
     const std::optional<StepPlan> plan = rig_.launch();
     if (plan) {
       coverage_.restored_snapshots += static_cast<int>(plan->copies_before.size());
+      coverage_.awaited_backups += plan->after_backup.valid() ? 1 : 0;
     }
     if (rig_.scheduler().steps_in_flight() > 0 && (!plan || random_.one_in(8))) {
       rig_.complete();
@@ -160,6 +233,10 @@ class Simulation {
   Rig rig_;
   Coverage& coverage_;
   std::vector<Request> requests_;
+  int transfer_haste_ = random_.among({1, 5, 9});
+  bool has_storage_ = false;
+  double now_seconds_ = 0;
+  int pinned_quarters_ = 0;
 };
 
 }  // namespace

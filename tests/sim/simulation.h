@@ -15,6 +15,10 @@ struct Coverage {
   int flushes = 0;
   int restored_snapshots = 0;
   int requests_at_capacity = 0;
+  int host_hits = 0;
+  int storage_hits = 0;
+  int awaited_backups = 0;
+  int failed_loads = 0;
 };
 
 // Throws at the first broken rule.

@@ -40,6 +40,10 @@ TEST(Simulation, EverySeedKeepsEveryRule) {
     EXPECT_GT(coverage.aborts, one_percent);
     EXPECT_GT(coverage.flushes, one_percent);
     EXPECT_GT(coverage.restored_snapshots, one_percent);
+    EXPECT_GT(coverage.host_hits, one_percent / 2);
+    EXPECT_GT(coverage.storage_hits, one_percent / 2);
+    EXPECT_GT(coverage.awaited_backups, one_percent);
+    EXPECT_GT(coverage.failed_loads, one_percent / 10);
   }
 }
 

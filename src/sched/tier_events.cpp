@@ -1,0 +1,23 @@
+// The scheduler's events that concern the host and storage tiers.
+#include "sched/scheduler.h"
+
+namespace sapwood {
+
+void Scheduler::set_storage(const std::optional<StoragePolicy>& policy) {
+  cache_.host().set_storage(policy.has_value());
+  prefetcher_.set_policy(policy);
+}
+
+void Scheduler::finish_transfer(const TransferResult& result) {
+  const Transfer transfer = cache_.host().finish(result);
+  if (transfer.kind != Transfer::Kind::kLookup) {
+    return;
+  }
+  const auto asker = sequences_.find(prefetcher_.take_asker(transfer.id));
+  // One that has been admitted meanwhile has computed what it asked for.
+  if (asker != sequences_.end() && asker->second.prefetch.stage == Prefetch::Stage::kLookingUp) {
+    prefetcher_.on_answer(asker->second, transfer, result.succeeded);
+  }
+}
+
+}  // namespace sapwood
