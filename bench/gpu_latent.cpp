@@ -46,7 +46,7 @@ class Bench {
                                      .max_rows = size.rows,
                                      .max_tokens = size.tokens(),
                                      .context_tokens = size.cached + size.row_tokens,
-                                     .fp8_cache = size.fp8 != 0})) {
+                                     .cache_code = size.fp8 != 0 ? CacheCode::kE4M3 : CacheCode::kNone})) {
     load();
     make_batch();
   }

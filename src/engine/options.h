@@ -12,7 +12,7 @@ namespace sapwood {
 
 enum class Device : uint8_t { kAuto, kCuda, kCpu, kRef };
 enum class Precision : uint8_t { kAuto, kBFloat16, kFloat16, kFloat32 };
-enum class CacheType : uint8_t { kAuto, kBFloat16, kFp8 };
+enum class CacheType : uint8_t { kAuto, kBFloat16, kFp8, kFp8E5M2 };
 enum class LoadFormat : uint8_t { kSafetensors, kDummy };
 
 // Where the files are.
@@ -39,6 +39,8 @@ struct EngineOptions {
   int max_graph_rows = 512;
   bool disable_graphs = false;
   bool graphs_on_host = false;
+  bool deterministic = false;
+  std::string tuning_path;  // empty: a folder in the user's cache
 
   CacheType cache_type = CacheType::kAuto;
   int page_tokens = 16;

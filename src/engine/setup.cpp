@@ -49,11 +49,13 @@ DType choose_dtype(Precision precision) {
 }
 
 // A bfloat16 cache is the default, and float32 weights have no kernels for one.
-bool uses_fp8_cache(const EngineOptions& options) {
+CacheCode choose_cache_code(const EngineOptions& options) {
   if (options.cache_type == CacheType::kBFloat16 && options.precision == Precision::kFloat32) {
     throw StartupError("--kv-cache-dtype bfloat16 cannot go with --dtype float32; use auto");
   }
-  return options.cache_type == CacheType::kFp8;
+  return options.cache_type == CacheType::kFp8       ? CacheCode::kE4M3
+         : options.cache_type == CacheType::kFp8E5M2 ? CacheCode::kE5M2
+                                                     : CacheCode::kNone;
 }
 
 int64_t choose_offload_bytes(const EngineOptions& options, bool on_gpu) {
@@ -117,7 +119,8 @@ Setup choose_setup(const EngineOptions& options, int model_context_tokens, const
                                .context_tokens = context_tokens,
                                .threads = options.threads,
                                .device_index = options.device_index,
-                               .fp8_cache = uses_fp8_cache(options)},
+                               .cache_code = choose_cache_code(options),
+ .deterministic = options.deterministic},
                    .memory_fraction = options.memory_fraction,
                    .max_cache_tokens = options.max_cache_tokens,
                    .max_graph_rows =

@@ -1,6 +1,7 @@
 // What a model's layers share or leave to the executor, gathered while the model is built.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -8,6 +9,7 @@
 #include "base/id.h"
 #include "format/cache_layout.h"
 #include "ops/attention.h"
+#include "ops/moe.h"
 
 namespace sapwood {
 
@@ -38,6 +40,7 @@ struct Assembly {
   std::vector<LabeledOp> ops;
   std::shared_ptr<std::byte> selection_memory;  // of sparse attention; it outlives a sublayer
   int selection_columns = 0;
+  std::function<void(const ExpertsSpec&)> on_experts;  // if set, sees each layer of experts
 };
 
 }  // namespace sapwood

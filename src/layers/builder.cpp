@@ -96,6 +96,9 @@ std::unique_ptr<RouteOp> Builder::bind_route(const RouteSpec& spec, std::string 
 }
 
 std::unique_ptr<ExpertsOp> Builder::bind_experts(const ExpertsSpec& spec, std::string label) const {
+  if (assembly_.on_experts) {
+    assembly_.on_experts(spec);
+  }
   return labeled(backend_.bind_experts(spec), std::move(label));
 }
 

@@ -8,7 +8,7 @@ Step::Step(const StepResources& resources, const Batch& batch, Arena& arena)
     resources.ops.begin(batch);
   }
   for (const Assembly::Rotary& rotary : resources.assembly.rotaries) {
-    angles_.push_back(floats(2 * rotary.spec.frequencies.size()));
+    angles_.push_back(floats(rotary.spec.columns()));
     run(*rotary.op, batch, angles_.back());
   }
 }

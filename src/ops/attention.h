@@ -8,6 +8,7 @@
 #include "format/cache_layout.h"
 #include "format/tensor.h"
 #include "ops/batch.h"
+#include "ops/dual_chunk.h"
 #include "ops/norm.h"
 #include "ops/op.h"
 
@@ -16,15 +17,17 @@ namespace sapwood {
 struct RotarySpec {
   std::vector<float> frequencies;  // radians per position, one for each pair of dimensions
   float magnitude = 1;             // scales cosines and sines alike
+  DualChunk chunks;
 
+  int columns() const { return 2 * static_cast<int>(frequencies.size()) * chunks.rotations(); }
   bool operator==(const RotarySpec&) const = default;
 };
 
 // Runs once in a step; all layers with the same spec share the result.
 class RotaryOp : public Op {
  public:
-  // `angles` is float32 [tokens, 2 * pairs]: the cosines of float32(position * frequency), then
-  // the sines.
+  // `angles` is float32 [tokens, rotations, 2 * pairs]: the cosines of
+  // float32(position * frequency), then the sines.
   virtual void run(const Batch& batch, Tensor angles) const = 0;
 };
 
@@ -39,6 +42,10 @@ struct AttentionSpec {
   Norm query_norm;      // over each head, before rotation
   Norm key_norm;
   const float* sinks = nullptr;  // [query_heads] one more logit in each softmax, with no value
+  DualChunk chunks;              // as in the RotarySpec; only if whole heads rotate
+  // A cache of 8-bit codes holds keys and values times the inverses of these. Others ignore them.
+  float key_scale = 1;
+  float value_scale = 1;
 
   int qkv_size() const { return (query_heads + 2 * kv_heads) * head_size; }
 };

@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "format/cache_code.h"
 #include "ops/attention.h"
 #include "ops/encoder.h"
 #include "ops/latent.h"
@@ -38,7 +39,11 @@ struct BackendOptions {
   int context_tokens = 0;
   int threads = 0;  // of a CPU back end; 0: as many as affinity and quota allow
   int device_index = 0;
-  bool fp8_cache = false;  // attention caches E4M3 values, not those of `dtype`
+  CacheCode cache_code = CacheCode::kNone;  // what attention caches in place of `dtype`
+  // A token's results have the same bits in any batch, however its sequence is cut into steps. An op
+  // that cannot promise this is refused when it is bound.
+  bool deterministic = false;
+  std::string tuning_folder;  // where `sapwood tune` keeps its tables; empty: use none of them
   // A GPU keeps matrices in host memory until they add up to this: of routed experts, and of
   // others.
   int64_t offloaded_expert_bytes = 0;
@@ -49,6 +54,7 @@ struct BackendOptions {
   int64_t planned_memory_bytes = 0;  // if not 0, replaces the memory of the planned device
 
   static constexpr const char* kLocalDevice = "local";
+  bool fp8_cache() const { return cache_code != CacheCode::kNone; }
   bool only_plans() const { return !planned_device.empty(); }
 };
 

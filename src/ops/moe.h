@@ -10,6 +10,7 @@
 #include "format/weight.h"
 #include "ops/norm.h"
 #include "ops/op.h"
+#include "ops/tunable.h"
 
 namespace sapwood {
 
@@ -113,6 +114,9 @@ struct ExpertsArguments {
 class ExpertsOp : public Op {
  public:
   virtual void run(const ExpertsArguments& arguments) const = 0;
+
+  // Null if there is nothing to choose.
+  virtual Tunable* tunable() { return nullptr; }
 };
 
 }  // namespace sapwood

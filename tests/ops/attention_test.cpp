@@ -30,7 +30,11 @@ struct AttentionFeatures {
   float soft_cap = 0;
   bool sinks = false;
   bool norms = false;
-  bool fp8_cache = false;
+  CacheCode code = CacheCode::kNone;
+  float key_scale = 1;
+  float value_scale = 1;
+  DualChunk chunks;
+  bool deterministic = false;
 };
 
 struct AttentionCase : AttentionFeatures {
@@ -107,9 +111,20 @@ const std::vector<AttentionCase> kAttentionCases = {
     {"partial_rotation", 4, 2, 128, kMixed, {.rotary_size = 32}},
     {"partial_rotation_decode", 4, 2, 80, decoding(3, 100), {.rotary_size = 48}},
     {"odd_rotation", 4, 2, 80, decoding(3, 100), {.rotary_size = 20}},
-    {"fp8", 8, 2, 128, kMixed, {.fp8_cache = true}},
-    {"fp8_head_80", 4, 2, 80, kMixed, {.page_tokens = 1, .window = 21, .fp8_cache = true}},
-    {"fp8_long", 4, 2, 64, {{2500, 1}, {300, 90}}, {.norms = true, .fp8_cache = true}},
+    {"fp8", 8, 2, 128, kMixed, {.code = CacheCode::kE4M3}},
+    {"fp8_head_80", 4, 2, 80, kMixed, {.page_tokens = 1, .window = 21, .code = CacheCode::kE4M3}},
+    {"fp8_long", 4, 2, 64, {{2500, 1}, {300, 90}}, {.norms = true, .code = CacheCode::kE4M3}},
+    {"fp8_many_tiles", 8, 2, 128, {{900, 1}, {500, 140}}, {.window = 450, .code = CacheCode::kE4M3}},
+    {"fp8_scaled", 4, 2, 128, kMixed, {.code = CacheCode::kE4M3, .key_scale = 0.011F, .value_scale = 0.003F}},
+    {"fp8_e5m2", 4, 2, 64, kMixed, {.code = CacheCode::kE5M2}},
+    {"fp8_e5m2_subnormal", 2, 1, 256, kMixed, {.code = CacheCode::kE5M2, .key_scale = 1e4F, .value_scale = 3e4F}},
+    {"unused_scales", 4, 2, 64, {{20, 1}, {3, 9}}, {.key_scale = 3, .value_scale = 5}},
+    {"dual_chunk", 8, 2, 128, kMixed, {.norms = true, .chunks = {32, 40, 50}}},
+    {"dual_chunk_ragged", 4, 2, 64, kMixed, {.chunks = {21, 50}}},
+    {"dual_chunk_head_96", 4, 2, 96, kMixed, {.page_tokens = 1, .window = 70, .chunks = {27, 33}}},
+    {"dual_chunk_long", 4, 1, 64, {{1700, 1}, {1100, 90}}, {.code = CacheCode::kE4M3, .chunks = {384, 448}}},
+    {"deterministic", 8, 2, 128, kMixed, {.padding_rows = 2, .deterministic = true}},
+    {"deterministic_many_rows", 4, 1, 64, decoding(70, 37), {.deterministic = true}},
     // More tiles of queries than a GPU has multiprocessors.
     {"prefill_many_rows", 16, 8, 64, std::vector<Sequence>(14, {60, 70})},
     {"no_rotation", 4, 2, 64, kMixed, {.rotary_size = 0}},
@@ -127,8 +142,8 @@ const std::vector<AttentionCase> kAttentionCases = {
       .norms = true}},
 };
 
-RotarySpec rotary_spec(int rotary_size) {
-  RotarySpec spec = {.magnitude = 1.125F};
+RotarySpec rotary_spec(int rotary_size, const DualChunk& chunks = {}) {
+  RotarySpec spec = {.magnitude = 1.125F, .chunks = chunks};
   for (int pair = 0; pair < rotary_size / 2; ++pair) {
     spec.frequencies.push_back(std::pow(10000.0F, -2.0F * pair / rotary_size));
   }
@@ -152,7 +167,7 @@ struct AttentionValues {
 };
 
 BackendOptions options_for(const AttentionCase& test) {
-  BackendOptions options = {.page_tokens = test.page_tokens, .fp8_cache = test.fp8_cache};
+  BackendOptions options = {.page_tokens = test.page_tokens, .cache_code = test.code, .deterministic = test.deterministic};
   options.max_rows = static_cast<int>(test.sequences.size()) + test.padding_rows;
   options.max_tokens = test.padding_rows;
   for (const auto& [cached, fed] : test.sequences) {
@@ -206,6 +221,9 @@ class AttentionRun {
     spec.scale = 1 / std::sqrt(static_cast<float>(test_.head_size));
     spec.soft_cap = test_.soft_cap;
     spec.window = test_.window;
+    spec.chunks = test_.chunks;
+    spec.key_scale = test_.key_scale;
+    spec.value_scale = test_.value_scale;
     spec.sinks = test_.sinks ? device_->load_floats(values_.sinks) : nullptr;
     if (test_.norms) {
       spec.query_norm = {device_->load_floats(values_.query_scale), kEpsilon};
@@ -215,7 +233,7 @@ class AttentionRun {
     spec.window = 1;
     filler_ = device_->bind_attention(spec);
     if (test_.rotary_size > 0) {
-      rotary_ = device_->bind_rotary(rotary_spec(test_.rotary_size));
+      rotary_ = device_->bind_rotary(rotary_spec(test_.rotary_size, test_.chunks));
     }
     step_ops_ = device_->bind_step_ops({.vocabulary = 32, .max_logit_rows = 1});
     device_->finish_loading();
@@ -267,7 +285,7 @@ class AttentionRun {
     const DType dtype = device_->activation_dtype();
     const Tensor input = device_.put_tensor(qkv, dtype, test_.qkv_size());
     const Tensor output = device_.blank_tensor(dtype, batch.shape.tokens, output_size);
-    const Tensor angles = device_.blank_tensor(DType::kF32, batch.shape.tokens, test_.rotary_size);
+    const Tensor angles = device_.blank_tensor(DType::kF32, batch.shape.tokens, test_.rotary_size * test_.chunks.rotations());
     step_ops_->begin(batch);
     if (rotary_) {
       rotary_->run(batch, angles);
@@ -322,6 +340,34 @@ TEST_P(CpuAttention, IsTheSameInAnyBatchAndAnyChunks) {
   EXPECT_TRUE(std::equal(whole.end() - 6 * 64, whole.end(), in_a_batch.begin()));
 }
 
+const std::vector<AttentionCase> kDeterministicCases = {
+    {"plain", 8, 2, 128, {}},
+    {"window", 6, 2, 64, {}, {.window = 200, .soft_cap = 4, .sinks = true, .norms = true}},
+    {"head_96", 3, 1, 96, {}, {.page_tokens = 1, .window = 150}},
+    {"fp8_dual_chunk", 4, 1, 128, {}, {.code = CacheCode::kE4M3, .chunks = {150, 170, 100}}},
+};
+
+using DeterministicAttention = CaseTest<AttentionCase>;
+SAPWOOD_CASES_ON_FAST_TARGETS(DeterministicAttention, kDeterministicCases);
+
+TEST_P(DeterministicAttention, GivesATokenTheSameBitsDecodedOrInAnyChunk) {
+  AttentionCase test = test_case();
+  test.deterministic = true;
+  const auto run = [&](const std::vector<Sequence>& sequences) {
+    test.sequences = sequences;
+    return run_attention(test, target());
+  };
+  const int64_t width = test.query_heads * test.head_size;
+  const Floats whole = run({{0, 400}});
+  const auto matches = [&](int cached, int fed, const Sequence& neighbor) {
+    const Floats part = run({{cached, fed}, neighbor});
+    return std::equal(part.begin(), part.begin() + fed * width, whole.begin() + cached * width);
+  };
+  EXPECT_TRUE(matches(333, 1, {20, 30}));
+  EXPECT_TRUE(matches(127, 1, {3, 1}));
+  EXPECT_TRUE(matches(255, 77, {0, 5}));
+}
+
 // One query or key head, normalized and rotated.
 std::vector<double> dense_head(const AttentionCase& test, const float* raw, const Floats& scale,
                                int position) {
@@ -330,7 +376,7 @@ std::vector<double> dense_head(const AttentionCase& test, const float* raw, cons
   for (int index = 0; test.norms && index < test.head_size; ++index) {
     head[index] *= scale[index] / std::sqrt(mean + kEpsilon);
   }
-  const auto [frequencies, magnitude] = rotary_spec(test.rotary_size);
+  const auto [frequencies, magnitude, chunks] = rotary_spec(test.rotary_size);
   for (size_t pair = 0; pair < frequencies.size(); ++pair) {
     double& x = head[pair];
     double& y = head[pair + frequencies.size()];

@@ -107,7 +107,7 @@ class PagedRun {
     BackendOptions options = {.page_tokens = test.page_tokens,
                               .max_rows = static_cast<int>(test.sequences.size()),
                               .context_tokens = test.context_tokens};
-    options.fp8_cache = test.fp8_cache;
+    options.cache_code = test.fp8_cache ? CacheCode::kE4M3 : CacheCode::kNone;
     for (const auto& [cached, fed] : test.sequences) {
       options.max_tokens += std::max(cached, fed);
       options.context_tokens = std::max(options.context_tokens, cached + fed + 100);

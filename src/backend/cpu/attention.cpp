@@ -2,6 +2,7 @@
 //
 // A row of several tokens is cut by token. A row of one is cut by position if it is long, and the
 // results are merged. Cuts depend on the row alone, so its result does not depend on the batch.
+// It does depend on which of the two kernels takes a token, so a deterministic back end has only one.
 #include <bit>
 #include <cmath>
 #include <span>
@@ -31,9 +32,13 @@ class Attention final : public AttentionOp {
       : workers_(workers),
         spec_(spec),
         dtype_(options.dtype),
-        is_coded_(options.fp8_cache),
+        code_(options.cache_code),
+        deterministic_(options.deterministic),
         page_tokens_(options.page_tokens),
         group_size_(spec.query_heads / spec.kv_heads) {
+    if (!is_coded()) {
+      spec_.key_scale = spec_.value_scale = 1;
+    }
     if (spec.head_size > AttentionTask::kMaxHeadSize || group_size_ > AttentionTask::kMaxQueries) {
       throw StartupError(
           "the CPU runs heads of up to {} values in groups of up to {}, not {} in {}",
@@ -47,12 +52,12 @@ class Attention final : public AttentionOp {
   }
 
   std::string kernels() const override {
-    return sapwood::format("{}, flash prefill and split decode", workers_.kernels.name);
+    return sapwood::format("{}, flash prefill and {} decode", workers_.kernels.name, deterministic_ ? "flash" : "split");
   }
 
   std::vector<Plane> planes() const override {
     const std::string codec =
-        sapwood::format("{} rows in blocks of 32", is_coded_ ? "e4m3" : dtype_name(dtype_));
+        sapwood::format("{} rows in blocks of 32", is_coded() ? cache_code_name(code_) : dtype_name(dtype_));
     const int64_t page_bytes = head_bytes() * page_tokens_ * spec_.kv_heads;
     return {{"keys", codec, page_bytes, 1}, {"values", codec, page_bytes, 1}};
   }
@@ -86,9 +91,10 @@ class Attention final : public AttentionOp {
  private:
   static int splits_of(int span) { return std::clamp(ceil_div(span, kSplitTokens), 1, kMaxSplits); }
 
+  bool is_coded() const { return code_ != CacheCode::kNone; }
   int piece_tokens() const { return AttentionTask::kMaxQueries / group_size_; }
   int64_t head_bytes() const {
-    return round_up(spec_.head_size, kBlock) * (is_coded_ ? 1 : element_bytes(dtype_));
+    return round_up(spec_.head_size, kBlock) * (is_coded() ? 1 : element_bytes(dtype_));
   }
 
   // A split's result: an output for each head, then the logarithm of each head's total weight.
@@ -109,7 +115,7 @@ class Attention final : public AttentionOp {
             std::countr_zero<unsigned>(page_tokens_),
             head_bytes(),
             head,
-            is_coded_};
+            code_};
   }
 
   std::span<const Piece> cut(const Batch& batch) const {
@@ -118,7 +124,7 @@ class Attention final : public AttentionOp {
     size_t count = 0;
     for (int index = 0; index < batch.shape.rows; ++index) {
       const BatchRow& row = batch.rows[index];
-      const bool decodes = index < batch.shape.single_rows;
+      const bool decodes = index < batch.shape.single_rows && !deterministic_;
       for (int offset = 0; offset < row.token_count; offset += piece_tokens()) {
         const int token = row.first_token + offset;
         const int tokens = std::min(piece_tokens(), row.token_count - offset);
@@ -157,6 +163,9 @@ class Attention final : public AttentionOp {
         .end = piece.end,
         .sinks = spec_.sinks != nullptr && piece.split == 0 ? spec_.sinks + first_head : nullptr,
         .output = heads_of(arguments.output)};
+    if (spec_.chunks) {
+      task.angles = arguments.angles.row_range(piece.first_token, piece.token_count);
+    }
     if (piece.splits > 1) {
       task.output.data = partial_outputs(index) + first_head * spec_.head_size;
       task.log_totals = partial_log_totals(index) + first_head;
@@ -187,7 +196,8 @@ class Attention final : public AttentionOp {
   Workers& workers_;
   AttentionSpec spec_;
   DType dtype_;
-  bool is_coded_;
+  CacheCode code_;
+  bool deterministic_;
   int page_tokens_;
   int group_size_;
   int64_t pieces_bytes_ = 0;  // at the start of the shared scratch; the splits' results follow

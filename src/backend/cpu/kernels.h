@@ -17,6 +17,7 @@
 #include "backend/cpu/encoder_kernels.h"
 #include "backend/cpu/recurrence_kernels.h"
 #include "base/arithmetic.h"
+#include "format/cache_code.h"
 #include "ops/attention.h"
 #include "ops/linear.h"
 
@@ -83,7 +84,7 @@ struct CachedHead {
   int page_shift = 0;
   int64_t head_bytes = 0;
   int head = 0;
-  bool is_coded = false;  // rows are E4M3 codes, not blocks of words
+  CacheCode code = CacheCode::kNone;  // if there is one, rows are codes, not blocks of words
 };
 
 // The query heads that share a key-value head, for consecutive tokens, over a span of positions.
@@ -104,6 +105,7 @@ struct AttentionTask {
   Tensor output;                 // as `queries`
   float* log_totals = nullptr;   // [group_size] of a single token's softmaxes, if wanted
   bool is_causal = true;         // if not, every query sees the whole span
+  Tensor angles;                 // of these tokens, if their queries have yet to rotate
 };
 
 // How a product wants its inputs packed.
@@ -142,6 +144,7 @@ struct Kernels {
   QuantizedKernels widening;
 
   // Normalizes and rotates one token's queries and keys in place, and caches all its heads.
+  // Dual-chunk queries rotate later, once for each span.
   void (*cache_token)(const AttentionSpec& spec, float* qkv, const float* angles, CachedHead cache,
                       int position);
   void (*decode)(const AttentionTask& task, std::byte* scratch);

@@ -27,7 +27,7 @@ struct Piece {
 class LatentAttention final : public LatentAttentionOp {
  public:
   LatentAttention(Workers& workers, const LatentAttentionSpec& spec, const BackendOptions& options)
-      : workers_(workers), spec_(spec), dtype_(options.dtype), page_tokens_(options.page_tokens) {
+      : workers_(workers), spec_(spec), dtype_(options.dtype), page_tokens_(options.page_tokens), deterministic_(options.deterministic) {
     workers.own.reserve(AttentionTask::kScratchBytes +
                         sizeof(float) * kMaxQueries * spec.row_size());
   }
@@ -135,7 +135,7 @@ class LatentAttention final : public LatentAttentionOp {
     }
     const AttentionSpec plain = as_plain(piece.heads);
     const int own_entry = spec_.sparsity.attended(batch.positions[piece.first_token]) - 1;
-    const bool decodes = piece.first_token < batch.shape.single_rows;
+    const bool decodes = piece.first_token < batch.shape.single_rows && !deterministic_;
     (decodes ? workers_.kernels.decode : workers_.kernels.prefill)({.spec = plain,
                                                                     .cache = cache,
                                                                     .queries = queries,
@@ -152,6 +152,7 @@ class LatentAttention final : public LatentAttentionOp {
   LatentAttentionSpec spec_;
   DType dtype_;
   int page_tokens_;
+  bool deterministic_;  // one kernel then takes all tokens
 };
 
 }  // namespace
@@ -160,7 +161,7 @@ std::unique_ptr<LatentAttentionOp> make_latent_attention(Workers& workers,
                                                          const LatentAttentionSpec& spec,
                                                          const BackendOptions& options) {
   // The kernels read neither wider rows nor packed ones.
-  if (spec.row_size() > AttentionTask::kMaxHeadSize || options.fp8_cache) {
+  if (spec.row_size() > AttentionTask::kMaxHeadSize || options.fp8_cache()) {
     return ref::make_latent_attention(spec, options);
   }
   return std::make_unique<LatentAttention>(workers, spec, options);

@@ -14,18 +14,20 @@ class Rotary : public RotaryOp {
   Rotary(Context& context, const RotarySpec& spec)
       : context_(context),
         frequencies_(context.load_floats(spec.frequencies)),
-        magnitude_(spec.magnitude) {}
+        magnitude_(spec.magnitude),
+        chunks_(spec.chunks) {}
 
   std::string kernels() const override { return "rotary angles"; }
 
   void run(const Batch& batch, Tensor angles) const override {
-    rotary_angles(context_.queue(), batch, frequencies_, magnitude_, angles);
+    rotary_angles(context_.queue(), batch, frequencies_, magnitude_, chunks_, angles);
   }
 
  private:
   Context& context_;
   const float* frequencies_;
   float magnitude_;
+  DualChunk chunks_;
 };
 
 class Attention : public AttentionOp {
@@ -33,8 +35,12 @@ class Attention : public AttentionOp {
   Attention(Context& context, const AttentionSpec& spec)
       : context_(context),
         spec_(spec),
-        uses_hopper_(!context.options.fp8_cache &&
-                     hopper_attention_takes(context.queue(), spec, context.options.page_tokens)) {
+        uses_hopper_(hopper_attention_takes(context.queue(), spec, context.options.page_tokens)),
+        splits_(!context.options.deterministic && spec.chunks.period % kDecodeTileTokens == 0) {
+    if (!context.options.fp8_cache()) {
+      spec_.key_scale = spec_.value_scale = 1;
+    }
+    spec_.scale *= spec_.key_scale;
     const int64_t rows = context.options.max_rows;
     const int64_t part_heads =
         int64_t{decode_part_count(context.options.max_rows)} * spec.query_heads;
@@ -44,12 +50,13 @@ class Attention : public AttentionOp {
   }
 
   std::string kernels() const override {
-    return sapwood::format("split decode, {} flash prefill", uses_hopper_ ? "wgmma" : "mma");
+    return sapwood::format("{} decode, {} flash prefill", splits_ ? "split" : "flash", uses_hopper_ ? "wgmma" : "mma");
   }
 
   std::vector<Plane> planes() const override {
-    const std::string codec =
-        sapwood::format("{} rows", context_.options.fp8_cache ? "e4m3" : "bfloat16");
+    const BackendOptions& options = context_.options;
+    const std::string codec = sapwood::format(
+        "{} rows", options.fp8_cache() ? cache_code_name(options.cache_code) : "bfloat16");
     return {{"keys", codec, page_bytes(), 1}, {"values", codec, page_bytes(), 1}};
   }
 
@@ -57,8 +64,7 @@ class Attention : public AttentionOp {
     SAPWOOD_CHECK(arguments.keys.page_bytes == page_bytes() &&
                   arguments.values.page_bytes == page_bytes());
     const Queue& queue = context_.queue();
-    const BatchShape& shape = arguments.batch.shape;
-    const AttentionProblem problem{
+    AttentionProblem problem{
         .spec = spec_,
         .batch = arguments.batch,
         .group = arguments.group,
@@ -68,8 +74,10 @@ class Attention : public AttentionOp {
         .angles = arguments.angles,
         .qkv = arguments.qkv,
         .output = arguments.output,
-        .fp8_cache = context_.options.fp8_cache,
+        .codec = {context_.options.cache_code, spec_},
     };
+    BatchShape& shape = problem.batch.shape;
+    shape.single_rows = splits_ ? shape.single_rows : 0;
     if (shape.rows > shape.single_rows) {
       cache_long_rows(queue, problem);
       (uses_hopper_ ? attend_long_rows_hopper : attend_long_rows)(queue, problem);
@@ -83,13 +91,14 @@ class Attention : public AttentionOp {
 
  private:
   int64_t page_bytes() const {
-    const int64_t value_bytes = context_.options.fp8_cache ? 1 : 2;
+    const int64_t value_bytes = context_.options.fp8_cache() ? 1 : 2;
     return value_bytes * spec_.kv_heads * context_.options.page_tokens * spec_.head_size;
   }
 
   Context& context_;
   AttentionSpec spec_;
   bool uses_hopper_;
+  bool splits_;  // if not, the flash kernel also takes the rows that feed one token
   Scratch& outputs_ = context_.scratch["decode outputs"];
   Scratch& log_masses_ = context_.scratch["decode log masses"];
   Scratch& arrivals_ = context_.scratch["decode arrivals"];
@@ -109,10 +118,10 @@ std::unique_ptr<AttentionOp> bind_attention(Context& context, const AttentionSpe
         "rotated dimensions, not {} and {}; try --device cpu",
         kMaxHeadSize, spec.head_size, spec.rotary_size);
   }
-  if (context.options.fp8_cache && spec.head_size % 16 != 0) {
+  if (context.options.fp8_cache() && spec.head_size % 16 != 0) {
     throw StartupError(
-        "--kv-cache-dtype fp8_e4m3 needs a head size that is a multiple of 16, not {}",
-        spec.head_size);
+        "--kv-cache-dtype fp8_{} needs a head size that is a multiple of 16, not {}",
+ cache_code_name(context.options.cache_code),        spec.head_size);
   }
   return std::make_unique<Attention>(context, spec);
 }

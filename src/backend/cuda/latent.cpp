@@ -13,7 +13,7 @@ constexpr int64_t kScoreBytes = 256 << 20;
 
 PagedBatch paged(const Context& context, const Batch& batch, int group) {
   return {batch, group, std::countr_zero<unsigned>(context.options.page_tokens),
-          context.options.fp8_cache};
+          context.options.fp8_cache()};
 }
 
 Plane plane_of(const char* name, int page_rows, int row_size) {
@@ -58,7 +58,7 @@ class LatentAttention : public LatentAttentionOp {
   Plane plane() const override {
     const int64_t page_tokens = context_.options.page_tokens;
     const PackedLatentRow row{spec_.latent_size, spec_.rotary_size};
-    return context_.options.fp8_cache
+    return context_.options.fp8_cache()
                ? Plane{"latents", "packed e4m3 rows", page_tokens * row.bytes(), 1}
                : plane_of("latents", context_.options.page_tokens, spec_.row_size());
   }
@@ -103,7 +103,7 @@ class Indexer : public IndexerOp {
     const int page_tokens = context_.options.page_tokens;
     const PackedKeyPage page{ceil_div(page_tokens, spec_.sparsity.pool_tokens), kIndexHeadSize};
     std::vector<Plane> planes = {
-        context_.options.fp8_cache ? Plane{"index keys", "e4m3 rows, then scales", page.bytes(), 1}
+        context_.options.fp8_cache() ? Plane{"index keys", "e4m3 rows, then scales", page.bytes(), 1}
                                    : plane_of("index keys", page.keys, kIndexHeadSize)};
     if (spec_.pools()) {
       planes.push_back(plane_of("index pool members", page_tokens, 2 * kIndexHeadSize));
@@ -162,7 +162,9 @@ std::unique_ptr<LatentAttentionOp> bind_latent_attention(Context& context,
         "and {}; try --device cpu",
         kLatentSize, kLatentRotarySize, spec.latent_size, spec.rotary_size);
   }
-
+  if (context.options.cache_code == CacheCode::kE5M2) {
+    throw StartupError("latent attention has no --kv-cache-dtype fp8_e5m2; use fp8_e4m3");
+  }
   return std::make_unique<LatentAttention>(context, spec);
 }
 

@@ -6,7 +6,6 @@
 
 #include "backend/ref/ops.h"
 #include "base/strings.h"
-#include "format/e4m3.h"
 
 namespace sapwood::ref {
 namespace {
@@ -16,13 +15,13 @@ class Attention final : public AttentionOp {
   Attention(const AttentionSpec& spec, const BackendOptions& options)
       : spec_(spec),
         dtype_(options.dtype),
-        is_coded_(options.fp8_cache),
+        code_(options.cache_code),
         page_tokens_(options.page_tokens) {}
 
   std::string kernels() const override { return "scalar"; }
 
   std::vector<Plane> planes() const override {
-    const std::string codec = sapwood::format("{} rows", is_coded_ ? "e4m3" : dtype_name(dtype_));
+    const std::string codec = sapwood::format("{} rows", is_coded() ? cache_code_name(code_) : dtype_name(dtype_));
     const int64_t page_bytes = head_bytes() * page_tokens_ * spec_.kv_heads;
     return {{"keys", codec, page_bytes, 1}, {"values", codec, page_bytes, 1}};
   }
@@ -39,27 +38,30 @@ class Attention final : public AttentionOp {
   }
 
  private:
+  bool is_coded() const { return code_ != CacheCode::kNone; }
+
   int64_t head_bytes() const {
-    return int64_t{spec_.head_size} * (is_coded_ ? 1 : element_bytes(dtype_));
+    return int64_t{spec_.head_size} * (is_coded() ? 1 : element_bytes(dtype_));
   }
 
-  void write(std::span<const float> values, std::byte* row) const {
-    if (!is_coded_) {
+  void write(std::span<const float> values, float scale, std::byte* row) const {
+    if (!is_coded()) {
       narrow(values, dtype_, row);
       return;
     }
     std::ranges::transform(values, reinterpret_cast<uint8_t*>(row), [&](float value) {
-      return float_to_e4m3(dtype_ == DType::kF32 ? value : bf16_to_float(float_to_bf16(value)));
+      const float rounded = dtype_ == DType::kF32 ? value : bf16_to_float(float_to_bf16(value));
+      return float_to_code(code_, rounded * (1 / scale));
     });
   }
 
-  void read(const std::byte* row, std::span<float> values) const {
-    if (!is_coded_) {
+  void read(const std::byte* row, float scale, std::span<float> values) const {
+    if (!is_coded()) {
       widen(dtype_, row, values);
       return;
     }
     const auto* codes = reinterpret_cast<const uint8_t*>(row);
-    std::transform(codes, codes + values.size(), values.begin(), e4m3_to_float);
+    std::transform(codes, codes + values.size(), values.begin(), [&](uint8_t byte) { return scale * code_to_float(code_, byte); });
   }
 
   std::span<float> head_of(Tensor tensor, int token, int head) const {
@@ -76,25 +78,31 @@ class Attention final : public AttentionOp {
     return page + (kv_head * page_tokens_ + position % page_tokens_) * head_bytes();
   }
 
-  void position_and_cache(const AttentionArguments& arguments, int token) const {
+  void rotate(Tensor angles, int token, int rotation, std::span<float> values) const {
     const int pairs = spec_.rotary_size / 2;
+    for (int pair = 0; pair < pairs; ++pair) {
+      const float cosine = angles.row<float>(token)[2 * pairs * rotation + pair];
+      const float sine = angles.row<float>(token)[2 * pairs * rotation + pairs + pair];
+      const float first = values[pair];
+      const float second = values[pairs + pair];
+      values[pair] = first * cosine - second * sine;
+      values[pairs + pair] = second * cosine + first * sine;
+    }
+  }
+
+  void position_and_cache(const AttentionArguments& arguments, int token) const {
     for (int head = 0; head < spec_.query_heads + spec_.kv_heads; ++head) {
       const std::span values = head_of(arguments.qkv, token, head);
       normalize(head < spec_.query_heads ? spec_.query_norm : spec_.key_norm, values);
-      for (int pair = 0; pair < pairs; ++pair) {
-        const float cosine = arguments.angles.row<float>(token)[pair];
-        const float sine = arguments.angles.row<float>(token)[pairs + pair];
-        const float first = values[pair];
-        const float second = values[pairs + pair];
-        values[pair] = first * cosine - second * sine;
-        values[pairs + pair] = second * cosine + first * sine;
+      if (head >= spec_.query_heads) {
+        rotate(arguments.angles, token, DualChunk::kKeyRotation, values);
       }
     }
     const int position = arguments.batch.positions[token];
     for (int head = 0; head < spec_.kv_heads; ++head) {
-      write(head_of(arguments.qkv, token, spec_.query_heads + head),
+      write(head_of(arguments.qkv, token, spec_.query_heads + head), spec_.key_scale,
             cached(arguments, arguments.keys, token, position, head));
-      write(head_of(arguments.qkv, token, spec_.query_heads + spec_.kv_heads + head),
+      write(head_of(arguments.qkv, token, spec_.query_heads + spec_.kv_heads + head), spec_.value_scale,
             cached(arguments, arguments.values, token, position, head));
     }
   }
@@ -103,12 +111,16 @@ class Attention final : public AttentionOp {
     const int kv_head = head / (spec_.query_heads / spec_.kv_heads);
     const int last = arguments.batch.positions[token];
     const int first = spec_.window > 0 ? std::max(0, last - spec_.window + 1) : 0;
-    const std::span query = head_of(arguments.qkv, token, head);
+    std::vector<float> query(spec_.head_size);
     std::vector<float> entry(spec_.head_size);
 
     std::vector<double> weights;
     for (int position = first; position <= last; ++position) {
-      read(cached(arguments, arguments.keys, token, position, kv_head), entry);
+      if (position == first || position == spec_.chunks.span_end(position - 1)) {
+        std::ranges::copy(head_of(arguments.qkv, token, head), query.begin());
+        rotate(arguments.angles, token, spec_.chunks.rotation(last, position), query);
+      }
+      read(cached(arguments, arguments.keys, token, position, kv_head), spec_.key_scale, entry);
       const double logit =
           std::transform_reduce(query.begin(), query.end(), entry.begin(), 0.0) * spec_.scale;
       const double cap = spec_.soft_cap;
@@ -125,7 +137,7 @@ class Attention final : public AttentionOp {
 
     std::vector<double> sums(spec_.head_size);
     for (int position = first; position <= last; ++position) {
-      read(cached(arguments, arguments.values, token, position, kv_head), entry);
+      read(cached(arguments, arguments.values, token, position, kv_head), spec_.value_scale, entry);
       for (int index = 0; index < spec_.head_size; ++index) {
         sums[index] += weights[position - first] * entry[index];
       }
@@ -136,7 +148,7 @@ class Attention final : public AttentionOp {
 
   AttentionSpec spec_;
   DType dtype_;
-  bool is_coded_;  // as E4M3
+  CacheCode code_;
   int page_tokens_;
 };
 

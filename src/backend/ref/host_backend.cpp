@@ -29,10 +29,14 @@ class Rotary final : public RotaryOp {
     const size_t pairs = spec_.frequencies.size();
     for (int token = 0; token < batch.shape.tokens; ++token) {
       auto* row = angles.row<float>(token);
-      for (size_t pair = 0; pair < pairs; ++pair) {
-        const float angle = static_cast<float>(batch.positions[token]) * spec_.frequencies[pair];
-        row[pair] = std::cos(angle) * spec_.magnitude;
-        row[pairs + pair] = std::sin(angle) * spec_.magnitude;
+      const int position = batch.positions[token];
+      for (int rotation = 0; rotation < spec_.chunks.rotations(); ++rotation, row += 2 * pairs) {
+        const auto turns = static_cast<float>(spec_.chunks.rotated_position(rotation, position));
+        const float magnitude = spec_.magnitude * spec_.chunks.magnitude(rotation, position);
+        for (size_t pair = 0; pair < pairs; ++pair) {
+          row[pair] = std::cos(turns * spec_.frequencies[pair]) * magnitude;
+          row[pairs + pair] = std::sin(turns * spec_.frequencies[pair]) * magnitude;
+        }
       }
     }
   }

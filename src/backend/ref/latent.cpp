@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "backend/ref/ops.h"
+#include "base/error.h"
 #include "base/strings.h"
 
 namespace sapwood::ref {
@@ -45,7 +46,7 @@ class LatentAttention final : public LatentAttentionOp {
   LatentAttention(const LatentAttentionSpec& spec, const BackendOptions& options)
       : spec_(spec),
         dtype_(options.dtype),
-        packed_(options.fp8_cache),
+        packed_(options.fp8_cache()),
         page_tokens_(options.page_tokens) {}
 
   std::string kernels() const override { return "scalar"; }
@@ -195,6 +196,9 @@ std::unique_ptr<HeadProductOp> make_head_product(Backend& backend, const MatrixS
 
 std::unique_ptr<LatentAttentionOp> make_latent_attention(const LatentAttentionSpec& spec,
                                                          const BackendOptions& options) {
+  if (options.cache_code == CacheCode::kE5M2) {
+    throw StartupError("latent attention has no --kv-cache-dtype fp8_e5m2; use fp8_e4m3");
+  }
   return std::make_unique<LatentAttention>(spec, options);
 }
 

@@ -27,7 +27,7 @@ class IndexCache {
   IndexCache(const IndexerSpec& spec, const BackendOptions& options)
       : spec_(spec),
         dtype_(options.dtype),
-        packed_(options.fp8_cache),
+        packed_(options.fp8_cache()),
         page_tokens_(options.page_tokens) {}
 
   std::vector<Plane> planes() const;

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <new>
 
-#include "backend/cpu/kernels/coded_rows.h"
+#include "backend/cpu/kernels/cache_token.h"
 #include "backend/cpu/kernels/softmax.h"
 
 SAPWOOD_BEGIN_KERNELS
@@ -36,21 +36,29 @@ class Decode {
 
   void attend() {
     const int size = task_.spec.head_size;
-    locate(task_.cache, task_.begin, *next_);
     for (int head = 0; head < heads_; ++head) {
-      pack_row<Input>(task_.queries.template row<float>(0) + head * size, size, task_.spec.scale,
-                      nullptr, query(head));
       softmaxes_[head].start(task_.sinks ? task_.sinks + head : nullptr, sums(head),
                              blocks_ * kBlock);
     }
-    for (int start = task_.begin; start < task_.end; start += kRun) {
-      attend_run(start, std::min(kRun, task_.end - start));
+    for (int begin = task_.begin; begin < task_.end; begin = span_end_) {
+      span_end_ = std::min(task_.end, task_.spec.chunks.span_end(begin));
+      attend_span(begin);
     }
     for (int head = 0; head < heads_; ++head) {
-      softmaxes_[head].finish(task_.output.template row<float>(0) + head * size, size);
+      softmaxes_[head].finish(task_.output.template row<float>(0) + head * size, size, task_.spec.value_scale);
       if (task_.log_totals != nullptr) {
         task_.log_totals[head] = softmaxes_[head].log_total();
       }
+    }
+  }
+
+  void attend_span(int begin) {
+    locate(task_.cache, begin, *next_);
+    for (int head = 0; head < heads_; ++head) {
+      pack_query<Input>(task_, 0, head, begin, query(head));
+    }
+    for (int start = begin; start < span_end_; start += kRun) {
+      attend_run(start, std::min(kRun, span_end_ - start));
     }
   }
 
@@ -66,16 +74,16 @@ class Decode {
 
   void attend_run(int start, int count) {
     std::swap(current_, next_);
-    if (start + kRun < task_.end) {
+    if (start + kRun < span_end_) {
       locate(task_.cache, start + kRun, *next_);
     } else {  // the next head is most likely this thread's next task
       CachedHead neighbor = task_.cache;
       neighbor.head = std::min(neighbor.head + 1, task_.spec.kv_heads - 1);
       locate(neighbor, task_.begin, *next_);
     }
-    if (task_.cache.is_coded) {
-      coded_keys_.widen(current_->keys, blocks_);
-      coded_values_.widen(current_->values, blocks_);
+    if (const CacheCode code = task_.cache.code; code != CacheCode::kNone) {
+      coded_keys_.widen(code, current_->keys, blocks_);
+      coded_values_.widen(code, current_->values, blocks_);
     }
     const int padded_count = round_up(count, kLanes);
     int fetched = 0;
@@ -164,6 +172,7 @@ class Decode {
   const AttentionTask& task_;
   int heads_;
   int blocks_;  // in a head
+  int span_end_ = 0;
   Run runs_[2];
   Run* current_ = &runs_[0];
   Run* next_ = &runs_[1];

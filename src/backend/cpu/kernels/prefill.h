@@ -9,7 +9,7 @@
 #include <algorithm>
 #include <new>
 
-#include "backend/cpu/kernels/coded_rows.h"
+#include "backend/cpu/kernels/cache_token.h"
 #include "backend/cpu/kernels/softmax.h"
 #include "backend/cpu/kernels/tile.h"
 
@@ -45,37 +45,46 @@ class Prefill {
     const int size = task_.spec.head_size;
     std::fill_n(zeros_, blocks_ * Stored::kWords, 0);
     for (int query = 0; query < query_count_; ++query) {
-      pack_row<Input>(head_of(task_.queries, query), size, task_.spec.scale, nullptr,
-                      packed_query(query), kTileBlockWords);
       softmaxes_[query].start(task_.sinks ? task_.sinks + query % heads_ : nullptr, sums(query),
                               blocks_ * kBlock);
     }
-    for (int start = task_.begin / kRun * kRun; start < task_.end; start += kRun) {
-      for (int block = 0; block < kRun / kBlock && start + block * kBlock < task_.end; ++block) {
+    for (begin_ = task_.begin; begin_ < task_.end; begin_ = end_) {
+      end_ = std::min(task_.end, task_.spec.chunks.span_end(begin_));
+      attend_span();
+    }
+    for (int query = 0; query < query_count_; ++query) {
+      softmaxes_[query].finish(head_of(task_.output, query), size, task_.spec.value_scale);
+    }
+  }
+
+  void attend_span() {
+    for (int query = 0; query < query_count_; ++query) {
+      pack_query<Input>(task_, query / heads_, query % heads_, begin_, packed_query(query),
+                        kTileBlockWords);
+    }
+    for (int start = begin_ / kRun * kRun; start < end_; start += kRun) {
+      for (int block = 0; block < kRun / kBlock && start + block * kBlock < end_; ++block) {
         pack_positions(start, block);
       }
       for (int query = 0; query < query_count_; query += kTileRows) {
         attend_tile(start, query, std::min(kTileRows, query_count_ - query));
       }
     }
-    for (int query = 0; query < query_count_; ++query) {
-      softmaxes_[query].finish(head_of(task_.output, query), size);
-    }
   }
 
-  // Zeros stand in for positions outside the task, whose pages may be stale.
+  // Zeros stand in for positions outside the span, whose pages may be stale.
   void pack_positions(int start, int block) {
     const Word* keys[kBlock];
     const Word* values[kBlock];
     for (int index = 0; index < kBlock; ++index) {
       const int position = start + block * kBlock + index;
-      const bool cached = position >= task_.begin && position < task_.end;
+      const bool cached = position >= begin_ && position < end_;
       keys[index] = cached ? task_.cache.key(position) : zeros_;
       values[index] = cached ? task_.cache.value(position) : zeros_;
     }
-    if (task_.cache.is_coded) {
-      coded_keys_.widen(keys, blocks_);
-      coded_values_.widen(values, blocks_);
+    if (const CacheCode code = task_.cache.code; code != CacheCode::kNone) {
+      coded_keys_.widen(code, keys, blocks_);
+      coded_values_.widen(code, values, blocks_);
     }
     pack_keys(keys, key_panel(block));
     for (int panel = 0; panel < blocks_; ++panel) {
@@ -139,11 +148,10 @@ class Prefill {
     }
   }
 
-  int visible_end(int query) const {
-    return task_.is_causal ? task_.query_position + query / heads_ + 1 : task_.end;
-  }
+  int own_end(int query) const { return task_.query_position + query / heads_ + 1; }
+  int visible_end(int query) const { return task_.is_causal ? std::min(own_end(query), end_) : end_; }
   int visible_begin(int query) const {
-    return task_.spec.window > 0 ? std::max(visible_end(query) - task_.spec.window, 0) : 0;
+    return task_.spec.window > 0 ? std::max(own_end(query) - task_.spec.window, begin_) : begin_;
   }
 
   float* head_of(Tensor tensor, int query) const {
@@ -162,6 +170,8 @@ class Prefill {
   int heads_;
   int query_count_;
   int blocks_;  // in a head
+  int begin_ = 0;  // of the current span
+  int end_ = 0;
   RunningSoftmax softmaxes_[kMaxQueries];
   CodedRows<Stored> coded_keys_;
   CodedRows<Stored> coded_values_;

@@ -47,8 +47,8 @@ class RunningSoftmax {
     totals_ = totals;
   }
 
-  void finish(float* output, int size) const {
-    const float factor = 1 / sum_of_lanes(totals_);
+  void finish(float* output, int size, float scale) const {
+    const float factor = scale / sum_of_lanes(totals_);
     for (int index = 0; index < size; index += kLanes) {
       store_first(output + index, load(sums_ + index) * factor, size - index);
     }

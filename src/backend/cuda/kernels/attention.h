@@ -3,14 +3,34 @@
 
 #include "backend/cuda/kernels/queue.h"
 #include "backend/cuda/kernels/step.h"
+#include "format/cache_code.h"
 #include "ops/attention.h"
 
 namespace sapwood::cuda {
 
 inline constexpr int kMaxHeadSize = 256;
+inline constexpr int kDecodeTileTokens = 16;
+
+// The constants of an 8-bit cache, worked out on the host so that they take no registers.
+struct CacheCodec {
+  CacheCodec() = default;
+  CacheCodec(CacheCode given, const AttentionSpec& spec)
+      : code(given),
+        factors{1 / spec.key_scale, 1 / spec.value_scale},
+        raise(1U << (7 - mantissa_bits(given))),
+        mask((0x8000 | 0x7f * raise) * 0x10001),
+        rebias(((127 + bias_shortfall(given)) << 7) * 0x10001) {}
+
+  CacheCode code = CacheCode::kNone;
+  float factors[2] = {};  // of keys and of values, before they are rounded
+  // Two codes become two bfloat16 by being moved up, masked, and multiplied by a power of two.
+  uint32_t raise = 0;
+  uint32_t mask = 0;
+  uint32_t rebias = 0;
+};
 
 struct AttentionProblem {
-  AttentionSpec spec;
+  AttentionSpec spec;  // its `scale` includes that of the keys
   Batch batch;
   int group = 0;
   int page_shift = 0;  // log2 of the tokens in a page
@@ -19,7 +39,7 @@ struct AttentionProblem {
   Tensor angles;
   Tensor qkv;
   Tensor output;
-  bool fp8_cache = false;
+  CacheCodec codec;
 
   constexpr int group_size() const { return spec.query_heads / spec.kv_heads; }
 };
@@ -32,11 +52,13 @@ struct DecodeWorkspace {
   int32_t* arrivals = nullptr;  // [rows, query_heads] zero between launches
 };
 
-// The whole op for the rows that feed one token.
+// The whole op for the rows that feed one token. Dual chunks must be whole tiles.
 void attend_single_rows(const Queue& queue, const AttentionProblem& problem,
                         const DecodeWorkspace& workspace);
 
 // For the other rows: first their keys and values enter the cache, then one of two kernels attends.
+// Both take keys in tiles that start at fixed positions, so a query's result does not depend on the
+// queries beside it.
 void cache_long_rows(const Queue& queue, const AttentionProblem& problem);
 void attend_long_rows(const Queue& queue, const AttentionProblem& problem);
 

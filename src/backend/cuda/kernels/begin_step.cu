@@ -82,14 +82,16 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 __global__ void rotary_angles_kernel(const int32_t* positions, const float* frequencies,
-                                     float magnitude, Tensor angles) {
+                                     float magnitude, DualChunk chunks, Tensor angles) {
   take_turn();
-  const int pairs = angles.columns / 2;
-  float* row = static_cast<float*>(angles.data) + blockIdx.x * angles.stride;
+  const int pairs = angles.columns / chunks.rotations() / 2;
+  const int position = chunks.rotated_position(blockIdx.y, positions[blockIdx.x]);
+  magnitude *= chunks.magnitude(blockIdx.y, positions[blockIdx.x]);
+  float* row = row_of<float>(angles, blockIdx.x) + 2 * pairs * blockIdx.y;
   for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
     float sine;
     float cosine;
-    sincosf(positions[blockIdx.x] * frequencies[pair], &sine, &cosine);
+    sincosf(position * frequencies[pair], &sine, &cosine);
     row[pair] = cosine * magnitude;
     row[pairs + pair] = sine * magnitude;
   }
@@ -102,9 +104,9 @@ void begin_step(const Queue& queue, const Batch& batch, DecodePart* parts) {
 }
 
 void rotary_angles(const Queue& queue, const Batch& batch, const float* frequencies,
-                   float magnitude, Tensor angles) {
-  launch(queue, rotary_angles_kernel, {dim3(batch.shape.tokens), 2 * kWarpSize}, batch.positions,
-         frequencies, magnitude, angles);
+                   float magnitude, const DualChunk& chunks, Tensor angles) {
+  launch(queue, rotary_angles_kernel, {dim3(batch.shape.tokens, chunks.rotations()), 2 * kWarpSize}, batch.positions,
+         frequencies, magnitude, chunks, angles);
 }
 
 }  // namespace sapwood::cuda

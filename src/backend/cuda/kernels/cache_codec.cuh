@@ -1,9 +1,10 @@
 // How eight adjacent dimensions of a head lie in the cache: as a uint4 of bfloat16, or as a uint2
-// of E4M3. Kernels compute in bfloat16 either way.
+// of 8-bit codes. Kernels compute in bfloat16 either way.
 #pragma once
 
+#include <cuda_fp8.h>
+
 #include "backend/cuda/kernels/heads.cuh"
-#include "format/e4m3.h"
 
 namespace sapwood::cuda {
 
@@ -11,7 +12,7 @@ namespace sapwood::cuda {
 template <class Launch>
 void with_cache_format(const AttentionProblem& problem, Launch launch) {
   with_padded_head_size(problem.spec.head_size, [&](auto head_size) {
-    problem.fp8_cache ? launch(head_size, uint2{}) : launch(head_size, uint4{});
+    problem.codec.code != CacheCode::kNone ? launch(head_size, uint2{}) : launch(head_size, uint4{});
   });
 }
 
@@ -22,32 +23,35 @@ __device__ inline Cached* cached_vectors(const AttentionProblem& problem, void* 
 }
 
 template <class Cached>
-__device__ inline Cached encode(uint4 vector) {
-  if constexpr (sizeof(Cached) == sizeof(uint4)) {
-    return vector;
-  } else {
-    const auto narrow = [](uint32_t first, uint32_t second) -> uint32_t {
-      const float4 values = unpack_four({first, second});
-      return float_to_e4m3(values.x) | float_to_e4m3(values.y) << 8 |
-             float_to_e4m3(values.z) << 16 | float_to_e4m3(values.w) << 24;
+inline constexpr bool kIsCoded = sizeof(Cached) < sizeof(uint4);
+
+template <class Cached>
+__device__ inline Cached encode(const CacheCodec& codec, bool is_value, uint4 vector) {
+  if constexpr (kIsCoded<Cached>) {
+    const auto narrow = [&](uint32_t first, uint32_t second) -> uint32_t {
+      const float4 values = unpack_four({first, second}) * codec.factors[is_value];
+      return codec.code == CacheCode::kE5M2 ? __nv_fp8x4_e5m2(values).__x
+                                            : __nv_fp8x4_e4m3(values).__x;
     };
     return {narrow(vector.x, vector.y), narrow(vector.z, vector.w)};
+  } else {
+    return vector;
   }
 }
 
-__device__ inline uint4 decode(uint4 cached) {
+__device__ inline uint4 decode(const CacheCodec& /*codec*/, uint4 cached) {
   return cached;
 }
 
-// As e4m3_to_float, two at a time. The selectors put a code in the low byte of each half, and its
+// As code_to_float, two at a time. The selectors put a code in the low byte of each half, and its
 // sign in all of the high byte.
-__device__ inline uint4 decode(uint2 cached) {
-  const auto widen = [](uint32_t codes, uint32_t selector) {
+__device__ inline uint4 decode(const CacheCodec& codec, uint2 cached) {
+  const auto widen = [&](uint32_t codes, uint32_t selector) {
     uint32_t pair;
     asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(codes), "r"(selector));
     asm("fma.rn.bf16x2 %0, %1, %2, %3;"
         : "=r"(pair)
-        : "r"(pair << 4 & 0x87f087f0), "r"(0x7b807b80), "r"(0));
+        : "r"(pair * codec.raise & codec.mask), "r"(codec.rebias), "r"(0));
     return pair;
   };
   return {widen(cached.x, 0x9180), widen(cached.x, 0xb3a2), widen(cached.y, 0x9180),

@@ -14,7 +14,7 @@
 namespace sapwood::cuda {
 namespace {
 
-constexpr int kTileTokens = 16;
+constexpr int kTileTokens = kDecodeTileTokens;
 constexpr int kBlockHeads = 8;
 constexpr int kMaxWarps = 8;
 
@@ -27,6 +27,7 @@ struct Share {
   int first_position;  // of the old positions that the row sees; they end at part.length - 1
   int first_tile;
   int end_tile;
+  int own_chunk_tile;  // the first of the new token's dual chunk, or 0
 
   __device__ Share(const AttentionProblem& problem, DecodePart given) : part(given) {
     const int blocks_per_group = ceil_div(problem.group_size(), kBlockHeads);
@@ -39,6 +40,13 @@ struct Share {
     const int tiles = ceil_div(part.length - 1, kTileTokens) - base;
     first_tile = base + tiles * part.index / part.count;
     end_tile = base + tiles * (part.index + 1) / part.count;
+    const DualChunk& chunks = problem.spec.chunks;
+    own_chunk_tile = chunks ? (chunks.span_end(part.length - 1) - chunks.period) / kTileTokens : 0;
+  }
+
+  // Which rotation of the queries a tile's keys meet, counted from the first that queries have.
+  __device__ int query_set(const AttentionSpec& spec, int tile) const {
+    return (tile < own_chunk_tile) + (tile < own_chunk_tile - spec.chunks.period / kTileTokens);
   }
 
   __device__ bool has_new_token() const { return part.index == part.count - 1; }
@@ -52,35 +60,72 @@ struct Share {
   }
 };
 
+constexpr int query_sets(const AttentionSpec& spec) {
+  return spec.chunks ? DualChunk::kQueryRotations : 1;
+}
+
+// Followed in memory by the queries, [sets, kBlockHeads], and then by the warps' outputs, not yet
+// divided by mass: [warps, heads, kStateStride].
 template <int kHeadSize>
 struct Shared {
-  static constexpr int kNewKey = kBlockHeads;
-  static constexpr int kNewValue = kBlockHeads + 1;
+  using Head = uint4[kHeadSize / 8];
   static constexpr int kStateStride = kHeadSize + 4;
 
-  uint4 heads[kBlockHeads + 2][kHeadSize / 8];
+  static int bytes(const AttentionSpec& spec, int states) {
+    return sizeof(Shared) + query_sets(spec) * kBlockHeads * sizeof(Head) +
+           states * kStateStride * sizeof(float);
+  }
+
+  __device__ Head& query(int set, int head) {
+    return reinterpret_cast<Head*>(this + 1)[set * kBlockHeads + head];
+  }
+
+  __device__ float* state(const AttentionSpec& spec, int warp, int head, int head_count) {
+    return reinterpret_cast<float*>(query(query_sets(spec), 0)) +
+           (warp * head_count + head) * kStateStride;
+  }
+
+  Head new_token[2];  // its key and value
   float peaks[kMaxWarps][kBlockHeads];
   float masses[kMaxWarps][kBlockHeads];
-
-  // Follows this struct in memory: [warps, heads, kStateStride] outputs, not yet divided by mass.
-  __device__ float* state(int warp, int head, int head_count) {
-    return reinterpret_cast<float*>(this + 1) + (warp * head_count + head) * kStateStride;
-  }
 };
 
-// Loads a lane's vectors, `kStep` dimensions apart, of the tile's position `token`.
-template <int kStep, class Cached, int kCount>
-__device__ void load_head(const AttentionProblem& problem, void* plane, int rows, int token,
-                          int dimension, Cached (&vectors)[kCount]) {
-  const int row = __shfl_sync(kAllLanes, rows, token);
-  const Cached* source = cached_vectors<Cached>(problem, plane, row) + dimension / 8;
-#pragma unroll
-  for (int index = 0; index < kCount; ++index) {
-    const bool present = row >= 0 && dimension + index * kStep < problem.spec.head_size;
-    vectors[index] = {};
-    load_once(vectors[index], source + index * kStep / 8, present);
+// How kLanes lanes deal out the vectors of a cached head, kCount to each. Codes go two vectors at a
+// time if there are enough, so that a load is 16 bytes wide.
+template <class Cached, int kLanes, int kCount>
+struct DealtHead {
+  static constexpr int kRun = kIsCoded<Cached> && kCount > 1 ? 2 : 1;
+
+  __device__ static int vector(int lane, int index) {
+    return (index / kRun * kLanes + lane) * kRun + index % kRun;
   }
-}
+
+  // Of the tile's position `token`.
+  __device__ void load(const AttentionProblem& problem, void* plane, int rows, int token,
+                       int lane) {
+    const int row = __shfl_sync(kAllLanes, rows, token);
+    const Cached* source = cached_vectors<Cached>(problem, plane, row) + vector(lane, 0);
+#pragma unroll
+    for (int index = 0; index < kCount; index += kRun) {
+      const bool present = row >= 0 && 8 * vector(lane, index) < problem.spec.head_size;
+      runs[index / kRun] = {};
+      load_once(runs[index / kRun], reinterpret_cast<const Run*>(source + vector(0, index)),
+                present);
+    }
+  }
+
+  __device__ uint4 at(const CacheCodec& codec, int index) const {
+    if constexpr (kRun == 2) {
+      const uint4 run = runs[index / 2];
+      return decode(codec, index % 2 == 0 ? uint2{run.x, run.y} : uint2{run.z, run.w});
+    } else {
+      return decode(codec, runs[index]);
+    }
+  }
+
+  using Run = std::conditional_t<kRun == 2, uint4, Cached>;
+  Run runs[kCount / kRun];
+};
 
 __device__ uint32_t transpose_8x8(uint32_t pair) {
   asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
@@ -90,17 +135,19 @@ __device__ uint32_t transpose_8x8(uint32_t pair) {
 // One warp's running attention. Lane (g, t) keeps heads 2t and 2t + 1.
 template <int kHeadSize, class Cached>
 struct WarpAttention {
-  Cached keys[2][kHeadSize / 32];    // positions g and g + 8; dimensions 32i + 8t on
-  Cached values[4][kHeadSize / 64];  // positions 2t, 2t + 1, 2t + 8, 2t + 9; dimensions 64i + 8g on
-  float outputs[kHeadSize / 64][4][4] = {};  // [i][j]: dimensions 64i + 8g + 2j and the next
+  using Key = DealtHead<Cached, 4, kHeadSize / 32>;    // among the lanes t
+  using Value = DealtHead<Cached, 8, kHeadSize / 64>;  // among the lanes g
+
+  Key keys[2];                               // positions g and g + 8
+  Value values[4];                           // positions 2t, 2t + 1, 2t + 8, 2t + 9
+  float outputs[kHeadSize / 64][4][4] = {};  // [i][j]: dimensions 2j and 2j + 1 of its vector i
   float peaks[2] = {kNoScore, kNoScore};
   float masses[2] = {};
 
   __device__ void load_keys(const AttentionProblem& problem, int rows) {
 #pragma unroll
     for (int index = 0; index < 2; ++index) {
-      load_head<32>(problem, problem.keys, rows, lane_index() / 4 + 8 * index, lane_index() % 4 * 8,
-                    keys[index]);
+      keys[index].load(problem, problem.keys, rows, lane_index() / 4 + 8 * index, lane_index() % 4);
     }
   }
 
@@ -108,22 +155,22 @@ struct WarpAttention {
 #pragma unroll
     for (int index = 0; index < 4; ++index) {
       const int token = lane_index() % 4 * 2 + index % 2 + index / 2 * 8;
-      load_head<64>(problem, problem.values, rows, token, lane_index() / 4 * 8, values[index]);
+      values[index].load(problem, problem.values, rows, token, lane_index() / 4);
     }
   }
 
-  __device__ void multiply_keys(const uint4 (&query)[kHeadSize / 8], float (&scores)[4]) const {
+  __device__ void multiply_keys(const CacheCodec& codec, const uint4 (&query)[kHeadSize / 8], float (&scores)[4]) const {
 #pragma unroll
     for (int index = 0; index < kHeadSize / 32; ++index) {
-      const uint4 part = query[4 * index + lane_index() % 4];
-      const uint4 upper = decode(keys[0][index]);
-      const uint4 lower = decode(keys[1][index]);
+      const uint4 part = query[Key::vector(lane_index() % 4, index)];
+      const uint4 upper = keys[0].at(codec, index);
+      const uint4 lower = keys[1].at(codec, index);
       multiply_add(scores, {upper.x, lower.x, upper.y, lower.y}, {part.x, part.y});
       multiply_add(scores, {upper.z, lower.z, upper.w, lower.w}, {part.z, part.w});
     }
   }
 
-  __device__ void absorb(const AttentionSpec& spec, int rows, float (&scores)[4]) {
+  __device__ void absorb(const AttentionSpec& spec, const CacheCodec& codec, int rows, float (&scores)[4]) {
     const unsigned visible = __ballot_sync(kAllLanes, rows >= 0) >> lane_index() / 4;
     float decay[2];
 #pragma unroll
@@ -141,8 +188,8 @@ struct WarpAttention {
                         transpose_8x8(pack_pair(scores[2], scores[3]))};
 #pragma unroll
     for (int index = 0; index < kHeadSize / 64; ++index) {
-      const uint4 vectors[] = {decode(values[0][index]), decode(values[1][index]),
-                               decode(values[2][index]), decode(values[3][index])};
+      const uint4 vectors[] = {values[0].at(codec, index), values[1].at(codec, index),
+                               values[2].at(codec, index), values[3].at(codec, index)};
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
         const auto of = [&](int token) { return (&vectors[token].x)[word]; };
@@ -159,7 +206,7 @@ struct WarpAttention {
     }
   }
 
-  __device__ void publish(Shared<kHeadSize>& shared, int head_count) const {
+  __device__ void publish(const AttentionSpec& spec, Shared<kHeadSize>& shared, int head_count) const {
 #pragma unroll
     for (int own = 0; own < 2; ++own) {
       const int head = lane_index() % 4 * 2 + own;
@@ -169,13 +216,13 @@ struct WarpAttention {
         shared.masses[warp_index()][head] = mass;
       }
       if (head < head_count) {
-        float* state = shared.state(warp_index(), head, head_count) + lane_index() / 4 * 8;
+        float* state = shared.state(spec, warp_index(), head, head_count);
 #pragma unroll
         for (int index = 0; index < kHeadSize / 64; ++index) {
           const auto& sums = outputs[index];
           Octet{{sums[0][own], sums[0][own + 2], sums[1][own], sums[1][own + 2]},
                 {sums[2][own], sums[2][own + 2], sums[3][own], sums[3][own + 2]}}
-              .store(state + 64 * index);
+              .store(state + 8 * Value::vector(lane_index() / 4, index));
         }
       }
     }
@@ -200,31 +247,33 @@ struct Merged {
   __device__ Octet normalized() const { return output * (mass > 0 ? __fdividef(1, mass) : 0); }
 };
 
-// Brings the block's query heads and the new key and value to shared memory, and caches the latter.
+// Brings one set of the block's query heads to shared memory. With the first come the new key and
+// value, which are also cached.
 template <class Cached, int kHeadSize>
-__device__ void prepare_heads(const AttentionProblem& problem, const Share& share, int new_row,
+__device__ void prepare_heads(const AttentionProblem& problem, const Share& share, int new_row, int set,
                               Shared<kHeadSize>& shared) {
   constexpr int kLanes = kHeadSize / 8;
   const AttentionSpec& spec = problem.spec;
   const int dimension = threadIdx.x % kLanes * 8;
-  const int vectors = share.heads + 2;
+  const int vectors = share.heads + (set == 0 ? 2 : 0);
   for (int first = warp_index() * kWarpSize; first < vectors * kLanes; first += blockDim.x) {
     const int index = (first + lane_index()) / kLanes;
     const int plane = index - share.heads;  // 0: the key, 1: the value
     const int head = plane < 0 ? share.first_head + index
                                : spec.query_heads + plane * spec.kv_heads + share.kv_head;
+    const int rotation = plane < 0 && spec.chunks ? 1 + set : DualChunk::kKeyRotation;
     const uint4 vector =
-        RawHead<kHeadSize>(problem, share.part.row, index < vectors ? head : -1, dimension)
+        RawHead<kHeadSize>(problem, share.part.row, index < vectors ? head : -1, dimension, rotation)
             .finish(spec);
     if (index >= vectors) {
       continue;
     }
     if (plane < 0) {
-      shared.heads[index][dimension / 8] = vector;
+      shared.query(set, index)[dimension / 8] = vector;
       continue;
     }
-    const Cached cached = encode<Cached>(vector);
-    shared.heads[kBlockHeads + plane][dimension / 8] = decode(cached);
+    const Cached cached = encode<Cached>(problem.codec, plane == 1, vector);
+    shared.new_token[plane][dimension / 8] = decode(problem.codec, cached);
     if (share.has_new_token() && dimension < spec.head_size) {
       void* target = plane == 0 ? problem.keys : problem.values;
       cached_vectors<Cached>(problem, target, new_row)[dimension / 8] = cached;
@@ -245,10 +294,10 @@ __device__ void merge_warps(const AttentionProblem& problem, const Share& share,
     const int head = share.first_head + own;
     Merged merged;
     if (share.has_new_token()) {
-      const Octet products = Octet::unpack(shared.heads[own][vector]) *
-                             Octet::unpack(shared.heads[shared.kNewKey][vector]);
+      const Octet products = Octet::unpack(shared.query(0, own)[vector]) *
+                             Octet::unpack(shared.new_token[0][vector]);
       const float logit = to_logit(spec, warp_reduce<1, kLanes>(products.total(), Sum{}));
-      merged = {Octet::unpack(shared.heads[shared.kNewValue][vector]), logit, 1};
+      merged = {Octet::unpack(shared.new_token[1][vector]), logit, 1};
       if (spec.sinks != nullptr) {
         merged.add({}, spec.sinks[head] * kLog2E, 1);
       }
@@ -264,10 +313,11 @@ __device__ void merge_warps(const AttentionProblem& problem, const Share& share,
 #pragma unroll 4
     for (int warp = 0; warp < warps; ++warp) {
       const float weight = fast_exp2(shared.peaks[warp][own] - peak);
-      output = output + Octet::load(shared.state(warp, own, share.heads) + 8 * vector) * weight;
+      output = output + Octet::load(shared.state(spec, warp, own, share.heads) + 8 * vector) * weight;
       mass += shared.masses[warp][own] * weight;
     }
     merged.add(output, peak, mass);
+    merged.output = merged.output * spec.value_scale;
     if (index >= share.heads || 8 * vector >= spec.head_size) {
       continue;
     }
@@ -348,20 +398,23 @@ __global__ void __maxnreg__(kHeadSize == 64    ? 128
   }
 
   await_inputs();
-  prepare_heads<Cached>(problem, share, new_row, shared);
+#pragma unroll 1
+  for (int set = 0; set < query_sets(problem.spec); ++set) {
+    prepare_heads<Cached>(problem, share, new_row, set, shared);
+  }
   __syncthreads();
-  const auto& query = shared.heads[min(lane_index() / 4, share.heads - 1)];
+  const int head = min(lane_index() / 4, share.heads - 1);
   for (; tile < share.end_tile; tile += warps) {
     const int later_rows = share.tile_rows(problem, tile + 2 * warps);
     float scores[4] = {};
-    attention.multiply_keys(query, scores);
+    attention.multiply_keys(problem.codec, shared.query(share.query_set(problem.spec, tile), head), scores);
     attention.load_keys(problem, next_rows);
-    attention.absorb(problem.spec, rows, scores);
+    attention.absorb(problem.spec, problem.codec, rows, scores);
     attention.load_values(problem, next_rows);
     rows = next_rows;
     next_rows = later_rows;
   }
-  attention.publish(shared, share.heads);
+  attention.publish(problem.spec, shared, share.heads);
   __syncthreads();
   merge_warps(problem, share, workspace, shared);
   if (part.count > 1 &&
@@ -381,13 +434,12 @@ void attend_single_rows(const Queue& queue, const AttentionProblem& problem,
   const bool is_small = load < 1;
   const int warps = is_small ? kMaxWarps : load < 16 ? 4 : 2;
   with_cache_format(problem, [&](auto head_size, auto cached) {
-    using Layout = Shared<head_size>;
     const int states = warps * std::min(problem.group_size(), kBlockHeads);
     const Grid grid{
         .blocks = dim3(head_blocks, decode_part_count(rows)),
         .threads = warps * kWarpSize,
         .shared_bytes =
-            static_cast<int>(sizeof(Layout) + states * Layout::kStateStride * sizeof(float)),
+Shared<head_size>::bytes(problem.spec, states),
         .shares_multiprocessor = is_small,
     };
     launch(queue, decode_attention_kernel<head_size, decltype(cached)>, grid, problem, workspace,

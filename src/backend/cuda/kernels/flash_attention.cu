@@ -24,62 +24,52 @@ struct Shared {
   Head values[kTileKeys];
 };
 
-// Fills a tile with the positions from `first` on, and with zeros from `end` on. Codes have to pass
+// Fills a tile with the positions from `first` on, and with zeros outside the span. Codes have to pass
 // through registers; bfloat16 is copied in the background.
 template <int kHeadSize, class Cached, class Head, int kTileKeys>
 __device__ void load_positions(const AttentionProblem& problem, const QueryTile& tile, void* plane,
-                               int first, int end, Head (&target)[kTileKeys]) {
+                               int first, KeySpan span, Head (&target)[kTileKeys]) {
   constexpr int kLanes = kHeadSize / 8;
   constexpr int kStep = kThreads / kLanes;
-  constexpr bool kIsCoded = sizeof(Cached) < sizeof(uint4);
   const int dimension = threadIdx.x % kLanes * 8;
   const int own = threadIdx.x / kLanes;
   [[maybe_unused]] Cached codes[kTileKeys / kStep] = {};
 #pragma unroll
   for (int offset = 0; offset < kTileKeys; offset += kStep) {
     const int position = first + own + offset;
-    const bool present = position < end && dimension < problem.spec.head_size;
-    const int row = cache_row(problem, tile.row.slot, tile.kv_head, min(position, end - 1));
+    const int nearest = min(max(position, span.first), span.last);
+    const bool present = position == nearest && dimension < problem.spec.head_size;
+    const int row = cache_row(problem, tile.row.slot, tile.kv_head, nearest);
     const Cached* source =
         cached_vectors<Cached>(problem, plane, row) + (present ? dimension / 8 : 0);
-    if constexpr (kIsCoded) {
+    if constexpr (kIsCoded<Cached>) {
       load_once(codes[offset / kStep], source, present);
     } else {
       copy_async(&target[own + offset][dimension], source, present);
     }
   }
 #pragma unroll
-  for (int offset = 0; kIsCoded && offset < kTileKeys; offset += kStep) {
-    vector_at<uint4>(&target[own + offset][dimension]) = decode(codes[offset / kStep]);
+  for (int offset = 0; kIsCoded<Cached> && offset < kTileKeys; offset += kStep) {
+    vector_at<uint4>(&target[own + offset][dimension]) = decode(problem.codec, codes[offset / kStep]);
   }
   commit_copies();
 }
 
-template <int kHeadSize, class Cached>
-__global__ void __launch_bounds__(kThreads)
-    flash_attention_kernel(const __grid_constant__ AttentionProblem problem) {
+template <int kHeadSize, class Cached, class Place>
+__device__ void attend_span(const AttentionProblem& problem, const QueryTile& tile, KeySpan span,
+                            Place place, OnlineSoftmax& softmax, float (&outputs)[kHeadSize / 8][4],
+                            Shared<kHeadSize>& shared) {
   constexpr int kTileKeys = Shared<kHeadSize>::kTileKeys;
-  extern __shared__ uint4 memory[];
-  auto& shared = *reinterpret_cast<Shared<kHeadSize>*>(memory);
-  const QueryTile tile(problem, kTileQueries, blockIdx.x);
-  take_turn();
-  if (tile.count <= 0) {
-    return;
-  }
-  const int first_key = first_visible(problem.spec, tile.first_position());
-  const int end_key = tile.last_position() + 1;
+  const int first_key = span.first / kTileKeys * kTileKeys;
+  const int end_key = span.last + 1;
   const auto load_tile = [&](void* plane, int first, auto& target) {
-    load_positions<kHeadSize, Cached>(problem, tile, plane, first, end_key, target);
+    load_positions<kHeadSize, Cached>(problem, tile, plane, first, span, target);
   };
 
   load_tile(problem.keys, first_key, shared.keys);
   const int first_query = 16 * warp_index();
-  const auto place = [&](int index, int dimension) -> uint4& {
-    return vector_at<uint4>(&shared.queries[first_query + index][dimension]);
-  };
-  load_queries<kHeadSize>(problem, tile, first_query, place);
-  OnlineSoftmax softmax(problem.spec, tile, first_query);
-  float outputs[kHeadSize / 8][4] = {};
+  load_queries<kHeadSize>(problem, tile, span, first_query, place);
+  softmax.enter(tile, span);
   const int lane_row = lane_index() % 16;
   const int lane_column = lane_index() / 16 * 8;
   for (int first = first_key; first < end_key; first += kTileKeys) {
@@ -118,6 +108,27 @@ __global__ void __launch_bounds__(kThreads)
       }
     }
   }
+}
+
+template <int kHeadSize, class Cached>
+__global__ void __launch_bounds__(kThreads)
+    flash_attention_kernel(const __grid_constant__ AttentionProblem problem) {
+  extern __shared__ uint4 memory[];
+  auto& shared = *reinterpret_cast<Shared<kHeadSize>*>(memory);
+  const QueryTile tile(problem, kTileQueries, blockIdx.x);
+  take_turn();
+  if (tile.count <= 0) {
+    return;
+  }
+  const int first_query = 16 * warp_index();
+  const auto place = [&](int index, int dimension) -> uint4& {
+    return vector_at<uint4>(&shared.queries[first_query + index][dimension]);
+  };
+  OnlineSoftmax softmax(problem.spec, tile, first_query);
+  float outputs[kHeadSize / 8][4] = {};
+  tile.for_each_span(problem.spec, [&](KeySpan span) {
+    attend_span<kHeadSize, Cached>(problem, tile, span, place, softmax, outputs, shared);
+  });
   softmax.finish(outputs, place);
   store_outputs<kHeadSize>(problem, tile, first_query, place);
 }

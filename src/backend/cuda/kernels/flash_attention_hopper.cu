@@ -7,7 +7,10 @@
 // run.
 //
 // Memory: one more warp feeds rings of keys and values through the copy engine, a lane for each
-// page and panel. It runs ahead into the next QueryTile, and hints its queries into L2.
+// page and panel. It runs ahead into the next QueryTile, and hints its queries into L2. An 8-bit
+// cache is fetched by all four warps of that warpgroup instead, which widen it on its way to the
+// rings.
+#include "backend/cuda/kernels/cache_codec.cuh"
 #include "backend/cuda/kernels/hopper.cuh"
 #include "backend/cuda/kernels/launch.cuh"
 #include "backend/cuda/kernels/query_tile.cuh"
@@ -30,16 +33,18 @@ struct Shared {
   Ring<Tile, 2> values;
 };
 
+// A tile each of keys and values, as codes, after `Shared`. A thread reads only what it has copied.
+template <int kHeadSize>
+using StagedCodes = uint4[2][kHeadSize / 16][kWarpgroupSize];
+
 constexpr int box_tokens(int page_shift) {
   return std::min(int{kTileKeys}, 1 << page_shift);
 }
 
 #ifdef SAPWOOD_HOPPER
 
-// The positions that a block reads, and the tiles that hold them.
-struct KeyRange {
-  int first;
-  int last;
+// The tiles that hold a span.
+struct KeyRange : KeySpan {
   int first_use;  // of the rings
 
   __device__ int tiles() const { return last / kTileKeys - first / kTileKeys + 1; }
@@ -69,7 +74,6 @@ __device__ void produce(const AttentionProblem& problem, const QueryTile& tile, 
       copy_box(target[panel].vectors[offset], map, row, panel * kPanelColumns, ring.fill_of(use));
     }
   };
-  tile.hint(problem);
   int row = row_of(0);
   copy(shared.keys, key_map, 0, row);
   for (int use = 0; use < range.tiles(); ++use) {
@@ -82,6 +86,68 @@ __device__ void produce(const AttentionProblem& problem, const QueryTile& tile, 
   }
 }
 
+// Each warp takes 32 positions of a tile, and each thread 16 dimensions at a time. Zeros stand in for
+// positions outside the range.
+template <int kHeadSize>
+__device__ void produce_widened(const AttentionProblem& problem, const QueryTile& tile,
+                                KeyRange range, Shared<kHeadSize>& shared) {
+  constexpr int kLanes = kHeadSize / 16;
+  auto& staged = *reinterpret_cast<StagedCodes<kHeadSize>*>(&shared + 1);
+  const int dimension = lane_index() % kLanes * 16;
+  const auto key_of = [](int pass) { return pass * kWarpSize / kLanes + lane_index() / kLanes; };
+  const auto rows_of = [&](int use) {
+    const int position = range.tile_start(use) + threadIdx.x;
+    const bool inside = position >= range.first && position <= range.last;
+    return inside ? cache_row(problem, tile.row.slot, tile.kv_head, position) : -1;
+  };
+  const auto fetch = [&](int plane, int rows) {
+    const auto* codes = static_cast<const uint8_t*>(plane == 0 ? problem.keys : problem.values);
+#pragma unroll 2
+    for (int pass = 0; pass < kLanes; ++pass) {
+      const int row = __shfl_sync(kAllLanes, rows, key_of(pass));
+      copy_async(&staged[plane][pass][threadIdx.x],
+                 codes + int64_t{max(row, 0)} * kHeadSize + dimension, row >= 0);
+    }
+  };
+  const auto widen = [&](int plane, int use) {
+    auto& ring = plane == 0 ? shared.keys : shared.values;
+    Panel<kTileKeys>& panel = ring.await_empty(range.first_use + use)[dimension / kPanelColumns];
+    await_copies<1>();
+    // The second panel's lanes start with their second vector, and so use the other banks.
+    const bool swaps = dimension >= kPanelColumns;
+#pragma unroll 2
+    for (int pass = 0; pass < kLanes; ++pass) {
+      const uint4 codes = staged[plane][pass][threadIdx.x];
+#pragma unroll
+      for (int turn = 0; turn < 2; ++turn) {
+        const bool second = swaps != (turn == 1);
+        panel.at(kWarpSize * warp_index() + key_of(pass), dimension % kPanelColumns + 8 * second) =
+            decode(problem.codec, second ? uint2{codes.z, codes.w} : uint2{codes.x, codes.y});
+      }
+    }
+    asm volatile("fence.proxy.async.shared::cta; bar.sync 5, 128;" ::: "memory");
+    if (threadIdx.x == 0) {
+      ring.fill_of(range.first_use + use).arrive();
+    }
+  };
+  int next_rows = rows_of(0);
+#pragma unroll 1
+  for (int use = -1; use < range.tiles(); ++use) {
+    const int later_rows = rows_of(use + 2);
+#pragma unroll
+    for (int plane = 0; plane < 2; ++plane) {
+      if (use >= 0) {
+        widen(plane, use);
+      }
+      if (use + 1 < range.tiles()) {
+        fetch(plane, next_rows);
+      }
+      commit_copies();
+    }
+    next_rows = later_rows;
+  }
+}
+
 // The two consumers take turns at issuing products, so that their softmaxes never coincide.
 __device__ void await_tensor_cores(int consumer) {
   asm volatile("bar.sync %0, 256;" ::"r"(3 + consumer) : "memory");
@@ -91,20 +157,11 @@ __device__ void pass_tensor_cores(int consumer) {
   asm volatile("bar.arrive %0, 256;" ::"r"(4 - consumer) : "memory");
 }
 
+// Adds a range's keys to the softmax, and its values to the outputs. The queries are in place.
 template <int kHeadSize>
-__device__ void consume(const AttentionProblem& problem, const QueryTile& tile, KeyRange range,
-                        int consumer, Shared<kHeadSize>& shared) {
-  const int first_query = 16 * (warp_index() - 4);
-  const auto place = [&](int index, int dimension) -> uint4& {
-    return shared.queries[dimension / kPanelColumns].at(first_query + index,
-                                                        dimension % kPanelColumns);
-  };
-  load_queries<kHeadSize>(problem, tile, first_query, place);
-  asm volatile("fence.proxy.async.shared::cta; bar.sync %0, 128;" ::"r"(1 + consumer) : "memory");
-
-  OnlineSoftmax softmax(problem.spec, tile, first_query);
+__device__ void attend_range(KeyRange range, int consumer, OnlineSoftmax& softmax,
+                             float (&outputs)[kHeadSize / 8][4], Shared<kHeadSize>& shared) {
   float scores[kTileKeys / 8][4] = {};
-  float outputs[kHeadSize / 8][4] = {};
   uint4 weights[kTileKeys / 16];
   const uint64_t queries = describe_operand(shared.queries[0].vectors[64 * consumer]);
   const auto issue_scores = [&](int use) {
@@ -148,7 +205,9 @@ __device__ void consume(const AttentionProblem& problem, const QueryTile& tile, 
   issue_scores(0);
   await_products<0>();
   weigh_scores(0);
+  softmax.rescale(outputs);
   pack_weights();
+  pin(outputs);
   const int tiles = range.tiles();
   if (consumer == 1 && tiles > 1) {
     pass_tensor_cores(consumer);
@@ -174,6 +233,26 @@ __device__ void consume(const AttentionProblem& problem, const QueryTile& tile, 
   await_products<0>();
   pin(outputs);
   release(shared.values, tiles - 1);
+}
+
+template <int kHeadSize>
+__device__ void consume(const AttentionProblem& problem, const QueryTile& tile, int& uses,
+                        int consumer, Shared<kHeadSize>& shared) {
+  const int first_query = 16 * (warp_index() - 4);
+  const auto place = [&](int index, int dimension) -> uint4& {
+    return shared.queries[dimension / kPanelColumns].at(first_query + index,
+                                                        dimension % kPanelColumns);
+  };
+  OnlineSoftmax softmax(problem.spec, tile, first_query);
+  float outputs[kHeadSize / 8][4] = {};
+  tile.for_each_span(problem.spec, [&](KeySpan span) {
+    load_queries<kHeadSize>(problem, tile, span, first_query, place);
+    asm volatile("fence.proxy.async.shared::cta; bar.sync %0, 128;" ::"r"(1 + consumer) : "memory");
+    const KeyRange range{span, uses};
+    softmax.enter(tile, span);
+    attend_range(range, consumer, softmax, outputs, shared);
+    uses += range.tiles();
+  });
   softmax.finish(outputs, place);
   store_outputs<kHeadSize>(problem, tile, first_query, place);
 }
@@ -182,7 +261,6 @@ __device__ void consume(const AttentionProblem& problem, const QueryTile& tile, 
 template <class Work>
 __device__ void for_each_tile(const AttentionProblem& problem, Work work) {
   const int count = query_tile_count(problem, kTileQueries);
-  int uses = 0;
   for (int round = 0; round * gridDim.x < count; ++round) {
     const int number =
         round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
@@ -190,17 +268,14 @@ __device__ void for_each_tile(const AttentionProblem& problem, Work work) {
       break;
     }
     if (const QueryTile tile(problem, kTileQueries, number); tile.count > 0) {
-      const KeyRange range{first_visible(problem.spec, tile.first_position()), tile.last_position(),
-                           uses};
-      work(tile, range);
-      uses += range.tiles();
+      work(tile);
     }
   }
 }
 
 #endif
 
-template <int kHeadSize>
+template <int kHeadSize, bool kWidens>
 __global__ void __launch_bounds__(kThreads, 1)
     hopper_attention_kernel(const __grid_constant__ AttentionProblem problem,
                             const __grid_constant__ CUtensorMap key_map,
@@ -215,17 +290,29 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   __syncthreads();
   take_turn();
+  int uses = 0;
   if (const int warpgroup = warpgroup_index(); warpgroup == 0) {
     become_producer();
-    if (warp_index() == 0) {
-      for_each_tile(problem, [&](const QueryTile& tile, KeyRange range) {
-        produce(problem, tile, range, key_map, value_map, shared);
+    if (kWidens || warp_index() == 0) {
+      for_each_tile(problem, [&](const QueryTile& tile) {
+        if (warp_index() == 0) {
+          tile.hint(problem);
+        }
+        tile.for_each_span(problem.spec, [&](KeySpan span) {
+          const KeyRange range{span, uses};
+          if constexpr (kWidens) {
+            produce_widened(problem, tile, range, shared);
+          } else {
+            produce(problem, tile, range, key_map, value_map, shared);
+          }
+          uses += range.tiles();
+        });
       });
     }
   } else {
     become_consumer();
-    for_each_tile(problem, [&](const QueryTile& tile, KeyRange range) {
-      consume(problem, tile, range, warpgroup - 1, shared);
+    for_each_tile(problem, [&](const QueryTile& tile) {
+      consume(problem, tile, uses, warpgroup - 1, shared);
     });
   }
 #endif
@@ -238,9 +325,14 @@ void launch_attention(const Queue& queue, const AttentionProblem& problem) {
     return make_tensor_map(plane, INT32_MAX, kHeadSize, kHeadSize, box_tokens(problem.page_shift));
   };
   const int blocks = std::min(query_tile_count(problem, kTileQueries), queue.multiprocessors);
-  const Grid grid{dim3(blocks), kThreads, sizeof(Shared<kHeadSize>), false};
-  launch(queue, hopper_attention_kernel<kHeadSize>, grid, problem, map_of(problem.keys),
-         map_of(problem.values));
+  Grid grid{dim3(blocks), kThreads, sizeof(Shared<kHeadSize>), false};
+  if (problem.codec.code == CacheCode::kNone) {
+    launch(queue, hopper_attention_kernel<kHeadSize, false>, grid, problem, map_of(problem.keys),
+           map_of(problem.values));
+  } else {
+    grid.shared_bytes += sizeof(StagedCodes<kHeadSize>);
+    launch(queue, hopper_attention_kernel<kHeadSize, true>, grid, problem, {}, {});
+  }
 }
 
 }  // namespace

@@ -8,13 +8,19 @@
 
 namespace sapwood::cuda {
 
-// Each row is given one tile more than it may need, which lets a block find its row by counting,
+// Each row is given one tile more than it may need, which lets a block find its row by a search,
 // with no plan.
 constexpr int query_tile_count(const AttentionProblem& problem, int tile_queries) {
   const BatchShape& shape = problem.batch.shape;
   const int queries = (shape.tokens - shape.single_rows) * problem.group_size();
   return problem.spec.kv_heads * (queries / tile_queries + shape.rows - shape.single_rows);
 }
+
+// Keys for which each query of a tile keeps one rotation: all that it sees, or those of a dual chunk.
+struct KeySpan {
+  int first;
+  int last;
+};
 
 struct QueryTile {
   struct Query {
@@ -26,7 +32,8 @@ struct QueryTile {
   BatchRow row;
   int kv_head;
   int group_size;
-  int first;
+  int skipped_tokens;  // of the row
+  int skipped_heads;   // of the tile's first token
   int count;  // not positive for a spare tile
 
   // Later queries see more keys, so their tiles have the lower numbers and go first.
@@ -39,22 +46,45 @@ struct QueryTile {
       return (batch.rows[index].first_token - singles) * group_size / tile_queries + index -
              singles;
     };
-    int begun = 0;
-#pragma unroll 4
-    for (int index = singles + lane_index(); index < batch.shape.rows; index += kWarpSize) {
-      begun += first_tile_of(index) <= tile;
+    int stride = 1;
+    while (stride * kWarpSize < batch.shape.rows - singles) {
+      stride *= kWarpSize;
     }
-    const int found = singles + __reduce_add_sync(kAllLanes, begun) - 1;
+    int found = singles;
+    for (; stride > 0; stride /= kWarpSize) {
+      const int index = found + lane_index() * stride;
+      const bool begun = index < batch.shape.rows && first_tile_of(index) <= tile;
+      found += (__popc(__ballot_sync(kAllLanes, begun)) - 1) * stride;
+    }
     row = batch.rows[found];
-    first = (tile - first_tile_of(found)) * tile_queries;
+    if (row.start == BatchRow::kContinues) {
+      row.start = batch.positions[row.first_token];
+    }
+    const int first = (tile - first_tile_of(found)) * tile_queries;
+    skipped_tokens = first / group_size;
+    skipped_heads = first % group_size;
     count = min(tile_queries, row.token_count * group_size - first);
   }
 
   __device__ Query query(int index) const {
-    const int number = first + min(index, count - 1);
-    const int offset = number / group_size;
-    const int head = kv_head * group_size + number % group_size;
+    const int number = skipped_heads + min(index, count - 1);
+    // Exact for such small numbers, and far cheaper than a division of integers.
+    const auto tokens = static_cast<int>(__fdividef(number + 0.5F, group_size));
+    const int head = (kv_head - tokens) * group_size + number;
+    const int offset = skipped_tokens + tokens;
     return {row.first_token + offset, index < count ? head : -1, row.start + offset};
+  }
+
+  template <class Work>
+  __device__ void for_each_span(const AttentionSpec& spec, Work work) const {
+    const int last = last_position();
+    int first = first_visible(spec, first_position());
+#pragma unroll 1
+    do {
+      const KeySpan span{first, min(last, spec.chunks.span_end(first) - 1)};
+      work(span);
+      first = span.last + 1;
+    } while (first <= last);
   }
 
   // Asks L2 for the tile's queries, a lane for each line.
@@ -79,9 +109,14 @@ class OnlineSoftmax {
   __device__ OnlineSoftmax(const AttentionSpec& spec, const QueryTile& tile, int first_query)
       : spec_(spec),
         queries_{tile.query(first_query + lane_index() / 4),
-                 tile.query(first_query + lane_index() / 4 + 8)},
-        first_seen_by_all_(first_visible(spec, tile.last_position())),
-        last_seen_by_all_(tile.first_position()) {}
+                 tile.query(first_query + lane_index() / 4 + 8)} {}
+
+  // Keys outside the span get no weight.
+  __device__ void enter(const QueryTile& tile, KeySpan span) {
+    span_ = span;
+    seen_by_all_ = {max(span.first, first_visible(spec_, tile.last_position())),
+                    min(span.last, tile.first_position())};
+  }
 
   // Turns the products with the keys from `first_key` on into weights.
   template <int kCount>
@@ -91,12 +126,18 @@ class OnlineSoftmax {
       for_each(scores, [&](float& score, int, int) { score = to_logit(spec_, score); });
       sharpness = 1;
     }
-    if (first_key < first_seen_by_all_ || first_key + 8 * kCount - 1 > last_seen_by_all_) {
-      const int own_key = first_key + lane_index() % 4 * 2;
-      const unsigned reach = spec_.window > 0 ? spec_.window : INT32_MAX;
+    if (first_key < seen_by_all_.first || first_key + 8 * kCount - 1 > seen_by_all_.last) {
+      int last_column[2];
+      unsigned reach[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int first = max(span_.first, first_visible(spec_, queries_[half].position));
+        const int last = min(span_.last, queries_[half].position);
+        last_column[half] = last - first_key - lane_index() % 4 * 2;
+        reach[half] = max(last - first + 1, 0);
+      }
       for_each(scores, [&](float& score, int half, int column) {
-        const auto distance = static_cast<unsigned>(queries_[half].position - own_key - column);
-        score = distance < reach ? score : -INFINITY;
+        score = static_cast<unsigned>(last_column[half] - column) < reach[half] ? score : -INFINITY;
       });
     }
     float highest[2] = {-INFINITY, -INFINITY};
@@ -136,7 +177,7 @@ class OnlineSoftmax {
       if (spec_.sinks != nullptr && queries_[half].head >= 0) {
         mass += fast_exp2(spec_.sinks[queries_[half].head] * kLog2E - peaks_[half]);
       }
-      const float factor = __fdividef(1, mass);
+      const float factor = __fdividef(spec_.value_scale, mass);
 #pragma unroll
       for (int index = 0; index < kCount; ++index) {
         uint4& vector = place(lane_index() / 4 + 8 * half, 8 * index);
@@ -169,30 +210,31 @@ class OnlineSoftmax {
 
   const AttentionSpec& spec_;
   QueryTile::Query queries_[2];
-  int first_seen_by_all_;
-  int last_seen_by_all_;
+  KeySpan span_;
+  KeySpan seen_by_all_;
   float peaks_[2] = {kNoScore, kNoScore};
   float masses_[2] = {};  // of this lane's columns
   float decay_[2];
 };
 
 // Moves a warp's 16 queries in, normalized and rotated, and its outputs out. `place(index,
-// dimension)` is their vector in shared memory.
+// dimension)` is their vector in shared memory. Places beyond the tile's end may hold anything.
 template <int kHeadSize, class Place>
 __device__ void load_queries(const AttentionProblem& problem, const QueryTile& tile,
-                             int first_query, Place place) {
+                             KeySpan span, int first_query, Place place) {
   constexpr int kLanes = kHeadSize / 8;
   constexpr int kStep = kWarpSize / kLanes;
   constexpr int kInFlight = 4;
   const int dimension = lane_index() % kLanes * 8;
   hint_head_norms(problem.spec);
 #pragma unroll 1
-  for (int first = lane_index() / kLanes; first < 16; first += kInFlight * kStep) {
+  for (int done = 0; done < min(16, tile.count - first_query); done += kInFlight * kStep) {
+    const int first = done + lane_index() / kLanes;
     RawHead<kHeadSize> heads[kInFlight];
 #pragma unroll
     for (int turn = 0; turn < kInFlight; ++turn) {
       const QueryTile::Query query = tile.query(first_query + first + turn * kStep);
-      heads[turn] = {problem, query.token, query.head, dimension};
+      heads[turn] = {problem, query.token, query.head, dimension, problem.spec.chunks.rotation(query.position, span.first)};
     }
 #pragma unroll
     for (int turn = 0; turn < kInFlight; ++turn) {
@@ -207,7 +249,7 @@ __device__ void store_outputs(const AttentionProblem& problem, const QueryTile& 
   constexpr int kLanes = kHeadSize / 8;
   const int dimension = lane_index() % kLanes * 8;
 #pragma unroll 4
-  for (int index = lane_index() / kLanes; index < 16; index += kWarpSize / kLanes) {
+  for (int index = lane_index() / kLanes; index < min(16, tile.count - first_query); index += kWarpSize / kLanes) {
     const QueryTile::Query query = tile.query(first_query + index);
     if (query.head >= 0 && dimension < problem.spec.head_size) {
       vector_at<uint4>(output_head(problem, query.token, query.head) + dimension) =

@@ -7,6 +7,7 @@
 #include "backend/cuda/kernels/queue.h"
 #include "format/tensor.h"
 #include "ops/batch.h"
+#include "ops/dual_chunk.h"
 
 namespace sapwood::cuda {
 
@@ -29,7 +30,7 @@ constexpr int decode_part_count(int single_rows) {
 void begin_step(const Queue& queue, const Batch& batch, DecodePart* parts);
 
 void rotary_angles(const Queue& queue, const Batch& batch, const float* frequencies,
-                   float magnitude, Tensor angles);
+                   float magnitude, const DualChunk& chunks, Tensor angles);
 
 void adjust(const Queue& queue, const Batch& batch, const Adjustments& adjustments, Tensor logits,
             Tensor adjusted);
