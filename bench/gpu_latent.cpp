@@ -42,11 +42,12 @@ class Bench {
  public:
   explicit Bench(Workload size)
       : size_(size),
-        backend_(cuda::make_backend({.page_tokens = kPageTokens,
-                                     .max_rows = size.rows,
-                                     .max_tokens = size.tokens(),
-                                     .context_tokens = size.cached + size.row_tokens,
-                                     .cache_code = size.fp8 != 0 ? CacheCode::kE4M3 : CacheCode::kNone})) {
+        backend_(cuda::make_backend(
+            {.page_tokens = kPageTokens,
+             .max_rows = size.rows,
+             .max_tokens = size.tokens(),
+             .context_tokens = size.cached + size.row_tokens,
+             .cache_code = size.fp8 != 0 ? CacheCode::kE4M3 : CacheCode::kNone})) {
     load();
     make_batch();
   }

@@ -120,7 +120,7 @@ Setup choose_setup(const EngineOptions& options, int model_context_tokens, const
                                .threads = options.threads,
                                .device_index = options.device_index,
                                .cache_code = choose_cache_code(options),
- .deterministic = options.deterministic},
+                               .deterministic = options.deterministic},
                    .memory_fraction = options.memory_fraction,
                    .max_cache_tokens = options.max_cache_tokens,
                    .max_graph_rows =

@@ -40,8 +40,8 @@ struct BackendOptions {
   int threads = 0;  // of a CPU back end; 0: as many as affinity and quota allow
   int device_index = 0;
   CacheCode cache_code = CacheCode::kNone;  // what attention caches in place of `dtype`
-  // A token's results have the same bits in any batch, however its sequence is cut into steps. An op
-  // that cannot promise this is refused when it is bound.
+  // A token's results have the same bits in any batch, however its sequence is cut into steps. An
+  // op that cannot promise this is refused when it is bound.
   bool deterministic = false;
   std::string tuning_folder;  // where `sapwood tune` keeps its tables; empty: use none of them
   // A GPU keeps matrices in host memory until they add up to this: of routed experts, and of
@@ -134,7 +134,7 @@ class Backend {
   virtual std::unique_ptr<StepOps> bind_step_ops(const StepOpsSpec& spec) = 0;
   virtual std::unique_ptr<SpeculationOp> bind_speculation() = 0;
   // Replaces the option for the ops that are bound from now on, such as a draft model's.
-  virtual void set_fp8_cache(bool fp8_cache) = 0;
+  virtual void set_cache_code(CacheCode code) = 0;
 
   // Waits for the weights, and allocates the scratch memory that the bound ops share.
   virtual void finish_loading() = 0;

@@ -114,15 +114,35 @@ const std::vector<AttentionCase> kAttentionCases = {
     {"fp8", 8, 2, 128, kMixed, {.code = CacheCode::kE4M3}},
     {"fp8_head_80", 4, 2, 80, kMixed, {.page_tokens = 1, .window = 21, .code = CacheCode::kE4M3}},
     {"fp8_long", 4, 2, 64, {{2500, 1}, {300, 90}}, {.norms = true, .code = CacheCode::kE4M3}},
-    {"fp8_many_tiles", 8, 2, 128, {{900, 1}, {500, 140}}, {.window = 450, .code = CacheCode::kE4M3}},
-    {"fp8_scaled", 4, 2, 128, kMixed, {.code = CacheCode::kE4M3, .key_scale = 0.011F, .value_scale = 0.003F}},
+    {"fp8_many_tiles",
+     8,
+     2,
+     128,
+     {{900, 1}, {500, 140}},
+     {.window = 450, .code = CacheCode::kE4M3}},
+    {"fp8_scaled",
+     4,
+     2,
+     128,
+     kMixed,
+     {.code = CacheCode::kE4M3, .key_scale = 0.011F, .value_scale = 0.003F}},
     {"fp8_e5m2", 4, 2, 64, kMixed, {.code = CacheCode::kE5M2}},
-    {"fp8_e5m2_subnormal", 2, 1, 256, kMixed, {.code = CacheCode::kE5M2, .key_scale = 1e4F, .value_scale = 3e4F}},
+    {"fp8_e5m2_subnormal",
+     2,
+     1,
+     256,
+     kMixed,
+     {.code = CacheCode::kE5M2, .key_scale = 1e4F, .value_scale = 3e4F}},
     {"unused_scales", 4, 2, 64, {{20, 1}, {3, 9}}, {.key_scale = 3, .value_scale = 5}},
     {"dual_chunk", 8, 2, 128, kMixed, {.norms = true, .chunks = {32, 40, 50}}},
     {"dual_chunk_ragged", 4, 2, 64, kMixed, {.chunks = {21, 50}}},
     {"dual_chunk_head_96", 4, 2, 96, kMixed, {.page_tokens = 1, .window = 70, .chunks = {27, 33}}},
-    {"dual_chunk_long", 4, 1, 64, {{1700, 1}, {1100, 90}}, {.code = CacheCode::kE4M3, .chunks = {384, 448}}},
+    {"dual_chunk_long",
+     4,
+     1,
+     64,
+     {{1700, 1}, {1100, 90}},
+     {.code = CacheCode::kE4M3, .chunks = {384, 448}}},
     {"deterministic", 8, 2, 128, kMixed, {.padding_rows = 2, .deterministic = true}},
     {"deterministic_many_rows", 4, 1, 64, decoding(70, 37), {.deterministic = true}},
     // More tiles of queries than a GPU has multiprocessors.
@@ -167,7 +187,9 @@ struct AttentionValues {
 };
 
 BackendOptions options_for(const AttentionCase& test) {
-  BackendOptions options = {.page_tokens = test.page_tokens, .cache_code = test.code, .deterministic = test.deterministic};
+  BackendOptions options = {.page_tokens = test.page_tokens,
+                            .cache_code = test.code,
+                            .deterministic = test.deterministic};
   options.max_rows = static_cast<int>(test.sequences.size()) + test.padding_rows;
   options.max_tokens = test.padding_rows;
   for (const auto& [cached, fed] : test.sequences) {
@@ -285,7 +307,8 @@ class AttentionRun {
     const DType dtype = device_->activation_dtype();
     const Tensor input = device_.put_tensor(qkv, dtype, test_.qkv_size());
     const Tensor output = device_.blank_tensor(dtype, batch.shape.tokens, output_size);
-    const Tensor angles = device_.blank_tensor(DType::kF32, batch.shape.tokens, test_.rotary_size * test_.chunks.rotations());
+    const Tensor angles = device_.blank_tensor(DType::kF32, batch.shape.tokens,
+                                               test_.rotary_size * test_.chunks.rotations());
     step_ops_->begin(batch);
     if (rotary_) {
       rotary_->run(batch, angles);

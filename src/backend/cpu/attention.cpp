@@ -2,7 +2,8 @@
 //
 // A row of several tokens is cut by token. A row of one is cut by position if it is long, and the
 // results are merged. Cuts depend on the row alone, so its result does not depend on the batch.
-// It does depend on which of the two kernels takes a token, so a deterministic back end has only one.
+// It does depend on which of the two kernels takes a token, so a deterministic back end has only
+// one.
 #include <bit>
 #include <cmath>
 #include <span>
@@ -52,12 +53,13 @@ class Attention final : public AttentionOp {
   }
 
   std::string kernels() const override {
-    return sapwood::format("{}, flash prefill and {} decode", workers_.kernels.name, deterministic_ ? "flash" : "split");
+    return sapwood::format("{}, flash prefill and {} decode", workers_.kernels.name,
+                           deterministic_ ? "flash" : "split");
   }
 
   std::vector<Plane> planes() const override {
-    const std::string codec =
-        sapwood::format("{} rows in blocks of 32", is_coded() ? cache_code_name(code_) : dtype_name(dtype_));
+    const std::string codec = sapwood::format(
+        "{} rows in blocks of 32", is_coded() ? cache_code_name(code_) : dtype_name(dtype_));
     const int64_t page_bytes = head_bytes() * page_tokens_ * spec_.kv_heads;
     return {{"keys", codec, page_bytes, 1}, {"values", codec, page_bytes, 1}};
   }

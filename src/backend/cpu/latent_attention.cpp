@@ -27,7 +27,11 @@ struct Piece {
 class LatentAttention final : public LatentAttentionOp {
  public:
   LatentAttention(Workers& workers, const LatentAttentionSpec& spec, const BackendOptions& options)
-      : workers_(workers), spec_(spec), dtype_(options.dtype), page_tokens_(options.page_tokens), deterministic_(options.deterministic) {
+      : workers_(workers),
+        spec_(spec),
+        dtype_(options.dtype),
+        page_tokens_(options.page_tokens),
+        deterministic_(options.deterministic) {
     workers.own.reserve(AttentionTask::kScratchBytes +
                         sizeof(float) * kMaxQueries * spec.row_size());
   }

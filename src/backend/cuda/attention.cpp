@@ -35,9 +35,10 @@ class Attention : public AttentionOp {
   Attention(Context& context, const AttentionSpec& spec)
       : context_(context),
         spec_(spec),
+        code_(context.options.cache_code),
         uses_hopper_(hopper_attention_takes(context.queue(), spec, context.options.page_tokens)),
         splits_(!context.options.deterministic && spec.chunks.period % kDecodeTileTokens == 0) {
-    if (!context.options.fp8_cache()) {
+    if (!is_coded()) {
       spec_.key_scale = spec_.value_scale = 1;
     }
     spec_.scale *= spec_.key_scale;
@@ -50,13 +51,13 @@ class Attention : public AttentionOp {
   }
 
   std::string kernels() const override {
-    return sapwood::format("{} decode, {} flash prefill", splits_ ? "split" : "flash", uses_hopper_ ? "wgmma" : "mma");
+    return sapwood::format("{} decode, {} flash prefill", splits_ ? "split" : "flash",
+                           uses_hopper_ ? "wgmma" : "mma");
   }
 
   std::vector<Plane> planes() const override {
-    const BackendOptions& options = context_.options;
-    const std::string codec = sapwood::format(
-        "{} rows", options.fp8_cache() ? cache_code_name(options.cache_code) : "bfloat16");
+    const std::string codec =
+        sapwood::format("{} rows", is_coded() ? cache_code_name(code_) : "bfloat16");
     return {{"keys", codec, page_bytes(), 1}, {"values", codec, page_bytes(), 1}};
   }
 
@@ -74,7 +75,7 @@ class Attention : public AttentionOp {
         .angles = arguments.angles,
         .qkv = arguments.qkv,
         .output = arguments.output,
-        .codec = {context_.options.cache_code, spec_},
+        .codec = {code_, spec_},
     };
     BatchShape& shape = problem.batch.shape;
     shape.single_rows = splits_ ? shape.single_rows : 0;
@@ -90,13 +91,16 @@ class Attention : public AttentionOp {
   }
 
  private:
+  bool is_coded() const { return code_ != CacheCode::kNone; }
+
   int64_t page_bytes() const {
-    const int64_t value_bytes = context_.options.fp8_cache() ? 1 : 2;
+    const int64_t value_bytes = is_coded() ? 1 : 2;
     return value_bytes * spec_.kv_heads * context_.options.page_tokens * spec_.head_size;
   }
 
   Context& context_;
   AttentionSpec spec_;
+  CacheCode code_;
   bool uses_hopper_;
   bool splits_;  // if not, the flash kernel also takes the rows that feed one token
   Scratch& outputs_ = context_.scratch["decode outputs"];
@@ -119,9 +123,8 @@ std::unique_ptr<AttentionOp> bind_attention(Context& context, const AttentionSpe
         kMaxHeadSize, spec.head_size, spec.rotary_size);
   }
   if (context.options.fp8_cache() && spec.head_size % 16 != 0) {
-    throw StartupError(
-        "--kv-cache-dtype fp8_{} needs a head size that is a multiple of 16, not {}",
- cache_code_name(context.options.cache_code),        spec.head_size);
+    throw StartupError("--kv-cache-dtype fp8_{} needs a head size that is a multiple of 16, not {}",
+                       cache_code_name(context.options.cache_code), spec.head_size);
   }
   return std::make_unique<Attention>(context, spec);
 }

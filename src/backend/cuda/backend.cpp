@@ -148,7 +148,7 @@ class CudaBackend : public Backend {
   std::unique_ptr<SpeculationOp> bind_speculation() override {
     return cuda::bind_speculation(context_);
   }
-  void set_fp8_cache(bool fp8_cache) override { context_.options.fp8_cache = fp8_cache; }
+  void set_cache_code(CacheCode code) override { context_.options.cache_code = code; }
   void finish_loading() override { context_.finish_loading(); }
 
  private:

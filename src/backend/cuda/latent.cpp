@@ -11,9 +11,8 @@ namespace {
 // The indexer scores as many tokens at a time as fit in this, at the longest context.
 constexpr int64_t kScoreBytes = 256 << 20;
 
-PagedBatch paged(const Context& context, const Batch& batch, int group) {
-  return {batch, group, std::countr_zero<unsigned>(context.options.page_tokens),
-          context.options.fp8_cache()};
+PagedBatch paged(const Context& context, const Batch& batch, int group, bool packed) {
+  return {batch, group, std::countr_zero<unsigned>(context.options.page_tokens), packed};
 }
 
 Plane plane_of(const char* name, int page_rows, int row_size) {
@@ -58,29 +57,30 @@ class LatentAttention : public LatentAttentionOp {
   Plane plane() const override {
     const int64_t page_tokens = context_.options.page_tokens;
     const PackedLatentRow row{spec_.latent_size, spec_.rotary_size};
-    return context_.options.fp8_cache()
-               ? Plane{"latents", "packed e4m3 rows", page_tokens * row.bytes(), 1}
-               : plane_of("latents", context_.options.page_tokens, spec_.row_size());
+    return packed_ ? Plane{"latents", "packed e4m3 rows", page_tokens * row.bytes(), 1}
+                   : plane_of("latents", context_.options.page_tokens, spec_.row_size());
   }
 
   void run(const LatentCacheArguments& arguments) const override {
     cache_latents(context_.queue(),
-                  {paged(context_, arguments.batch, arguments.group), spec_, arguments.plane.data,
-                   arguments.rotary_queries},
+                  {paged(context_, arguments.batch, arguments.group, packed_), spec_,
+                   arguments.plane.data, arguments.rotary_queries},
                   arguments.rows, arguments.angles);
   }
 
   void run(const LatentAttentionArguments& arguments) const override {
-    attend_latents(context_.queue(),
-                   {paged(context_, arguments.batch, arguments.group), spec_, arguments.plane.data,
-                    arguments.rotary_queries, arguments.selection, arguments.latents},
-                   {context_.decode_parts.data<DecodePart>(), pieces_.data<LatentPieces>(),
-                    outputs_.data<float>(), log_masses_.data<float>()});
+    attend_latents(
+        context_.queue(),
+        {paged(context_, arguments.batch, arguments.group, packed_), spec_, arguments.plane.data,
+         arguments.rotary_queries, arguments.selection, arguments.latents},
+        {context_.decode_parts.data<DecodePart>(), pieces_.data<LatentPieces>(),
+         outputs_.data<float>(), log_masses_.data<float>()});
   }
 
  private:
   Context& context_;
   LatentAttentionSpec spec_;
+  bool packed_ = context_.options.fp8_cache();
   Scratch& pieces_ = context_.scratch["latent pieces"];
   Scratch& outputs_ = context_.scratch["decode outputs"];
   Scratch& log_masses_ = context_.scratch["decode log masses"];
@@ -103,8 +103,8 @@ class Indexer : public IndexerOp {
     const int page_tokens = context_.options.page_tokens;
     const PackedKeyPage page{ceil_div(page_tokens, spec_.sparsity.pool_tokens), kIndexHeadSize};
     std::vector<Plane> planes = {
-        context_.options.fp8_cache() ? Plane{"index keys", "e4m3 rows, then scales", page.bytes(), 1}
-                                   : plane_of("index keys", page.keys, kIndexHeadSize)};
+        packed_ ? Plane{"index keys", "e4m3 rows, then scales", page.bytes(), 1}
+                : plane_of("index keys", page.keys, kIndexHeadSize)};
     if (spec_.pools()) {
       planes.push_back(plane_of("index pool members", page_tokens, 2 * kIndexHeadSize));
     }
@@ -112,7 +112,7 @@ class Indexer : public IndexerOp {
   }
 
   void run(const IndexerArguments& arguments) const override {
-    const IndexProblem problem{paged(context_, arguments.batch, arguments.group),
+    const IndexProblem problem{paged(context_, arguments.batch, arguments.group, packed_),
                                spec_,
                                std::countr_zero<unsigned>(spec_.sparsity.pool_tokens),
                                arguments.key_plane.data,
@@ -135,6 +135,7 @@ class Indexer : public IndexerOp {
  private:
   Context& context_;
   IndexerSpec spec_;
+  bool packed_ = context_.options.fp8_cache();
   int pools_;
   int pass_tokens_;
   Scratch& scores_ = context_.scratch["index scores"];

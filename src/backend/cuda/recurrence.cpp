@@ -15,6 +15,7 @@ class Recurrence : public RecurrenceOp {
     const int64_t chunks =
         chunk_count({.rows = context.options.max_rows, .tokens = context.options.max_tokens});
     convolved_.require(2 * tokens * spec.channels());
+    own_overlaps_.require(tokens * spec.key_heads * sizeof(float));
     summaries_.require(chunks * spec.value_heads * sizeof(ChunkSummary));
     if (spec.is_channelwise()) {
       lasting_keys_.require(2 * tokens * spec.key_width());
@@ -47,6 +48,7 @@ class Recurrence : public RecurrenceOp {
         .strengths = arguments.strengths,
         .output = arguments.output,
         .convolved = rows_in(convolved_, spec_.channels()),
+        .own_overlaps = own_overlaps_.data<float>(),
         .summaries = summaries_.data<ChunkSummary>(),
         .lasting_keys = rows_in(lasting_keys_, spec_.key_width()),
         .chunk_decays = chunk_decays_.data<float>(),
@@ -64,6 +66,7 @@ class Recurrence : public RecurrenceOp {
   Context& context_;
   RecurrenceSpec spec_;
   Scratch& convolved_ = context_.scratch["convolved rows"];
+  Scratch& own_overlaps_ = context_.scratch["own overlaps"];
   Scratch& summaries_ = context_.scratch["chunk summaries"];
   Scratch& lasting_keys_ = context_.scratch["lasting keys"];
   Scratch& chunk_decays_ = context_.scratch["chunk decays"];
@@ -124,6 +127,11 @@ std::unique_ptr<RecurrenceOp> bind_recurrence(Context& context, const Recurrence
         "the CUDA back end needs recurrent keys of 32, 64, 128 or 256 and values of a multiple of "
         "16, not {} and {}; try --device cpu",
         spec.key_size, spec.value_size);
+  }
+  if (context.options.deterministic) {
+    throw StartupError(
+        "--enable-deterministic-inference cannot go with recurrent layers on a GPU, whose prefill "
+        "and decoding round differently; try --device cpu");
   }
   return std::make_unique<Recurrence>(context, spec);
 }

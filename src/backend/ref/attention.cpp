@@ -21,7 +21,8 @@ class Attention final : public AttentionOp {
   std::string kernels() const override { return "scalar"; }
 
   std::vector<Plane> planes() const override {
-    const std::string codec = sapwood::format("{} rows", is_coded() ? cache_code_name(code_) : dtype_name(dtype_));
+    const std::string codec =
+        sapwood::format("{} rows", is_coded() ? cache_code_name(code_) : dtype_name(dtype_));
     const int64_t page_bytes = head_bytes() * page_tokens_ * spec_.kv_heads;
     return {{"keys", codec, page_bytes, 1}, {"values", codec, page_bytes, 1}};
   }
@@ -61,7 +62,8 @@ class Attention final : public AttentionOp {
       return;
     }
     const auto* codes = reinterpret_cast<const uint8_t*>(row);
-    std::transform(codes, codes + values.size(), values.begin(), [&](uint8_t byte) { return scale * code_to_float(code_, byte); });
+    std::transform(codes, codes + values.size(), values.begin(),
+                   [&](uint8_t byte) { return scale * code_to_float(code_, byte); });
   }
 
   std::span<float> head_of(Tensor tensor, int token, int head) const {
@@ -102,8 +104,8 @@ class Attention final : public AttentionOp {
     for (int head = 0; head < spec_.kv_heads; ++head) {
       write(head_of(arguments.qkv, token, spec_.query_heads + head), spec_.key_scale,
             cached(arguments, arguments.keys, token, position, head));
-      write(head_of(arguments.qkv, token, spec_.query_heads + spec_.kv_heads + head), spec_.value_scale,
-            cached(arguments, arguments.values, token, position, head));
+      write(head_of(arguments.qkv, token, spec_.query_heads + spec_.kv_heads + head),
+            spec_.value_scale, cached(arguments, arguments.values, token, position, head));
     }
   }
 

@@ -35,7 +35,7 @@ class HostBackend : public Backend {
 
   std::unique_ptr<RotaryOp> bind_rotary(const RotarySpec& spec) final;
   std::unique_ptr<SpeculationOp> bind_speculation() final;
-  void set_fp8_cache(bool fp8_cache) final { options_.fp8_cache = fp8_cache; }
+  void set_cache_code(CacheCode code) final { options_.cache_code = code; }
 
  protected:
   const BackendOptions& options() const { return options_; }

@@ -36,7 +36,7 @@ void cache_token(const AttentionSpec& spec, float* qkv, const float* angles, Cac
   const float* values = keys + spec.kv_heads * size;
   const auto write = [&](const float* head, float scale, Word* row) {
     cache.code != CacheCode::kNone ? encode_row<Stored>(cache.code, scale, head, size, row)
-                   : pack_row<Stored>(head, size, 1, nullptr, row);
+                                   : pack_row<Stored>(head, size, 1, nullptr, row);
   };
   for (cache.head = 0; cache.head < spec.kv_heads; ++cache.head) {
     write(keys + cache.head * size, spec.key_scale, cache.key(position));

@@ -1,5 +1,5 @@
-// Cache rows of 8-bit codes, one byte for each value and in their order. Attention widens them a run
-// at a time into the blocks that it computes on.
+// Cache rows of 8-bit codes, one byte for each value and in their order. Attention widens them a
+// run at a time into the blocks that it computes on.
 #pragma once
 
 #include "backend/cpu/kernels/blocks.h"

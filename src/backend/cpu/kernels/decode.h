@@ -45,7 +45,8 @@ class Decode {
       attend_span(begin);
     }
     for (int head = 0; head < heads_; ++head) {
-      softmaxes_[head].finish(task_.output.template row<float>(0) + head * size, size, task_.spec.value_scale);
+      softmaxes_[head].finish(task_.output.template row<float>(0) + head * size, size,
+                              task_.spec.value_scale);
       if (task_.log_totals != nullptr) {
         task_.log_totals[head] = softmaxes_[head].log_total();
       }

@@ -149,7 +149,9 @@ class Prefill {
   }
 
   int own_end(int query) const { return task_.query_position + query / heads_ + 1; }
-  int visible_end(int query) const { return task_.is_causal ? std::min(own_end(query), end_) : end_; }
+  int visible_end(int query) const {
+    return task_.is_causal ? std::min(own_end(query), end_) : end_;
+  }
   int visible_begin(int query) const {
     return task_.spec.window > 0 ? std::max(own_end(query) - task_.spec.window, begin_) : begin_;
   }
@@ -169,7 +171,7 @@ class Prefill {
   const AttentionTask& task_;
   int heads_;
   int query_count_;
-  int blocks_;  // in a head
+  int blocks_;     // in a head
   int begin_ = 0;  // of the current span
   int end_ = 0;
   RunningSoftmax softmaxes_[kMaxQueries];

@@ -105,8 +105,8 @@ void begin_step(const Queue& queue, const Batch& batch, DecodePart* parts) {
 
 void rotary_angles(const Queue& queue, const Batch& batch, const float* frequencies,
                    float magnitude, const DualChunk& chunks, Tensor angles) {
-  launch(queue, rotary_angles_kernel, {dim3(batch.shape.tokens, chunks.rotations()), 2 * kWarpSize}, batch.positions,
-         frequencies, magnitude, chunks, angles);
+  launch(queue, rotary_angles_kernel, {dim3(batch.shape.tokens, chunks.rotations()), 2 * kWarpSize},
+         batch.positions, frequencies, magnitude, chunks, angles);
 }
 
 }  // namespace sapwood::cuda

@@ -12,7 +12,8 @@ namespace sapwood::cuda {
 template <class Launch>
 void with_cache_format(const AttentionProblem& problem, Launch launch) {
   with_padded_head_size(problem.spec.head_size, [&](auto head_size) {
-    problem.codec.code != CacheCode::kNone ? launch(head_size, uint2{}) : launch(head_size, uint4{});
+    problem.codec.code != CacheCode::kNone ? launch(head_size, uint2{})
+                                           : launch(head_size, uint4{});
   });
 }
 

@@ -43,7 +43,8 @@ __global__ void __launch_bounds__(kThreads)
             .finish(spec);
     if (present && dimension < spec.head_size) {
       void* plane = index < spec.kv_heads ? problem.keys : problem.values;
-      cached_vectors<Cached>(problem, plane, row)[dimension / 8] = encode<Cached>(problem.codec, index >= spec.kv_heads, vector);
+      cached_vectors<Cached>(problem, plane, row)[dimension / 8] =
+          encode<Cached>(problem.codec, index >= spec.kv_heads, vector);
     }
   }
   if (position + 1 == problem.batch.state.lengths[slot]) {

@@ -116,9 +116,8 @@ __device__ float running_sum(float value) {
 
 // The logarithms of a slab's decays since the start of its chunk.
 struct SlabDecays {
-  // The decay between two tokens is split into two factors at the chunk's middle, and each must fit
-  // a float. A decay this steep leaves less of a state than bfloat16 can tell from nothing.
-  static constexpr float kSteepest = -10;
+  // Leaves nothing that a float can hold, and keeps sums small enough to take differences of.
+  static constexpr float kSteepest = -100;
 
   __device__ SlabDecays(const RecurrenceProblem& problem, const Chunk& chunk, int head,
                         int column) {
@@ -149,6 +148,36 @@ struct Overlaps {
   Square keys;
 };
 
+// The decay between two tokens is split into a factor for each, at a token between them. Half a
+// chunk of decays no steeper than this fits a float, so one split in the middle then serves all
+// pairs.
+constexpr float kSteepestForOneSplit = -10;
+
+// For any decay. Each pair is split where the two part ways as the chunk is halved again and again,
+// so no factor exceeds 1.
+__device__ void add_by_halving(const Slab& queries, const Slab& keys, const SlabDecays& logs,
+                               Overlaps& overlaps) {
+#pragma unroll 1
+  for (int size = kHalf; size > 0; size /= 2) {
+    const int split_lane = 4 * ((Square::row(0) & -2 * size) + size - 1) + lane_index() % 4;
+    const auto from_split = [&](int half, int index) {
+      const float own = logs.at_token[half].at[index];
+      const float split = size == kHalf ? logs.at_token[0].at[index] : own;
+      return -fabsf(own - __shfl_sync(kAllLanes, split, split_lane));
+    };
+    const Slab split_keys = keys.scaled(from_split);
+    Overlaps all;
+    queries.scaled(from_split).multiply(split_keys, all.queries);
+    split_keys.multiply(split_keys, all.keys);
+#pragma unroll
+    for (int index = 0; index < 8; ++index) {
+      const bool parts_here = ((Square::row(index) ^ Square::column(index)) & -size) == size;
+      overlaps.queries[index] += parts_here ? all.queries[index] : 0;
+      overlaps.keys[index] += parts_here ? all.keys[index] : 0;
+    }
+  }
+}
+
 __device__ void add_decayed_slab(const RecurrenceProblem& problem, const Chunk& chunk, int number,
                                  int head, int column, Overlaps& overlaps) {
   const int key_column = problem.spec.key_width() + column;
@@ -163,9 +192,13 @@ __device__ void add_decayed_slab(const RecurrenceProblem& problem, const Chunk& 
   };
   const auto since_middle = [&](int half, int index) { return -until(0)(half, index); };
 
-  const Slab earlier_keys = keys.scaled(until(0));
-  queries.scaled(since_middle).multiply(earlier_keys, overlaps.queries);
-  keys.scaled(since_middle).multiply(earlier_keys, overlaps.keys);
+  if (const float floor = problem.spec.decay_floor; floor < 0 && floor >= kSteepestForOneSplit) {
+    const Slab earlier_keys = keys.scaled(until(0));
+    queries.scaled(since_middle).multiply(earlier_keys, overlaps.queries);
+    keys.scaled(since_middle).multiply(earlier_keys, overlaps.keys);
+  } else {
+    add_by_halving(queries, keys, logs, overlaps);
+  }
   queries.scaled(since_start).store(problem.convolved, chunk, column);
   keys.scaled(since_start).store(problem.convolved, chunk, key_column);
   keys.scaled(until(1)).store(problem.lasting_keys, chunk, column);
@@ -211,6 +244,7 @@ __global__ void __launch_bounds__(kThreads)
   const int token = chunk.first_token() + lane_index();
   const bool present = lane_index() < chunk.token_count();
   const float factor = present ? strength(problem, token, head) : 0;
+  const float own = present ? own_overlap(problem, token, head) : 0;
   const float log_since_start = running_sum<1>(
       present && !kChannelwise ? log_decay(spec, spec.rates[head], head_step(problem, token, head))
                                : 0);
@@ -235,7 +269,10 @@ __global__ void __launch_bounds__(kThreads)
                                __shfl_sync(kAllLanes, log_since_start, column));
     const float coupling = overlaps.keys[index] * decay * __shfl_sync(kAllLanes, factor, row);
     lower[warp_index()][row][column] = spec.is_delta() ? coupling : 0;
-    overlaps.queries[index] = column <= row ? overlaps.queries[index] * decay : 0;
+    const float diagonal = __shfl_sync(kAllLanes, own, row);
+    overlaps.queries[index] = column < row    ? overlaps.queries[index] * decay
+                              : column == row ? diagonal
+                                              : 0;
   }
   ChunkSummary& summary = problem.summaries[int64_t{number} * spec.value_heads + head];
 #pragma unroll
@@ -446,7 +483,7 @@ __global__ void __launch_bounds__(kThreads)
                     stages[index % Inputs::kCount].advance(state, spec.is_delta(), skip));
     }
   }
-  if (has_columns) {
+  if (has_columns && !problem.batch.shape.tentative) {
     for_each_pair(state, stored,
                   [](float first, float second, float2& pair) { pair = {first, second}; });
   }

@@ -159,7 +159,8 @@ struct WarpAttention {
     }
   }
 
-  __device__ void multiply_keys(const CacheCodec& codec, const uint4 (&query)[kHeadSize / 8], float (&scores)[4]) const {
+  __device__ void multiply_keys(const CacheCodec& codec, const uint4 (&query)[kHeadSize / 8],
+                                float (&scores)[4]) const {
 #pragma unroll
     for (int index = 0; index < kHeadSize / 32; ++index) {
       const uint4 part = query[Key::vector(lane_index() % 4, index)];
@@ -170,7 +171,8 @@ struct WarpAttention {
     }
   }
 
-  __device__ void absorb(const AttentionSpec& spec, const CacheCodec& codec, int rows, float (&scores)[4]) {
+  __device__ void absorb(const AttentionSpec& spec, const CacheCodec& codec, int rows,
+                         float (&scores)[4]) {
     const unsigned visible = __ballot_sync(kAllLanes, rows >= 0) >> lane_index() / 4;
     float decay[2];
 #pragma unroll
@@ -206,7 +208,8 @@ struct WarpAttention {
     }
   }
 
-  __device__ void publish(const AttentionSpec& spec, Shared<kHeadSize>& shared, int head_count) const {
+  __device__ void publish(const AttentionSpec& spec, Shared<kHeadSize>& shared,
+                          int head_count) const {
 #pragma unroll
     for (int own = 0; own < 2; ++own) {
       const int head = lane_index() % 4 * 2 + own;
@@ -250,8 +253,8 @@ struct Merged {
 // Brings one set of the block's query heads to shared memory. With the first come the new key and
 // value, which are also cached.
 template <class Cached, int kHeadSize>
-__device__ void prepare_heads(const AttentionProblem& problem, const Share& share, int new_row, int set,
-                              Shared<kHeadSize>& shared) {
+__device__ void prepare_heads(const AttentionProblem& problem, const Share& share, int new_row,
+                              int set, Shared<kHeadSize>& shared) {
   constexpr int kLanes = kHeadSize / 8;
   const AttentionSpec& spec = problem.spec;
   const int dimension = threadIdx.x % kLanes * 8;
@@ -262,9 +265,9 @@ __device__ void prepare_heads(const AttentionProblem& problem, const Share& shar
     const int head = plane < 0 ? share.first_head + index
                                : spec.query_heads + plane * spec.kv_heads + share.kv_head;
     const int rotation = plane < 0 && spec.chunks ? 1 + set : DualChunk::kKeyRotation;
-    const uint4 vector =
-        RawHead<kHeadSize>(problem, share.part.row, index < vectors ? head : -1, dimension, rotation)
-            .finish(spec);
+    const uint4 vector = RawHead<kHeadSize>(problem, share.part.row, index < vectors ? head : -1,
+                                            dimension, rotation)
+                             .finish(spec);
     if (index >= vectors) {
       continue;
     }
@@ -294,8 +297,8 @@ __device__ void merge_warps(const AttentionProblem& problem, const Share& share,
     const int head = share.first_head + own;
     Merged merged;
     if (share.has_new_token()) {
-      const Octet products = Octet::unpack(shared.query(0, own)[vector]) *
-                             Octet::unpack(shared.new_token[0][vector]);
+      const Octet products =
+          Octet::unpack(shared.query(0, own)[vector]) * Octet::unpack(shared.new_token[0][vector]);
       const float logit = to_logit(spec, warp_reduce<1, kLanes>(products.total(), Sum{}));
       merged = {Octet::unpack(shared.new_token[1][vector]), logit, 1};
       if (spec.sinks != nullptr) {
@@ -313,7 +316,8 @@ __device__ void merge_warps(const AttentionProblem& problem, const Share& share,
 #pragma unroll 4
     for (int warp = 0; warp < warps; ++warp) {
       const float weight = fast_exp2(shared.peaks[warp][own] - peak);
-      output = output + Octet::load(shared.state(spec, warp, own, share.heads) + 8 * vector) * weight;
+      output =
+          output + Octet::load(shared.state(spec, warp, own, share.heads) + 8 * vector) * weight;
       mass += shared.masses[warp][own] * weight;
     }
     merged.add(output, peak, mass);
@@ -407,7 +411,8 @@ __global__ void __maxnreg__(kHeadSize == 64    ? 128
   for (; tile < share.end_tile; tile += warps) {
     const int later_rows = share.tile_rows(problem, tile + 2 * warps);
     float scores[4] = {};
-    attention.multiply_keys(problem.codec, shared.query(share.query_set(problem.spec, tile), head), scores);
+    attention.multiply_keys(problem.codec, shared.query(share.query_set(problem.spec, tile), head),
+                            scores);
     attention.load_keys(problem, next_rows);
     attention.absorb(problem.spec, problem.codec, rows, scores);
     attention.load_values(problem, next_rows);
@@ -438,8 +443,7 @@ void attend_single_rows(const Queue& queue, const AttentionProblem& problem,
     const Grid grid{
         .blocks = dim3(head_blocks, decode_part_count(rows)),
         .threads = warps * kWarpSize,
-        .shared_bytes =
-Shared<head_size>::bytes(problem.spec, states),
+        .shared_bytes = Shared<head_size>::bytes(problem.spec, states),
         .shares_multiprocessor = is_small,
     };
     launch(queue, decode_attention_kernel<head_size, decltype(cached)>, grid, problem, workspace,

@@ -24,8 +24,8 @@ struct Shared {
   Head values[kTileKeys];
 };
 
-// Fills a tile with the positions from `first` on, and with zeros outside the span. Codes have to pass
-// through registers; bfloat16 is copied in the background.
+// Fills a tile with the positions from `first` on, and with zeros outside the span. Codes have to
+// pass through registers; bfloat16 is copied in the background.
 template <int kHeadSize, class Cached, class Head, int kTileKeys>
 __device__ void load_positions(const AttentionProblem& problem, const QueryTile& tile, void* plane,
                                int first, KeySpan span, Head (&target)[kTileKeys]) {
@@ -50,7 +50,8 @@ __device__ void load_positions(const AttentionProblem& problem, const QueryTile&
   }
 #pragma unroll
   for (int offset = 0; kIsCoded<Cached> && offset < kTileKeys; offset += kStep) {
-    vector_at<uint4>(&target[own + offset][dimension]) = decode(problem.codec, codes[offset / kStep]);
+    vector_at<uint4>(&target[own + offset][dimension]) =
+        decode(problem.codec, codes[offset / kStep]);
   }
   commit_copies();
 }

@@ -86,8 +86,8 @@ __device__ void produce(const AttentionProblem& problem, const QueryTile& tile, 
   }
 }
 
-// Each warp takes 32 positions of a tile, and each thread 16 dimensions at a time. Zeros stand in for
-// positions outside the range.
+// Each warp takes 32 positions of a tile, and each thread 16 dimensions at a time. Zeros stand in
+// for positions outside the range.
 template <int kHeadSize>
 __device__ void produce_widened(const AttentionProblem& problem, const QueryTile& tile,
                                 KeyRange range, Shared<kHeadSize>& shared) {

@@ -94,7 +94,7 @@ class RawHead {
   RawHead() = default;
 
   __device__ RawHead(const AttentionProblem& problem, int token, int head, int dimension,
- int rotation = DualChunk::kKeyRotation)
+                     int rotation = DualChunk::kKeyRotation)
       : head_(head), dimension_(dimension) {
     const AttentionSpec& spec = problem.spec;
     const Bf16* source = static_cast<const Bf16*>(problem.qkv.data) + token * problem.qkv.stride +
@@ -102,7 +102,8 @@ class RawHead {
     own_ = is_present(spec) ? vector_at<uint4>(source + dimension) : uint4{};
     if (rotates(spec)) {
       const float* angles = static_cast<const float*>(problem.angles.data) +
-                            token * problem.angles.stride + rotation * spec.rotary_size + min(dimension, partner_dimension(spec));
+                            token * problem.angles.stride + rotation * spec.rotary_size +
+                            min(dimension, partner_dimension(spec));
       partner_ = vector_at<uint4>(source + partner_dimension(spec));
       cosines_ = Octet::load(angles);
       sines_ = Octet::load(angles + spec.rotary_size / 2);

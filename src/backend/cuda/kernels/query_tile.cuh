@@ -16,7 +16,8 @@ constexpr int query_tile_count(const AttentionProblem& problem, int tile_queries
   return problem.spec.kv_heads * (queries / tile_queries + shape.rows - shape.single_rows);
 }
 
-// Keys for which each query of a tile keeps one rotation: all that it sees, or those of a dual chunk.
+// Keys for which each query of a tile keeps one rotation: all that it sees, or those of a dual
+// chunk.
 struct KeySpan {
   int first;
   int last;
@@ -34,7 +35,7 @@ struct QueryTile {
   int group_size;
   int skipped_tokens;  // of the row
   int skipped_heads;   // of the tile's first token
-  int count;  // not positive for a spare tile
+  int count;           // not positive for a spare tile
 
   // Later queries see more keys, so their tiles have the lower numbers and go first.
   __device__ QueryTile(const AttentionProblem& problem, int tile_queries, int number)
@@ -220,8 +221,8 @@ class OnlineSoftmax {
 // Moves a warp's 16 queries in, normalized and rotated, and its outputs out. `place(index,
 // dimension)` is their vector in shared memory. Places beyond the tile's end may hold anything.
 template <int kHeadSize, class Place>
-__device__ void load_queries(const AttentionProblem& problem, const QueryTile& tile,
-                             KeySpan span, int first_query, Place place) {
+__device__ void load_queries(const AttentionProblem& problem, const QueryTile& tile, KeySpan span,
+                             int first_query, Place place) {
   constexpr int kLanes = kHeadSize / 8;
   constexpr int kStep = kWarpSize / kLanes;
   constexpr int kInFlight = 4;
@@ -234,7 +235,8 @@ __device__ void load_queries(const AttentionProblem& problem, const QueryTile& t
 #pragma unroll
     for (int turn = 0; turn < kInFlight; ++turn) {
       const QueryTile::Query query = tile.query(first_query + first + turn * kStep);
-      heads[turn] = {problem, query.token, query.head, dimension, problem.spec.chunks.rotation(query.position, span.first)};
+      heads[turn] = {problem, query.token, query.head, dimension,
+                     problem.spec.chunks.rotation(query.position, span.first)};
     }
 #pragma unroll
     for (int turn = 0; turn < kInFlight; ++turn) {
@@ -249,7 +251,8 @@ __device__ void store_outputs(const AttentionProblem& problem, const QueryTile& 
   constexpr int kLanes = kHeadSize / 8;
   const int dimension = lane_index() % kLanes * 8;
 #pragma unroll 4
-  for (int index = lane_index() / kLanes; index < min(16, tile.count - first_query); index += kWarpSize / kLanes) {
+  for (int index = lane_index() / kLanes; index < min(16, tile.count - first_query);
+       index += kWarpSize / kLanes) {
     const QueryTile::Query query = tile.query(first_query + index);
     if (query.head >= 0 && dimension < problem.spec.head_size) {
       vector_at<uint4>(output_head(problem, query.token, query.head) + dimension) =

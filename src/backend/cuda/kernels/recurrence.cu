@@ -40,25 +40,55 @@ struct Filter {
 };
 
 // A head lies in adjacent lanes. The whole warp must call this.
-__device__ void set_length(const RecurrenceSpec& spec, int channel, Octet& values) {
-  float squares = 0;
+__device__ float dot_over_head(const RecurrenceSpec& spec, const Octet& left, const Octet& right) {
+  float sum = 0;
 #pragma unroll
-  for (const float value : values.at) {
-    squares += value * value;
+  for (int index = 0; index < 8; ++index) {
+    sum += left.at[index] * right.at[index];
   }
 #pragma unroll
   for (int bit = 1; bit < kWarpSize; bit *= 2) {
     if (8 * bit < spec.key_size) {
-      squares += __shfl_xor_sync(kAllLanes, squares, bit);
+      sum += __shfl_xor_sync(kAllLanes, sum, bit);
     }
   }
-  squares =
-      (squares + RecurrenceSpec::kLengthEpsilon) * (channel < spec.key_width() ? spec.key_size : 1);
-  const float factor = channel < 2 * spec.key_width() ? rsqrtf(squares) : 1;
+  return sum;
+}
+
+__device__ void set_length(const RecurrenceSpec& spec, bool is_query, Octet& values) {
+  const float squares = dot_over_head(spec, values, values) + RecurrenceSpec::kLengthEpsilon;
+  const float factor = rsqrtf(squares * (is_query ? spec.key_size : 1));
 #pragma unroll
   for (float& value : values.at) {
     value *= factor;
   }
+}
+
+// The first blocks take queries in their first half and the matching keys in their second. The rest
+// take values.
+constexpr int kPairs = kThreads / 2;
+
+constexpr int key_blocks(const RecurrenceSpec& spec) {
+  return ceil_div(spec.key_width(), 8 * kPairs);
+}
+
+// The whole block must call this, for one token after another. Only the keys' threads get a result.
+__device__ float overlap_of_pair(const RecurrenceSpec& spec, const Octet& values, int turn) {
+  __shared__ float4 queries[2][2][kPairs];
+  auto& [low, high] = queries[turn % 2];
+  const int pair = threadIdx.x % kPairs;
+  if (threadIdx.x < kPairs) {
+    low[pair] = {values.at[0], values.at[1], values.at[2], values.at[3]};
+    high[pair] = {values.at[4], values.at[5], values.at[6], values.at[7]};
+  }
+  __syncthreads();
+  if (threadIdx.x < kPairs) {
+    return 0;
+  }
+  const float4 first = low[pair];
+  const float4 last = high[pair];
+  return dot_over_head(spec, {{first.x, first.y, first.z, first.w, last.x, last.y, last.z, last.w}},
+                       values);
 }
 
 // A thread takes 8 channels through one chunk of at most kTokens. The one that reads a row's tail
@@ -67,9 +97,12 @@ template <int kTokens>
 __global__ void __launch_bounds__(kThreads)
     convolve_kernel(const __grid_constant__ RecurrenceProblem problem) {
   const RecurrenceSpec& spec = problem.spec;
-  const int wanted_channel = 8 * (blockIdx.y * kThreads + threadIdx.x);
-  const bool writes = wanted_channel < spec.channels();
-  const int channel = writes ? wanted_channel : 0;
+  const bool has_keys = blockIdx.y < key_blocks(spec);
+  const int part = has_keys ? threadIdx.x / kPairs : 2;  // queries, keys or values
+  const int column = 8 * (has_keys ? blockIdx.y * kPairs + threadIdx.x % kPairs
+                                   : (blockIdx.y - key_blocks(spec)) * kThreads + threadIdx.x);
+  const bool writes = column < (has_keys ? spec.key_width() : spec.value_width());
+  const int channel = writes ? part * spec.key_width() + column : 0;
   const Chunk chunk = find_chunk(problem.batch, blockIdx.x);
   const Filter filter(spec, channel);
   const bool fresh = is_fresh(problem.batch, chunk.row);
@@ -100,13 +133,18 @@ __global__ void __launch_bounds__(kThreads)
       vector_at<uint4>(tail + index * spec.channels()) = last[index];
     }
   }
-  const bool has_keys = spec.is_delta() && 8 * blockIdx.y * kThreads < 2 * spec.key_width();
+  const bool leads_key = part == 1 && writes && column % spec.key_size == 0;
+  float* overlaps =
+      problem.own_overlaps + chunk.first_token() * spec.key_heads + column / spec.key_size;
 #pragma unroll
   for (int index = 0; index < kTokens; ++index) {
     if (index < count) {
       Octet values = filter(inputs + index);
-      if (has_keys) {
-        set_length(spec, channel, values);
+      if (has_keys && spec.is_delta()) {
+        set_length(spec, part == 0, values);
+      }
+      if (const float overlap = has_keys ? overlap_of_pair(spec, values, index) : 0; leads_key) {
+        overlaps[index * spec.key_heads] = overlap;
       }
       if (writes) {
         vector_at<uint4>(element_at(problem.convolved, chunk.first_token() + index, channel)) =
@@ -164,6 +202,7 @@ __global__ void __launch_bounds__(kThreads)
     keys[index] = load_four(problem.convolved, token, spec.key_column(head) + offset);
   }
   const float factor = strength(problem, token, head);
+  const float overlap = own_overlap(problem, token, head);
   const float head_decay = kChannelwise ? 1 : decay(head_step(problem, token, head));
   float recalled = 0;
 #pragma unroll
@@ -185,13 +224,13 @@ __global__ void __launch_bounds__(kThreads)
   float output = 0;
 #pragma unroll
   for (int index = 0; index < kVectors; ++index) {
-    state[index] = state[index] + keys[index] * update;
     output += dot(state[index], queries[index]);
-    __stcs(cells + index * kColumnLanes, state[index]);
+    __stcs(cells + index * kColumnLanes, state[index] + keys[index] * update);
   }
   output = warp_reduce<1, kColumnLanes>(output, Sum{});
   if (channel == 0) {
-    *element_at(problem.output, token, column) = __float2bfloat16(output + skip * value);
+    *element_at(problem.output, token, column) =
+        __float2bfloat16(output + overlap * update + skip * value);
   }
 }
 
@@ -229,7 +268,8 @@ __global__ void __launch_bounds__(kThreads)
 void convolve(const Queue& queue, const RecurrenceProblem& problem) {
   const BatchShape& shape = problem.batch.shape;
   const bool decodes = shape.single_rows == shape.rows;
-  const dim3 blocks(chunk_count(shape), ceil_div(problem.spec.channels(), 8 * kThreads));
+  const dim3 blocks(chunk_count(shape),
+                    key_blocks(problem.spec) + ceil_div(problem.spec.value_width(), 8 * kThreads));
   launch(queue, decodes ? convolve_kernel<1> : convolve_kernel<kChunkTokens>,
          {.blocks = blocks, .threads = kThreads, .shares_multiprocessor = decodes}, problem);
 }

@@ -75,6 +75,11 @@ __device__ inline float strength(const RecurrenceProblem& problem, int token, in
              : elapsed_time(problem.spec, head_step(problem, token, head));
 }
 
+__device__ inline float own_overlap(const RecurrenceProblem& problem, int token, int head) {
+  const RecurrenceSpec& spec = problem.spec;
+  return problem.own_overlaps[token * spec.key_heads + head / (spec.value_heads / spec.key_heads)];
+}
+
 // Eight adjacent channels.
 struct Octet {
   __device__ static Octet unpack(uint4 packed) {

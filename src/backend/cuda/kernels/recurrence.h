@@ -38,7 +38,10 @@ struct RecurrenceProblem {
   Tensor strengths;
   Tensor output;
 
-  Tensor convolved;                   // bfloat16 [tokens, channels]
+  Tensor convolved;  // bfloat16 [tokens, channels]
+  // [tokens, key_heads] a token's query times its own key, taken before both are rounded. Under
+  // steep decay an output is little more than this, which may cancel to less than their rounding.
+  float* own_overlaps = nullptr;
   ChunkSummary* summaries = nullptr;  // [chunks, value_heads]
   // Decays that differ by channel are folded into the vectors. Convolved queries and keys take the
   // decay since the chunk's start, and these keys the decay until its end.
