@@ -108,6 +108,8 @@ class RunningEngine final : public Engine {
 
   void abort(RequestId id) override { mailbox_.abort(id); }
 
+  void set_pause(Pause pause) override { mailbox_.set_pause(pause); }
+
   Status flush_cache() override {
     if (!mailbox_.flush_cache()) {
       return invalid("the cache cannot be flushed while requests are running or waiting");

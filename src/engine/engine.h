@@ -33,11 +33,19 @@ struct ModelInfo {
   Sampling default_sampling;  // from generation_config.json
 };
 
+// Each goes further than the one before.
+enum class Pause : uint8_t {
+  kNone,
+  kInPlace,  // no step runs
+  kRetract,  // and running requests go back to the queue, which frees their cache
+};
+
 struct EngineLoad {
   int running_requests = 0;
   int waiting_requests = 0;
   int64_t used_tokens = 0;    // held by running requests
   int64_t cached_tokens = 0;  // held only by the prefix cache
+  Pause pause = Pause::kNone;  // that has taken effect
 };
 
 class Engine {
@@ -64,7 +72,11 @@ class Engine {
   // Does nothing if the request has ended.
   virtual void abort(RequestId id) = 0;
 
-  // Empties the prefix cache, unless requests are running or waiting. Waits for at most one step.
+  // Takes effect once the steps in flight have ended. Only kNone eases a pause.
+  virtual void set_pause(Pause pause) = 0;
+
+  // Empties the prefix cache, unless requests are running, or waiting with no pause to hold them.
+  // Waits for at most one step.
   virtual Status flush_cache() = 0;
 
   virtual EngineLoad load() const = 0;

@@ -22,6 +22,7 @@ void Chunk::append(Chunk later) {
   move_to_end(states, later.states);
   cached_tokens = later.cached_tokens;
   retractions = later.retractions;
+  queue_seconds = later.queue_seconds;
   finish = std::move(later.finish);
 }
 

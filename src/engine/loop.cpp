@@ -13,11 +13,15 @@ Loop::Loop(Mailbox& mailbox, Scheduler& scheduler, Executor& executor, bool on_h
 
 void Loop::run() {
   while (!(closed_ && idle())) {
-    if (idle()) {
+    if (idle() || pause_ != Pause::kNone) {
       mailbox_.wait_for_mail();
       throughput_.restart();
     }
     read_mail();
+    if (pause_ != Pause::kNone) {
+      deliver_progress();
+      continue;
+    }
     // A device computes the next step while this thread turns the last one into text. On a host,
     // launching is computing, so finished tokens go first.
     if (on_host_) {
@@ -46,6 +50,7 @@ void Loop::read_mail() {
   for (const RequestId id : mail.aborts) {
     scheduler_.abort(id);
   }
+  pause(mail.closed ? Pause::kNone : mail.pause);
   for (std::promise<bool>& flush : mail.flushes) {
     const bool flushed = scheduler_.flush_cache();
     publish_load();
@@ -58,9 +63,25 @@ void Loop::read_mail() {
   }
 }
 
+void Loop::pause(Pause wanted) {
+  while (wanted != Pause::kNone && scheduler_.steps_in_flight() > 0) {
+    complete_step();
+  }
+  if (wanted == Pause::kRetract) {
+    scheduler_.retract_all();
+  }
+  pause_ = wanted;
+}
+
 void Loop::launch_steps() {
   while (const std::optional<StepPlan> plan = scheduler_.plan()) {
     publish_load();
+    for (const StepRow& row : plan->rows) {
+      const auto found = row.token_count > 0 ? outlets_.find(row.request.value) : outlets_.end();
+      if (found != outlets_.end()) {
+        found->second->leave_queue();
+      }
+    }
     masks_ = executor_.launch(*plan);
     throughput_.count(*plan);
     if (!masks_.empty()) {
@@ -129,6 +150,7 @@ void Loop::deliver_progress() {
     Outlet& outlet = *found->second;
     const bool scheduler_finished = progress.finish.has_value();
     Chunk chunk = outlet.transcriber.transcribe(std::move(progress));
+    chunk.queue_seconds = outlet.queue_seconds.value_or(0);
     const bool finished = chunk.finish.has_value();
     if (finished && !scheduler_finished) {
       scheduler_.stop(id);
@@ -147,7 +169,8 @@ void Loop::publish_load() {
   mailbox_.publish({.running_requests = load.running_requests,
                     .waiting_requests = load.waiting_requests,
                     .used_tokens = load.used_tokens,
-                    .cached_tokens = load.cached_tokens});
+                    .cached_tokens = load.cached_tokens,
+                    .pause = pause_});
 }
 
 }  // namespace sapwood

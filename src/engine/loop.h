@@ -27,6 +27,7 @@ class Loop {
  private:
   bool idle() const;
   void read_mail();
+  void pause(Pause wanted);
   void launch_steps();
   void send_masks();
   void complete_step();
@@ -42,6 +43,7 @@ class Loop {
   // By request id, until the last chunk has been delivered.
   std::unordered_map<int64_t, std::unique_ptr<Outlet>> outlets_;
   std::vector<Progress> undelivered_;
+  Pause pause_ = Pause::kNone;
   bool closed_ = false;
 
   // Of the newest step, while it waits for them.

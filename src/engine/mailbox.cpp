@@ -1,5 +1,6 @@
 #include "engine/mailbox.h"
 
+#include <algorithm>
 #include <iterator>
 #include <utility>
 
@@ -12,6 +13,13 @@ Outlet::Outlet(const Generation& generation, const Tokenizer* tokenizer, ChunkSi
     const bool has_tags = generation.constraint.kind == Constraint::Kind::kStructuralTag;
     matcher =
         std::make_unique<Matcher>(generation.grammar, has_tags || !generation.skip_special_tokens);
+  }
+}
+
+void Outlet::leave_queue() {
+  if (!queue_seconds) {
+    queue_seconds =
+        std::chrono::duration<float>(std::chrono::steady_clock::now() - submitted).count();
   }
 }
 
@@ -39,9 +47,16 @@ void Mailbox::abort(RequestId id) {
   posted_.notify_one();
 }
 
+void Mailbox::set_pause(Pause pause) {
+  const std::scoped_lock lock(mutex_);
+  mail_.pause = pause == Pause::kNone ? pause : std::max(pause, mail_.pause);
+  posted_.notify_one();
+}
+
 bool Mailbox::flush_cache() {
   std::unique_lock lock(mutex_);
-  if (mail_.closed || load_.running_requests > 0 || load_.waiting_requests > 0) {
+  if (mail_.closed || load_.running_requests > 0 ||
+      (load_.waiting_requests > 0 && load_.pause == Pause::kNone)) {
     return false;
   }
   std::future<bool> flushed = mail_.flushes.emplace_back().get_future();
@@ -65,13 +80,14 @@ void Mailbox::wait_for_mail() {
   std::unique_lock lock(mutex_);
   posted_.wait(lock, [this] {
     return mail_.closed || !mail_.submissions.empty() || !mail_.aborts.empty() ||
-           !mail_.flushes.empty();
+           !mail_.flushes.empty() || mail_.pause != load_.pause;
   });
 }
 
 Mail Mailbox::take() {
   const std::scoped_lock lock(mutex_);
-  return std::exchange(mail_, Mail{.closed = mail_.closed});
+  load_.pause = std::min(load_.pause, mail_.pause);
+  return std::exchange(mail_, Mail{.pause = mail_.pause, .closed = mail_.closed});
 }
 
 void Mailbox::publish(const EngineLoad& load) {

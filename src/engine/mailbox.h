@@ -1,6 +1,7 @@
 // All that the engine's thread shares with other threads: what they ask of it, and its load.
 #pragma once
 
+#include <chrono>
 #include <condition_variable>
 #include <future>
 #include <memory>
@@ -18,9 +19,13 @@ namespace sapwood {
 struct Outlet {
   Outlet(const Generation& generation, const Tokenizer* tokenizer, ChunkSink chunk_sink);
 
+  void leave_queue();  // only the first call counts
+
   Transcriber transcriber;
   ChunkSink sink;
   std::unique_ptr<Matcher> matcher;  // while a constrained request needs masks
+  std::chrono::steady_clock::time_point submitted = std::chrono::steady_clock::now();
+  std::optional<float> queue_seconds;  // once a step has taken it
 };
 
 struct Submission {
@@ -32,6 +37,7 @@ struct Submission {
 struct Mail {
   std::vector<Submission> submissions;
   std::vector<RequestId> aborts;
+  Pause pause = Pause::kNone;  // stays as it is from one mail to the next
   std::vector<std::promise<bool>> flushes;  // each is told whether the cache was emptied
   bool closed = false;
 };
@@ -43,6 +49,7 @@ class Mailbox {
   // For other threads.
   Status submit(std::vector<Submission> submissions);  // all or none
   void abort(RequestId id);
+  void set_pause(Pause pause);
   bool flush_cache();
   void close();
   EngineLoad load() const;

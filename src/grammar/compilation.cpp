@@ -7,6 +7,7 @@
 
 #include "base/json.h"
 #include "grammar/budget.h"
+#include "grammar/schema_audit.h"
 
 namespace sapwood {
 namespace {
@@ -24,18 +25,27 @@ bool is_harmless(std::string_view warning) {
          warning.find("Escape sequence") != std::string_view::npos;
 }
 
-void bound_whitespace(Json& format) {
+const Json& audited(const Json& schema) {
+  if (const Status enforced = audit_schema(schema); !enforced) {
+    throw std::runtime_error(enforced.error().message);
+  }
+  return schema;
+}
+
+// Audits each schema of a structural tag, and bounds its whitespace.
+void prepare_schemas(Json& format) {
   if (format.is_array()) {
     for (Json& item : format.as_array()) {
-      bound_whitespace(item);
+      prepare_schemas(item);
     }
   } else if (format.find("json_schema") != nullptr) {
+    audited(format["json_schema"]);
     if (format["max_whitespace_cnt"].is_null()) {
       format.set("max_whitespace_cnt", GrammarCompiler::kMaxWhitespace);
     }
   } else if (format.is_object()) {
     for (auto& [name, member] : format.as_object()) {
-      bound_whitespace(member);
+      prepare_schemas(member);
     }
   }
 }
@@ -53,7 +63,7 @@ xgrammar::CompiledGrammar compile(xgrammar::GrammarCompiler& compiler,
                                   const Constraint& constraint) {
   switch (constraint.kind) {
     case Constraint::Kind::kJsonSchema:
-      return compiler.CompileJSONSchema(parse(constraint.text).dump(), /*any_whitespace=*/true,
+      return compiler.CompileJSONSchema(audited(parse(constraint.text)).dump(), /*any_whitespace=*/true,
                                         std::nullopt, std::nullopt, /*strict_mode=*/true,
                                         GrammarCompiler::kMaxWhitespace);
     case Constraint::Kind::kRegex:
@@ -62,7 +72,7 @@ xgrammar::CompiledGrammar compile(xgrammar::GrammarCompiler& compiler,
       return compiler.CompileGrammar(constraint.text);
     case Constraint::Kind::kStructuralTag: {
       Json tag = parse(constraint.text);
-      bound_whitespace(tag);
+      prepare_schemas(tag);
       return compiler.CompileStructuralTag(tag.dump());
     }
     case Constraint::Kind::kNone:

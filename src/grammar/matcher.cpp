@@ -15,6 +15,15 @@ namespace {
 constexpr std::chrono::milliseconds kMaskTime(2000);
 constexpr int64_t kMaskBytes = int64_t{256} << 20;
 
+Status within_budget(const auto& work) {
+  try {
+    const Budget budget(kMaskTime, kMaskBytes);
+    return work();
+  } catch (const std::exception& error) {
+    return invalid("the constraint cannot be followed: {}", error.what());
+  }
+}
+
 }  // namespace
 
 Matcher::Matcher(std::shared_ptr<const Grammar> grammar, bool allows_special_tokens)
@@ -27,15 +36,41 @@ void Matcher::append(std::span<const TokenId> tokens) {
 }
 
 Status Matcher::fill_mask(std::span<uint32_t> mask) {
-  try {
-    const Budget budget(kMaskTime, kMaskBytes);
-    return advance_and_fill(mask);
-  } catch (const std::exception& error) {
-    return invalid("the constraint cannot be followed: {}", error.what());
-  }
+  return within_budget([&]() -> Status {
+    Status advanced = advance();
+    if (advanced && !fill(mask)) {
+      return invalid("no token of the vocabulary can continue the constraint");
+    }
+    return advanced;
+  });
 }
 
-Status Matcher::advance_and_fill(std::span<uint32_t> mask) {
+Status Matcher::fill_mask_after(std::span<const TokenId> drafts, std::span<uint32_t> mask) {
+  return within_budget([&]() -> Status {
+    if (Status advanced = advance(); !advanced) {
+      return advanced;
+    }
+    int accepted = 0;
+    while (accepted < std::ssize(drafts) && !state_->IsTerminated() &&
+           accept_draft(drafts[accepted])) {
+      ++accepted;
+    }
+    if (accepted == std::ssize(drafts) && !state_->IsTerminated()) {
+      if (std::vector<uint32_t> filled(mask.size()); fill(filled)) {
+        std::ranges::copy(filled, mask.begin());
+      }
+    }
+    state_->Rollback(accepted);
+    return Ok{};
+  });
+}
+
+bool Matcher::accept_draft(TokenId token) {
+  return (allows_special_tokens_ || std::ranges::count(grammar_->special_tokens, token) == 0) &&
+         state_->AcceptToken(token);
+}
+
+Status Matcher::advance() {
   if (!state_) {
     state_ = std::make_unique<xgrammar::GrammarMatcher>(grammar_->compiled);
   }
@@ -45,7 +80,10 @@ Status Matcher::advance_and_fill(std::span<uint32_t> mask) {
     }
   }
   unread_.clear();
+  return Ok{};
+}
 
+bool Matcher::fill(std::span<uint32_t> mask) {
   auto words = static_cast<int64_t>(mask.size());
   DLTensor tensor{.data = mask.data(),
                   .device = {kDLCPU, 0},
@@ -62,10 +100,7 @@ Status Matcher::advance_and_fill(std::span<uint32_t> mask) {
   if (const int used_bits = grammar_->compiled.GetTokenizerInfo().GetVocabSize() % 32) {
     mask.back() &= (1U << used_bits) - 1;
   }
-  if (std::ranges::all_of(mask, [](uint32_t word) { return word == 0; })) {
-    return invalid("no token of the vocabulary can continue the constraint");
-  }
-  return Ok{};
+  return std::ranges::any_of(mask, [](uint32_t word) { return word != 0; });
 }
 
 }  // namespace sapwood

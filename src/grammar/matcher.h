@@ -30,8 +30,14 @@ class Matcher {
   // takes too long to find out; the matcher is then of no more use.
   Status fill_mask(std::span<uint32_t> mask);
 
+  // The same as if `drafts` had been appended, which they are not. If one of them is not allowed or
+  // ends the output, or nothing can follow them, the mask stays as it is.
+  Status fill_mask_after(std::span<const TokenId> drafts, std::span<uint32_t> mask);
+
  private:
-  Status advance_and_fill(std::span<uint32_t> mask);
+  Status advance();
+  bool accept_draft(TokenId token);
+  bool fill(std::span<uint32_t> mask);  // false if no token may follow
 
   std::shared_ptr<const Grammar> grammar_;
   bool allows_special_tokens_;

@@ -278,9 +278,13 @@ void Dispatcher::abort(std::optional<std::string_view> name) {
   }
 }
 
-void Dispatcher::pause() {
+void Dispatcher::pause(Pause pause) {
   const std::lock_guard lock(mutex_);
   is_paused_ = true;
+  if (pause != Pause::kNone) {
+    engine_.set_pause(pause);
+    return;
+  }
   for (OpenJob* job : open_jobs_) {
     job->abort(std::nullopt);
   }
@@ -289,6 +293,7 @@ void Dispatcher::pause() {
 void Dispatcher::resume() {
   const std::lock_guard lock(mutex_);
   is_paused_ = false;
+  engine_.set_pause(Pause::kNone);
   for (const Wake& wake : postponed_) {
     wake();
   }

@@ -109,7 +109,8 @@ void Metrics::Histogram::add(double value, int64_t times) {
 Metrics::Totals::Totals() : first_token_seconds(kSecondsBounds), request_seconds(kSecondsBounds) {}
 
 Metrics::Metrics()
-    : token_gap_seconds_(kSecondsBounds),
+    : queue_seconds_(kSecondsBounds),
+      token_gap_seconds_(kSecondsBounds),
       prompt_lengths_(kLengthBounds),
       output_lengths_(kLengthBounds) {}
 
@@ -151,7 +152,8 @@ std::string Metrics::render(std::string_view model_name, const EngineLoad& load,
                             int64_t cache_tokens) const {
   const std::string model = label("model_name", model_name) + label("engine_type", "unified");
   Page page;
-  page.add_load(model + R"(,tp_rank="0",pp_rank="0",moe_ep_rank="0")", load, cache_tokens,
+  const std::string rank = model + R"(,tp_rank="0",pp_rank="0",moe_ep_rank="0")";
+  page.add_load(rank, load, cache_tokens,
                 activity());
 
   const std::lock_guard lock(mutex_);
@@ -165,6 +167,8 @@ std::string Metrics::render(std::string_view model_name, const EngineLoad& load,
       .add(model + label("cache_source", "device"), cached_tokens_);
   page.family("generation_tokens_total", "counter", "Output tokens.")
       .add(model, totals_, &Totals::output_tokens);
+  page.family("queue_time_seconds", "histogram", "From submission to the first step.")
+      .add(rank, queue_seconds_);
   page.family("time_to_first_token_seconds", "histogram", "From submission to the first token.")
       .add(model, totals_, &Totals::first_token_seconds);
   page.family("inter_token_latency_seconds", "histogram", "From one token to the next.")
@@ -245,6 +249,7 @@ void Metrics::Meter::count_start(const Chunk& chunk, Totals& totals, Second& sec
   second.prompt_tokens += prompt_tokens_;
   second.cached_tokens += chunk.cached_tokens;
   metrics_->cached_tokens_ += chunk.cached_tokens;
+  metrics_->queue_seconds_.add(chunk.queue_seconds);
   metrics_->prompt_lengths_.add(prompt_tokens_);
 }
 

@@ -86,6 +86,7 @@ class Metrics {
   std::array<Totals, 2> totals_;  // by whether streamed
   int64_t cached_tokens_ = 0;
   int64_t aborted_requests_ = 0;
+  Histogram queue_seconds_;
   Histogram token_gap_seconds_;
   Histogram prompt_lengths_;
   Histogram output_lengths_;

@@ -11,6 +11,7 @@ constexpr Route kRoutes[] = {
     {"/v1/completions", "POST", kUser, kJson, routes::completions},
     {"/v1/responses", "POST", kUser, kJson, routes::create_response},
     {"/v1/responses/{id}", "GET, DELETE", kUser, kBlocking, routes::stored_response},
+    {"/v1/responses/{id}/cancel", "POST", kUser, kBlocking, routes::cancel_response},
     {"/v1/messages", "POST", kUser, kJson, routes::create_message},
     {"/v1/messages/count_tokens", "POST", kUser, kJson, routes::count_message_tokens},
     {"/generate", "POST, PUT", kUser, kJson, routes::generate},

@@ -104,6 +104,65 @@ TEST_F(GrammarTest, ADeadEndOrAWrongTokenIsAnError) {
   }
 }
 
+TEST_F(GrammarTest, AKeywordThatWouldBeDroppedIsRefusedByName) {
+  const std::vector<std::pair<std::string, std::string>> cases{
+      {"not", R"({"type":"integer","not":{"const":3}})"},
+      {"if", R"({"type":"integer","if":{"minimum":3},"then":{"maximum":5}})"},
+      {"dependentSchemas", R"({"type":"object","dependentSchemas":{"a":{"required":["b"]}}})"},
+      {"dependentRequired", R"({"type":"object","dependentRequired":{"a":["b"]}})"},
+      {"uniqueItems", R"({"properties":{"a":{"$ref":"#/$defs/set"}},
+                          "$defs":{"set":{"type":"array","items":{},"uniqueItems":true}}})"},
+      {"contains", R"({"anyOf":[{"type":"null"},{"items":{},"contains":{"const":1}}]})"},
+      {"maxLength", R"({"anyOf":[{"type":"string"},{"type":"null"}],"maxLength":3})"},
+      {"minimum", R"({"minimum":3})"},
+      {"maximum", R"({"enum":[1,9],"maximum":5})"},
+      {"type", R"({"enum":["a",1],"type":"string"})"},
+      {"required", R"({"type":"object","required":["a"],"additionalProperties":true})"},
+      {"properties", R"({"properties":{"a":{"type":"null"}},"oneOf":[{"required":["a"]}]})"},
+  };
+  for (const auto& [keyword, schema] : cases) {
+    const std::string tag =
+        R"({"type":"structural_tag","format":{"type":"json_schema","json_schema":)" + schema + "}}";
+    for (const Constraint& constraint : {Constraint{kJsonSchema, schema}, {kStructuralTag, tag}}) {
+      const auto grammar = compiler.compile(constraint);
+      ASSERT_FALSE(grammar) << schema;
+      EXPECT_NE(grammar.error().message.find('"' + keyword + "\" would not"), std::string::npos)
+          << grammar.error().message;
+    }
+  }
+}
+
+TEST_F(GrammarTest, AKeywordThatHoldsAnywayIsAccepted) {
+  for (const char* schema : {
+           R"({"type":["string","null"],"enum":["é",null],"maxLength":1,"format":"any"})",
+           R"({"type":"array","items":{},"uniqueItems":false})",
+           R"({"type":"string","uniqueItems":true,"if":{},"not":false})",
+           R"({"properties":{"not":{"const":{"if":1}},"contains":{"default":{"not":{}}}}})",
+           R"({"type":"null","$defs":{"unused":{"not":{}}}})",
+           R"({"anyOf":[{"type":"integer","minimum":4},{"type":"null"}],"minimum":3})",
+           R"({"type":"object","properties":{"next":{"$ref":"#","description":"d"}}})",
+           R"({"type":"object","required":["kind"],"properties":{"kind":{"type":"string"}},
+               "oneOf":[{"$ref":"#/$defs/a"}],
+               "$defs":{"a":{"properties":{"kind":{"const":"a"}},"required":["kind"]}}})",
+       }) {
+    const auto grammar = compiler.compile({kJsonSchema, schema});
+    EXPECT_TRUE(grammar) << schema << ": " << grammar.error().message;
+  }
+}
+
+TEST_F(GrammarTest, AMaskAfterDraftsLeavesTheMatcherWhereItWas) {
+  Matcher matcher(*compiler.compile({kRegex, "abc"}), false);
+  const auto mask_after = [&](const std::vector<TokenId>& drafts) {
+    std::array<uint32_t, 9> mask{};
+    EXPECT_TRUE(matcher.fill_mask_after(drafts, mask));
+    return mask;
+  };
+  EXPECT_EQ(mask_after({'a', 'b'})['c' / 32], 1U << 'c' % 32);
+  EXPECT_EQ(mask_after({'a', 'x'}), (std::array<uint32_t, 9>{}));
+  EXPECT_EQ(mask_after({'a', 'b', 'c', kEnd}), (std::array<uint32_t, 9>{}));
+  EXPECT_TRUE(allows(matcher, 'a'));
+}
+
 TEST_F(GrammarTest, WhatCannotBeEnforcedIsRefusedEveryTimeAndNamesNoSourceFile) {
   const std::vector<Constraint> refused{
       {kRegex, "(a"},

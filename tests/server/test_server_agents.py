@@ -308,7 +308,7 @@ BAD = [
     (RESPONSES, {"input": [7]}, "input[0]"),
     (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
     (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
-    (RESPONSES, {"background": True}, "background"),
+    (RESPONSES, {"background": True, "store": False}, "background"),
     (RESPONSES, {"n": 2}, "n"),
     (MESSAGES, {"max_tokens": None}, "max_tokens"),
     (MESSAGES, {"messages": []}, "messages"),

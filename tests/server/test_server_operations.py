@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -54,6 +55,7 @@ def test_metrics_add_up_to_the_traffic(launch, served):
 
     expected = {
         ("num_requests_total", f"model_name={json.dumps(AWKWARD_NAME)}"): 2,
+        ("queue_time_seconds_count", 'tp_rank="0"'): 2,
         ("prompt_tokens_total", ""): 80,
         ("cached_tokens_total", 'cache_source="device"'): 32,
         ("generation_tokens_total", 'is_streaming="false"'): 5,
@@ -89,12 +91,74 @@ def test_server_info_gives_the_defaults_as_they_came_out(served):
     assert (info["max_total_tokens"], info["kv_cache_dtype"]) == (2**19, info["dtype"])
 
 
+def test_time_in_the_queue_is_the_wait_for_a_first_step(launch):
+    with launch("--enable-metrics", "--max-running-requests", 1) as running:
+        running.reply(TEXT, **body_for(TEXT, max_tokens=200, n=2))
+        samples = scrape(running)
+    waited = total(samples, "queue_time_seconds_sum")
+    assert total(samples, "time_to_first_token_seconds_sum") > waited
+    assert waited >= total(samples, "inter_token_latency_seconds_sum") / 10
+
+
+@pytest.mark.parametrize("mode", ["in_place", "retract"])
+def test_a_pause_can_hold_requests_and_lose_nothing(launch, mode):
+    body = body_for(TEXT, max_tokens=2000, n=2, temperature=1, seed=3, frequency_penalty=0.5)
+    with launch() as running:
+        expected = running.reply(TEXT, **body)["choices"]
+        running.flush()
+        with (
+            connect(running, post_bytes(TEXT, body)) as link,
+            connect(running, endless(rid="other")) as other,
+        ):
+            eventually(lambda: running.load()["num_running_reqs"] == 3)
+            running.reply("/pause_generation", mode=mode)
+            running.post("/abort_request", rid="other")
+            assert json.loads(other.response()[2])["choices"][0]["finish_reason"] == "abort"
+            load = running.load()
+            held = (2, 0) if mode == "in_place" else (0, 2)
+            assert (load["num_running_reqs"], load["num_waiting_reqs"]) == held
+            assert running.post("/flush_cache").status_code == (400 if held[0] else 200)
+            assert running.load()["num_used_tokens"] == load["num_used_tokens"]
+            running.reply("/continue_generation")
+            choices = json.loads(link.response()[2])["choices"]
+        assert [choice["text"] for choice in choices] == [choice["text"] for choice in expected]
+
+
+def test_the_watchdog_sits_out_a_pause(launch):
+    with launch("--watchdog-timeout", 1) as running, connect(running, endless()):
+        wait_for_requests(running, 1)
+        running.reply("/pause_generation", mode="in_place")
+        with pytest.raises(subprocess.TimeoutExpired):
+            running.process.wait(1.5)
+
+
+def test_a_response_runs_in_the_background_until_it_ends_or_is_cancelled(served, client):
+    settings = dict(model="any", input="Hello", temperature=0, extra_body={"ignore_eos": True})
+    expected = client.responses.create(max_output_tokens=16, **settings)
+    begun = client.responses.create(max_output_tokens=16, background=True, **settings)
+    assert (begun.status, begun.background) == ("in_progress", True)
+    eventually(lambda: client.responses.retrieve(begun.id).status != "in_progress")
+    ended = client.responses.cancel(begun.id)
+    assert (ended.status, ended.output_text) == (expected.status, expected.output_text)
+    assert served.post(f"/v1/responses/{expected.id}/cancel").status_code == 400
+
+    for stop in [client.responses.cancel, client.responses.delete]:
+        long = client.responses.create(max_output_tokens=ENDLESS, background=True, **settings)
+        wait_for_requests(served, 1)
+        chained = served.post("/v1/responses", input="More", previous_response_id=long.id)
+        assert "in progress" in chained.json()["message"]
+        stop(long.id)
+        wait_for_requests(served, 0)
+        status = served.get(f"/v1/responses/{long.id}").json().get("status")
+        assert status == ("cancelled" if stop == client.responses.cancel else None)
+
+
 def test_a_pause_aborts_what_runs_and_holds_what_comes(launch):
     with ExitStack() as links, launch() as running:
         expected = running.reply(TEXT, **body_for(TEXT))["choices"]
         before = links.enter_context(connect(running, endless()))
         wait_for_requests(running, 1)
-        assert "mode" in running.post("/pause_generation", mode="in_place").json()["message"]
+        assert "mode" in running.post("/pause_generation", mode="later").json()["message"]
         assert running.http.post("/pause_generation").json()["status"] == "ok"
         assert json.loads(before.response()[2])["choices"][0]["finish_reason"] == "abort"
 

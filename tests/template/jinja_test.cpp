@@ -41,6 +41,18 @@ std::string growing(std::string_view first, std::string_view next, int times,
       first, times, next, last);
 }
 
+TEST(Jinja, AListInANamespaceServesAsAQueue) {
+  EXPECT_EQ(outcome("{% set ns = namespace(ids=[]) %}{% for id in 'abcd' %}"
+                    "{% set _ = ns.ids.append(id) %}{% endfor %}"
+                    "{{ ns.ids.pop(0) }}{{ ns.ids.pop() }}{{ ns.ids }}"),
+            "ad['b', 'c']");
+  expect_errors({{"{% set ns = namespace(ids=[]) %}{{ ns.ids.pop(0) }}", "out of range"},
+                 {"{% set d = {'ids': []} %}{{ d.ids.append(0) }}", "unsafe"},
+                 {"{% set ns = namespace(ids=[]) %}{% for i in range(9999) %}"
+                  "{{ ns.ids.append(i) or '' }}{% endfor %}",
+                  "steps"}});
+}
+
 TEST(Jinja, AnUnsupportedConstructIsNamedWithItsLine) {
   expect_errors({
       {"\n{% include 'a' %}", "line 2: the tag 'include' is not supported"},

@@ -17,9 +17,11 @@ HttpResponse done(std::string_view message) {
   return json_response(Json::object({{"message", message}, {"status", "ok"}}));
 }
 
-bool is_quiet(const Service& service) {
+// With kNone, requests are aborted and the engine itself is not held.
+bool is_quiet(const Service& service, Pause pause) {
   const EngineLoad load = service.engine.load();
-  return load.running_requests + load.waiting_requests == 0 &&
+  const bool is_empty = load.running_requests + load.waiting_requests == 0;
+  return (pause == Pause::kNone ? is_empty : load.pause >= pause) &&
          service.dispatcher.open_batch_choices() == 0;
 }
 
@@ -59,17 +61,20 @@ Result<HttpResponse> routes::abort_request(Call& call) {
   return HttpResponse{};
 }
 
-// Answers once the engine is empty, so that the caller can go straight on to flush the cache.
+// Answers once the engine is still, so that the caller can go straight on to flush the cache.
 Result<HttpResponse> routes::pause_generation(Call& call) {
-  if (call.fields.text("mode", kMaxNameBytes).value_or("abort") != "abort") {
-    call.fields.fail("mode", "is not supported, other than as \"abort\"");
-  }
+  const std::string mode = call.fields.has("mode")
+                               ? call.fields.one_of("mode", {"abort", "retract", "in_place"})
+                               : "abort";
   if (call.fields.failed()) {
     return call.fields.error();
   }
-  call.service.dispatcher.pause();
+  const Pause pause = mode == "abort"     ? Pause::kNone
+                      : mode == "retract" ? Pause::kRetract
+                                          : Pause::kInPlace;
+  call.service.dispatcher.pause(pause);
   const auto deadline = Dispatcher::Clock::now() + kMaxPauseWait;
-  while (call.service.dispatcher.is_paused() && !is_quiet(call.service)) {
+  while (call.service.dispatcher.is_paused() && !is_quiet(call.service, pause)) {
     if (Dispatcher::Clock::now() >= deadline) {
       return error_response(503, "generation is paused, but a step is still running");
     }

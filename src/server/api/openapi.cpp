@@ -27,6 +27,7 @@ constexpr Description kDescriptions[] = {
      R"({"input": "Hello", "instructions": "Be brief.", "max_output_tokens": 16, "store": true,
          "stream": false})"},
     {routes::stored_response, "Retrieve or delete a stored response"},
+    {routes::cancel_response, "Cancel a response that runs in the background"},
     {routes::create_message, "Answer a chat, in Anthropic's form",
      R"({"messages": [{"role": "user", "content": "Hello"}], "system": "Be brief.",
          "max_tokens": 16, "stream": false})"},
@@ -62,7 +63,7 @@ constexpr Description kDescriptions[] = {
     {routes::openapi, "Describe the routes"},
     {routes::flush_cache, "Empty the prefix cache"},
     {routes::abort_request, "Abort requests", R"({"rid": "job-1", "abort_all": false})"},
-    {routes::pause_generation, "Abort the open requests and hold new ones", R"({"mode": "abort"})"},
+    {routes::pause_generation, "Abort or hold the open requests, and hold new ones", R"({"mode": "abort"})"},
     {routes::continue_generation, "Release the held requests"},
 };
 // clang-format on

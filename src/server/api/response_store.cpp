@@ -11,6 +11,9 @@ void ResponseStore::put(StoredResponse response) {
   }
   const auto stored = std::make_shared<const StoredResponse>(std::move(response));
   const std::lock_guard lock(mutex_);
+  if (const auto earlier = by_id_.find(stored->id); earlier != by_id_.end()) {
+    remove(earlier->second);
+  }
   entries_.push_front({stored, bytes});
   SAPWOOD_CHECK(by_id_.emplace(stored->id, entries_.begin()).second);
   bytes_ += bytes;

@@ -15,6 +15,7 @@ struct StoredResponse {
   std::string id;
   std::string document;
   Transcript conversation;  // from its start, and with this response's output
+  bool is_running = false;  // in the background
 };
 
 // Safe to use from many threads. When it is full, the least recently used responses go.
@@ -23,7 +24,7 @@ class ResponseStore {
   ResponseStore() = default;
   explicit ResponseStore(size_t capacity_bytes) : capacity_bytes_(capacity_bytes) {}
 
-  void put(StoredResponse response);
+  void put(StoredResponse response);  // replaces one of the same id
   std::shared_ptr<const StoredResponse> find(const std::string& id);  // null if it is not there
   bool erase(const std::string& id);
 

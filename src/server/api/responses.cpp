@@ -48,6 +48,9 @@ Transcript read_conversation(Call& call) {
   if (const auto id = fields.text("previous_response_id", kMaxNameBytes)) {
     if (const auto previous = call.service.responses.find(*id)) {
       conversation = previous->conversation;
+      if (previous->is_running) {
+        fields.fail("previous_response_id", "names a response that is still in progress");
+      }
     } else {
       fields.fail(not_stored(*id, "previous_response_id"));
     }
@@ -71,7 +74,7 @@ Json read_format(Fields format) {
 // Leaves the body as that of a chat completion.
 void translate(Call& call, const Transcript& conversation) {
   Fields& fields = call.fields;
-  fields.refuse({"background", "conversation", "prompt", "max_tool_calls"});
+  fields.refuse({"conversation", "prompt", "max_tool_calls"});
   if (fields.has("truncation")) {
     fields.one_of("truncation", {"disabled"});
   }
@@ -111,6 +114,7 @@ Json empty_response(const Call& call) {
                                 {"output", Json::array()},
                                 {"usage", nullptr}});
   const Json::Object repeated = {
+      {"background", false},
       {"instructions", nullptr},
       {"max_output_tokens", nullptr},
       {"metadata", Json::object()},
@@ -276,15 +280,41 @@ class ResponseWriter final : public BlockWriter {
   int events_ = 0;
 };
 
+// Answers at once, with the response as it begins.
+Result<HttpResponse> start_in_background(Call& call, Job job, std::unique_ptr<ReplyWriter> writer,
+                                         const Json& response, Transcript conversation) {
+  if (job.streamed || call.request.is_batch_line || call.fields.flag("store") == false) {
+    call.fields.fail("background", "cannot go with stream, with store set to false, or in a batch");
+  }
+  if (call.fields.failed()) {
+    return call.fields.error();
+  }
+  const std::string& id = response["id"].as_string();
+  call.service.responses.put({id, response.dump(), std::move(conversation), /*is_running=*/true});
+  const Status started = call.service.background.start(id, std::move(job), std::move(writer));
+  if (!started) {
+    call.service.responses.erase(id);
+    return started.error();
+  }
+  return json_response(response);
+}
+
 }  // namespace
 
 Result<HttpResponse> routes::create_response(Call& call) {
+  call.service.background.settle();
   Json response = empty_response(call);
   Transcript conversation = read_conversation(call);
   translate(call, conversation);
   ChatJob chat = read_chat_job(call, "resp_");
   if (!call.fields.has("rid")) {
     chat.job.id = response["id"].as_string();
+  }
+  if (call.fields.flag("background").value_or(false)) {
+    auto writer =
+        std::make_unique<ResponseWriter>(call, std::move(chat.rules), response, conversation);
+    return start_in_background(call, std::move(chat.job), std::move(writer), response,
+                               std::move(conversation));
   }
   return call.start(std::move(chat.job),
                     std::make_unique<ResponseWriter>(call, std::move(chat.rules),
@@ -293,7 +323,9 @@ Result<HttpResponse> routes::create_response(Call& call) {
 
 Result<HttpResponse> routes::stored_response(Call& call) {
   const std::string id(call.path_id);
+  call.service.background.settle();
   if (call.request.method == "DELETE") {
+    call.service.background.cancel(id);
     if (!call.service.responses.erase(id)) {
       return not_stored(id, "");
     }
@@ -307,6 +339,26 @@ Result<HttpResponse> routes::stored_response(Call& call) {
     return not_stored(id, "");
   }
   return HttpResponse{.headers = {{"Content-Type", "application/json"}}, .body = stored->document};
+}
+
+// A response that has ended stays as it is.
+Result<HttpResponse> routes::cancel_response(Call& call) {
+  const std::string id(call.path_id);
+  call.service.background.settle();
+  const bool was_running = call.service.background.cancel(id);
+  const auto stored = call.service.responses.find(id);
+  if (stored == nullptr) {
+    return not_stored(id, "");
+  }
+  Result<Json> response = Json::parse(stored->document);
+  if (!response || (*response)["background"] != Json(true)) {
+    return invalid("only a response that was created with background set can be cancelled");
+  }
+  if (was_running) {
+    response->set("status", "cancelled");
+    call.service.responses.put({id, response->dump(), stored->conversation});
+  }
+  return json_response(*response);
 }
 
 }  // namespace sapwood

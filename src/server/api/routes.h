@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "engine/engine.h"
+#include "server/api/background.h"
 #include "server/api/chat_format.h"
 #include "server/api/response_store.h"
 #include "server/dispatcher.h"
@@ -28,6 +29,7 @@ struct Service {
   Dispatcher dispatcher{engine, options};
   ChatFormat chat_format{engine, options};
   ResponseStore responses{};
+  BackgroundJobs background{dispatcher};
   BatchQueue* batches = nullptr;  // null unless there is a server
 };
 
@@ -61,6 +63,7 @@ Result<HttpResponse> generate(Call& call);          // generate.cpp
 // responses.cpp
 Result<HttpResponse> create_response(Call& call);
 Result<HttpResponse> stored_response(Call& call);
+Result<HttpResponse> cancel_response(Call& call);
 
 // messages.cpp
 Result<HttpResponse> create_message(Call& call);

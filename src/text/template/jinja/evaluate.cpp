@@ -68,6 +68,37 @@ Value evaluate_builtin(const Expression& call, const Scope& scope) {
   return builtin.call(self, evaluate_arguments(builtin.name, call, scope));
 }
 
+// transformers' sandbox refuses to change any list, but Kimi's templates keep a queue in a namespace.
+// Lists are immutable here, so the namespace gets a new one.
+std::optional<Value> change_held_list(const Expression& method, const Value& list,
+                                      const Arguments& arguments, const Scope& scope) {
+  const Expression& place = method.operands[0];
+  const bool appends = method.name() == "append";
+  if (!(appends || method.name() == "pop") || !list.is(Kind::kList) || place.type != kAttribute ||
+      place.operands[0].type != kName) {
+    return std::nullopt;
+  }
+  Namespace* holder = as_namespace(scope.find(place.operands[0].constant));
+  if (holder == nullptr) {
+    return std::nullopt;
+  }
+  Items items = get_attribute(Value(*holder), place.constant).items();  // arguments may change it
+  Value result;
+  if (appends) {
+    items.push_back(arguments.bind({{"object"}})[0]);
+  } else {
+    const int64_t given = arguments.bind({{"index", -1}})[0].integer();
+    const int64_t index = given < 0 ? given + std::ssize(items) : given;
+    if (index < 0 || index >= std::ssize(items)) {
+      fail("pop index out of range");
+    }
+    result = items[index];
+    items.erase(items.begin() + index);
+  }
+  holder->set(place.constant, std::move(items));
+  return result;
+}
+
 Value evaluate_node(const Expression& node, const Scope& scope) {
   const auto operand = [&](size_t index) { return evaluate(node.operands[index], scope); };
   switch (node.type) {
@@ -145,6 +176,9 @@ Value evaluate_call(const Expression& call, const Scope& scope, const Value* cal
   // Calling a method directly spares the heap a bound one.
   if (const Builtin* method = is_method ? find_method(subject, name) : nullptr) {
     return call_method(*method, subject, arguments);
+  }
+  if (auto result = is_method ? change_held_list(callee, subject, arguments, scope) : std::nullopt) {
+    return *std::move(result);
   }
   return (is_method ? get_attribute(subject, callee.constant) : subject).object().call(arguments);
 }
