@@ -144,4 +144,14 @@ std::unique_ptr<ChatTemplate> ChatTemplate::load(const std::filesystem::path& fo
   return std::make_unique<JinjaChatTemplate>(sources, read_special_tokens(folder));
 }
 
+std::unique_ptr<ChatTemplate> ChatTemplate::from_settings(
+    const Json& settings, const std::filesystem::path& template_file) {
+  if (template_file.empty() && settings["chat_template"].is_null()) {
+    return nullptr;
+  }
+  return std::make_unique<JinjaChatTemplate>(
+      template_file.empty() ? templates_in(settings) : read_template_file(template_file),
+      special_tokens_in(settings));
+}
+
 }  // namespace sapwood

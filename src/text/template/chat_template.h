@@ -17,6 +17,9 @@ class ChatTemplate {
   // broken.
   static std::unique_ptr<ChatTemplate> load(const std::filesystem::path& folder,
                                             const std::filesystem::path& template_file);
+  // The same, where the content of a tokenizer_config.json stands in for the folder.
+  static std::unique_ptr<ChatTemplate> from_settings(const Json& settings,
+                                                     const std::filesystem::path& template_file);
 
   virtual ~ChatTemplate() = default;
 

@@ -112,12 +112,21 @@ TemplateSources read_checkpoint_templates(const fs::path& folder) {
 
 Json read_special_tokens(const fs::path& folder) {
   const Json settings = read_settings(folder / "tokenizer_config.json");
-  Json tokens = Json::object();
-  copy_tokens(settings, tokens);
+  Json tokens = special_tokens_in(settings);
   // Only in the older layout does the separate map count, and there it wins.
   if (settings.find("added_tokens_decoder") == nullptr) {
     copy_tokens(read_settings(folder / "special_tokens_map.json"), tokens);
   }
+  return tokens;
+}
+
+TemplateSources templates_in(const Json& settings) {
+  return from_field(settings["chat_template"], "the checkpoint");
+}
+
+Json special_tokens_in(const Json& settings) {
+  Json tokens = Json::object();
+  copy_tokens(settings, tokens);
   return tokens;
 }
 

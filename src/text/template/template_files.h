@@ -28,4 +28,8 @@ TemplateSources read_checkpoint_templates(const std::filesystem::path& folder);
 // An object such as {"bos_token": "<s>", "eos_token": "</s>"}.
 Json read_special_tokens(const std::filesystem::path& folder);
 
+// From the content of a tokenizer_config.json alone.
+TemplateSources templates_in(const Json& settings);
+Json special_tokens_in(const Json& settings);
+
 }  // namespace sapwood
