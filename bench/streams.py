@@ -42,7 +42,11 @@ def write_config(folder: Path, tokenizer: Path, width: int) -> None:
 def generated_tokens(port: int) -> float:
     with OPENER.open(f"http://127.0.0.1:{port}/metrics") as response:
         lines = response.read().decode().splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith("sglang:generation_tokens_total"))
+    return sum(
+        float(line.split()[-1])
+        for line in lines
+        if line.startswith("sglang:generation_tokens_total")
+    )
 
 
 def wait_for(server: subprocess.Popen[bytes], port: int) -> None:

@@ -52,7 +52,7 @@ struct Chunk {
   int retractions = 0;
   std::optional<Finish> finish;  // in the last chunk, which always comes
   std::vector<std::vector<float>>
-      states{};  // the hidden state that each token came from, if wanted
+      states{};             // the hidden state that each token came from, if wanted
   float queue_seconds = 0;  // from the submission to its first step
 
   void append(Chunk later);

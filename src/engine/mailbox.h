@@ -37,7 +37,7 @@ struct Submission {
 struct Mail {
   std::vector<Submission> submissions;
   std::vector<RequestId> aborts;
-  Pause pause = Pause::kNone;  // stays as it is from one mail to the next
+  Pause pause = Pause::kNone;               // stays as it is from one mail to the next
   std::vector<std::promise<bool>> flushes;  // each is told whether the cache was emptied
   bool closed = false;
 };

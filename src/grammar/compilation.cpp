@@ -63,9 +63,9 @@ xgrammar::CompiledGrammar compile(xgrammar::GrammarCompiler& compiler,
                                   const Constraint& constraint) {
   switch (constraint.kind) {
     case Constraint::Kind::kJsonSchema:
-      return compiler.CompileJSONSchema(audited(parse(constraint.text)).dump(), /*any_whitespace=*/true,
-                                        std::nullopt, std::nullopt, /*strict_mode=*/true,
-                                        GrammarCompiler::kMaxWhitespace);
+      return compiler.CompileJSONSchema(audited(parse(constraint.text)).dump(),
+                                        /*any_whitespace=*/true, std::nullopt, std::nullopt,
+                                        /*strict_mode=*/true, GrammarCompiler::kMaxWhitespace);
     case Constraint::Kind::kRegex:
       return compiler.CompileRegex(constraint.text);
     case Constraint::Kind::kEbnf:

@@ -1,6 +1,6 @@
-// XGrammar builds a schema's grammar from the first of $ref, const, enum, anyOf, oneOf and allOf that
-// it has, and drops all beside it. With none of those it follows the types. So the audit asks of
-// each keyword whether the grammar, built that way, guarantees it.
+// XGrammar builds a schema's grammar from the first of $ref, const, enum, anyOf, oneOf and allOf
+// that it has, and drops all beside it. With none of those it follows the types. So the audit asks
+// of each keyword whether the grammar, built that way, guarantees it.
 #include "grammar/schema_audit.h"
 
 #include <algorithm>
@@ -162,13 +162,15 @@ double measure(const Json& value) {
                                                                   : value.as_object().size());
 }
 
-// For a value that the schema spells out. Where the test is not a simple one, its author is trusted.
+// For a value that the schema spells out. Where the test is not a simple one, its author is
+// trusted.
 bool satisfies(const Json& value, const Keyword& keyword, const Json& demand) {
   if (keyword.name == "type") {
     return (type_of(value) & named_types(demand)) != 0;
   }
   if (keyword.name == "const" || keyword.name == "enum") {
-    return keyword.name == "const" ? value == demand : std::ranges::count(as_list(demand), value) > 0;
+    return keyword.name == "const" ? value == demand
+                                   : std::ranges::count(as_list(demand), value) > 0;
   }
   if ((type_of(value) & keyword.types) == 0 || keyword.support == kFollowed) {
     return true;
@@ -204,8 +206,8 @@ class Audit {
     const std::string_view leader = leader_of(schema);
     const bool is_never_followed = find_keyword(name)->support == kDropped;
     return invalid("the keyword \"{}\" would not be enforced{}", name,
-                   !leader.empty()     ? sapwood::format(" beside \"{}\"", leader)
-                   : is_never_followed ? ""
+                   !leader.empty()      ? sapwood::format(" beside \"{}\"", leader)
+                   : is_never_followed  ? ""
                    : name == "required" ? " for a key that \"properties\" lacks"
                                         : " without a \"type\"");
   }
@@ -264,7 +266,8 @@ class Audit {
       return true;
     }
     if (leader == "const" || leader == "enum") {
-      const auto values = leader == "const" ? std::span(&schema[leader], 1) : as_list(schema[leader]);
+      const auto values =
+          leader == "const" ? std::span(&schema[leader], 1) : as_list(schema[leader]);
       return std::ranges::all_of(
           values, [&](const Json& value) { return satisfies(value, *keyword, demand); });
     }

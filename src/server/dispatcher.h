@@ -39,7 +39,8 @@ class Dispatcher {
   // Aborts the jobs, prompts and choices that have exactly this name, or with no name all of them.
   void abort(std::optional<std::string_view> name);
 
-  // Starts no job until `resume`. The open ones stand still in the engine, or with kNone are aborted.
+  // Starts no job until `resume`. The open ones stand still in the engine, or with kNone are
+  // aborted.
   void pause(Pause pause);
   void resume();
   bool is_paused() const { return is_paused_; }

@@ -153,8 +153,7 @@ std::string Metrics::render(std::string_view model_name, const EngineLoad& load,
   const std::string model = label("model_name", model_name) + label("engine_type", "unified");
   Page page;
   const std::string rank = model + R"(,tp_rank="0",pp_rank="0",moe_ep_rank="0")";
-  page.add_load(rank, load, cache_tokens,
-                activity());
+  page.add_load(rank, load, cache_tokens, activity());
 
   const std::lock_guard lock(mutex_);
   page.family("num_requests_total", "counter", "Requests that have ended; each choice is one.")

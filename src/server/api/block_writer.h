@@ -10,7 +10,7 @@
 
 namespace sapwood {
 
-struct Block {
+struct ReplyBlock {
   Piece::Kind kind;  // kReasoning, kText or kCall
   std::string text;  // of a call: its arguments
   std::string name;
@@ -38,7 +38,7 @@ class BlockWriter : public ReplyWriter {
   // Returns the whole reply.
   virtual Json finish(std::string& out, const Choice& choice, const Finish& finish) = 0;
 
-  const std::vector<Block>& blocks() const { return blocks_; }
+  const std::vector<ReplyBlock>& blocks() const { return blocks_; }
   const ReplyReader& reader() const { return reader_; }
 
   // Appends a server-sent event that is named after the document's type.
@@ -50,7 +50,7 @@ class BlockWriter : public ReplyWriter {
 
   ChatRules rules_;
   ReplyReader reader_;
-  std::vector<Block> blocks_;
+  std::vector<ReplyBlock> blocks_;
   bool is_open_ = false;
   int calls_ = 0;
   Json whole_;

@@ -135,12 +135,12 @@ void translate(Call& call) {
 }
 
 // The input of a call must be an object, even if the call was cut off.
-Json input_of(const Block& call) {
+Json input_of(const ReplyBlock& call) {
   Result<Json> input = Json::parse(close_json(call.text));
   return input && input->is_object() ? *std::move(input) : Json::object();
 }
 
-Json content_block(const Block& block) {
+Json content_block(const ReplyBlock& block) {
   if (block.kind == kCall) {
     return Json::object({{"type", "tool_use"},
                          {"id", block.call_id},
@@ -223,7 +223,7 @@ class MessageWriter final : public BlockWriter {
     write_typed_event(out, Json::object({{"type", "message_stop"}}));
 
     Json::Array content;
-    for (const Block& block : blocks()) {
+    for (const ReplyBlock& block : blocks()) {
       content.push_back(content_block(block));
     }
     message_.set("content", std::move(content));

@@ -24,7 +24,7 @@ class ResponseStore {
   ResponseStore() = default;
   explicit ResponseStore(size_t capacity_bytes) : capacity_bytes_(capacity_bytes) {}
 
-  void put(StoredResponse response);  // replaces one of the same id
+  void put(StoredResponse response);                                  // replaces one of the same id
   std::shared_ptr<const StoredResponse> find(const std::string& id);  // null if it is not there
   bool erase(const std::string& id);
 

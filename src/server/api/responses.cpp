@@ -134,7 +134,7 @@ Json empty_response(const Call& call) {
   return response;
 }
 
-Json content_part(const Block& block) {
+Json content_part(const ReplyBlock& block) {
   if (block.kind == kReasoning) {
     return Json::object({{"type", "reasoning_text"}, {"text", block.text}});
   }
@@ -142,7 +142,7 @@ Json content_part(const Block& block) {
       {{"type", "output_text"}, {"text", block.text}, {"annotations", Json::array()}});
 }
 
-Json output_item(const Block& block, const std::string& id, bool is_done) {
+Json output_item(const ReplyBlock& block, const std::string& id, bool is_done) {
   const char* status = !is_done ? "in_progress" : block.is_whole ? "completed" : "incomplete";
   Json item = Json::object({{"id", id}, {"status", status}});
   if (block.kind == kCall) {
@@ -174,7 +174,7 @@ class ResponseWriter final : public BlockWriter {
   }
 
   void open_block(std::string& out) override {
-    const Block& block = blocks().back();
+    const ReplyBlock& block = blocks().back();
     item_id_ = random_id(block.kind == kCall ? "fc_" : block.kind == kText ? "msg_" : "rs_");
     send_of_item(out, "output_item.added", "item", output_item(block, item_id_, /*is_done=*/false));
     if (block.kind != kCall) {
@@ -187,7 +187,7 @@ class ResponseWriter final : public BlockWriter {
   }
 
   void close_block(std::string& out) override {
-    const Block& block = blocks().back();
+    const ReplyBlock& block = blocks().back();
     send_of_item(out, text_event("done"), block.kind == kCall ? "arguments" : "text", block.text);
     if (block.kind != kCall) {
       send_of_item(out, "content_part.done", "part", content_part(block));
@@ -230,7 +230,7 @@ class ResponseWriter final : public BlockWriter {
   void store() {
     // Opens the assistant's message, which even an empty reply has.
     conversation_.add_text("assistant", "");
-    for (const Block& block : blocks()) {
+    for (const ReplyBlock& block : blocks()) {
       if (block.kind == kCall) {
         conversation_.add_call(block.call_id, block.name, block.text);
       } else if (block.kind == kText) {

@@ -68,8 +68,8 @@ Value evaluate_builtin(const Expression& call, const Scope& scope) {
   return builtin.call(self, evaluate_arguments(builtin.name, call, scope));
 }
 
-// transformers' sandbox refuses to change any list, but Kimi's templates keep a queue in a namespace.
-// Lists are immutable here, so the namespace gets a new one.
+// transformers' sandbox refuses to change any list, but Kimi's templates keep a queue in a
+// namespace. Lists are immutable here, so the namespace gets a new one.
 std::optional<Value> change_held_list(const Expression& method, const Value& list,
                                       const Arguments& arguments, const Scope& scope) {
   const Expression& place = method.operands[0];
@@ -177,7 +177,8 @@ Value evaluate_call(const Expression& call, const Scope& scope, const Value* cal
   if (const Builtin* method = is_method ? find_method(subject, name) : nullptr) {
     return call_method(*method, subject, arguments);
   }
-  if (auto result = is_method ? change_held_list(callee, subject, arguments, scope) : std::nullopt) {
+  if (auto result =
+          is_method ? change_held_list(callee, subject, arguments, scope) : std::nullopt) {
     return *std::move(result);
   }
   return (is_method ? get_attribute(subject, callee.constant) : subject).object().call(arguments);
