@@ -1,7 +1,7 @@
 # Each file here is one program, bench_<name>. It may use any library that this build has.
 set(libraries)
 foreach(name base format step sched ops ref cpu cuda checkpoint layers models exec tokenizer
-             template text engine server)
+             template text store engine server)
   if(TARGET sapwood_${name})
     list(APPEND libraries sapwood_${name})
   endif()

@@ -12,6 +12,7 @@ bench::Workload warmup_for(const BenchOptions& options) {
   constexpr int kMaxOutputTokens = 32;
   bench::Workload warmup = options.workload;
   warmup.requests = options.warmup_requests;
+  warmup.turns = 1;
   warmup.output_tokens = std::min(warmup.output_tokens, kMaxOutputTokens);
   warmup.requests_per_second.reset();
   return warmup;

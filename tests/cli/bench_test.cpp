@@ -31,7 +31,8 @@ class ScriptedTarget final : public Target {
     }
     const auto [request, sent] = open_.front();
     open_.pop_front();
-    return {{request, 1, false, sent + seconds(100)}, {request, 2, true, sent + seconds(110)}};
+    return {{request, 1, false, sent + seconds(100), {request}, 8},
+            {request, 2, true, sent + seconds(110), {7, 7}}};
   }
 
   std::vector<Prompt> prompts;
@@ -78,6 +79,28 @@ TEST(Workload, TokensThatComeTogetherShareTheirWait) {
   ASSERT_EQ(timings.to_first_token.size(), 7);
   EXPECT_GE(timings.to_first_token[0], 100);
   EXPECT_NEAR(timings.end_to_end[0] - timings.to_first_token[0], 10, 1e-3);
+}
+
+TEST(Workload, ATurnResendsItsHistoryAfterAllOtherConversationsHadTheirs) {
+  Workload workload = kWorkload;
+  workload.turns = 3;
+  workload.max_concurrency = 2;
+  ScriptedTarget target;
+  const Json report = make_report(target.info(), workload, run_workload(workload, target));
+  ASSERT_EQ(target.prompts.size(), 21);
+  for (int index = 7; index < 21; ++index) {
+    std::vector<TokenId> history = target.prompts[index - 7].tokens;
+    history.insert(history.end(), {index % 7, 7, 7});
+    const std::vector<TokenId>& tokens = target.prompts[index].tokens;
+    ASSERT_EQ(tokens.size(), history.size() + 20);
+    EXPECT_EQ(std::vector(tokens.begin(), tokens.end() - 20), history);
+  }
+  const Json& last = report["turns"].as_array().at(2);
+  EXPECT_EQ(last["prompt_len"].as_integer(), 66);
+  EXPECT_DOUBLE_EQ(last["cache_hit_rate"].as_number(), 8.0 / 66);
+  EXPECT_NEAR(report["input_tokens_per_s"].as_number() * report["duration_s"].as_number(),
+              7 * (20 + 43 + 66), 1e-6);
+  EXPECT_NE(format_report(report).find("12.1%"), std::string::npos);
 }
 
 TEST(Workload, AShortReplyGivesNoFigures) {

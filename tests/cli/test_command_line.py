@@ -163,6 +163,21 @@ def test_bench_reports_figures_that_agree(model, running, over_http):
     assert "Time to first token" in sapwood("bench", *target, *WORKLOAD).stdout
 
 
+@pytest.mark.parametrize("way", ["offline", "cumulative", "incremental"])
+def test_bench_conversations_hit_their_own_history(model, way):
+    flags = ["--num-prompts", 3, "--num-turns", 3, "--input-len", 20, "--output-len", 13, "--json"]
+    if way == "offline":
+        done = sapwood("bench", model, "--page-size", 4, *flags)
+    else:
+        streaming = ["--incremental-streaming-output"] * (way == "incremental")
+        with server.launch(model, "--page-size", 4, *streaming) as running:
+            done = sapwood("bench", "--url", running.url, *flags)
+    turns = server.strict_json(done.stdout)["turns"]
+    assert [turn["prompt_len"] for turn in turns] == [20, 53, 86]
+    # Whole pages of the last prompt and its reply, whose final token was never computed.
+    assert [turn["cache_hit_rate"] for turn in turns] == pytest.approx([0, 32 / 53, 64 / 86])
+
+
 def test_bench_sends_its_key_and_reads_incremental_streams(model):
     with server.launch(model, "--api-key", "k1", "--incremental-streaming-output") as locked:
         assert "401" in sapwood("bench", "--url", locked.url, *WORKLOAD, status=1).stderr

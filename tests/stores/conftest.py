@@ -1,5 +1,4 @@
 import pytest
-
 from support.stores import open_site
 
 pytest.register_assert_rewrite("store_client")

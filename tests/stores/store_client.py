@@ -10,7 +10,6 @@ import subprocess
 from contextlib import contextmanager
 
 import xxhash
-
 from support.server import BINARY
 
 POOL_BYTES = 256 << 20

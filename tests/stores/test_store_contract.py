@@ -2,7 +2,6 @@
 
 import pytest
 from store_client import Refused, connect, key_of, make_pages, sealed
-
 from support.stores import BACKENDS, open_site, rerun_isolated
 
 

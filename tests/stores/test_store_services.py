@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 from store_client import Refused, connect, make_pages, sealed
-
 from support.server import eventually
 from support.stores import MOONCAKE, NIXL, Site, build_plugin, redis_server, rerun_isolated
 

@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-
 from support.server import eventually, free_port
 
 ROOT = Path(__file__).parents[2]

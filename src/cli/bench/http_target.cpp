@@ -1,5 +1,6 @@
 // Measures a server through streamed /generate requests. SGLang's answers them too.
 #include <algorithm>
+#include <iterator>
 #include <unordered_map>
 
 #include "base/json.h"
@@ -18,6 +19,27 @@ void expect_success(ResponseReader& response, std::string_view path) {
   if (response.status() != kOk) {
     throw StartupError("the server answered {} with status {}: {}", path, response.status(),
                        repair_utf8(response.body().substr(0, 500)));
+  }
+}
+
+// Reads the whole lines of `events`, which follow `tokens_seen` tokens. An event has either all the
+// ids so far or only the new ones; in both cases the new ones come last.
+void read_reply(std::string_view events, int64_t tokens_seen, Arrival& arrival) {
+  constexpr std::string_view kData = "data:";
+  for (size_t end = events.find('\n'); end != std::string_view::npos; end = events.find('\n')) {
+    const std::string_view line = events.substr(0, end);
+    events.remove_prefix(end + 1);
+    const Result<Json> event = line.starts_with(kData) ? Json::parse(line.substr(kData.size())) : Json();
+    if (!event || !(*event)["output_ids"].is_array()) {
+      continue;
+    }
+    const auto integer = [](const Json& value) { return value.is_integer() ? value.as_integer() : 0; };
+    const Json& meta = (*event)["meta_info"];
+    const Json::Array& ids = (*event)["output_ids"].as_array();
+    const int64_t fresh = std::clamp<int64_t>(integer(meta["completion_tokens"]) - tokens_seen, 0, std::ssize(ids));
+    std::transform(ids.end() - fresh, ids.end(), std::back_inserter(arrival.tokens), integer);
+    tokens_seen += fresh;
+    arrival.cached_tokens = static_cast<int>(integer(meta["cached_tokens"]));
   }
 }
 
@@ -43,6 +65,7 @@ class HttpTarget final : public Target {
     Json body = Json::object(
         {{"sampling_params", sampling}, {"cache_salt", prompt.cache_salt}, {"stream", true}});
     body.set("input_ids", Json::array_of(prompt.tokens));
+    open_[prompt.request] = {.wants_reply = prompt.wants_reply};
     client_.start(prompt.request, "/generate", body.dump());
   }
 
@@ -57,20 +80,28 @@ class HttpTarget final : public Target {
         expect_success(response, "/generate");
       }
       if (response.status() == kOk) {
-        int& tokens = tokens_seen_[request];
-        const int total = take_completion_tokens(response.body()).value_or(tokens);
-        arrivals.push_back({request, total - tokens, last, now});
-        tokens = total;
+        OpenRequest& open = open_[request];
+        Arrival& arrival = arrivals.emplace_back(Arrival{request, 0, last, now});
+        if (open.wants_reply) {
+          read_reply(response.body(), open.tokens, arrival);
+        }
+        arrival.new_tokens = take_completion_tokens(response.body()).value_or(open.tokens) - open.tokens;
+        open.tokens += arrival.new_tokens;
       }
       if (last) {
         client_.close(request);
-        tokens_seen_.erase(request);
+        open_.erase(request);
       }
     }
     return arrivals;
   }
 
  private:
+  struct OpenRequest {
+    bool wants_reply = false;
+    int tokens = 0;
+  };
+
   Json get(std::string_view path) {
     const Clock::time_point deadline = Clock::now() + std::chrono::seconds(60);
     client_.start(0, path, "");
@@ -92,7 +123,7 @@ class HttpTarget final : public Target {
 
   HttpClient client_;
   TargetInfo info_;
-  std::unordered_map<int, int> tokens_seen_;  // by open request
+  std::unordered_map<int, OpenRequest> open_;
 };
 
 }  // namespace

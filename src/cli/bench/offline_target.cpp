@@ -26,9 +26,9 @@ class OfflineTarget final : public Target {
                      .sampling = {.temperature = static_cast<float>(prompt.temperature)},
                      .cache_salt = std::move(prompt.cache_salt)},
          .ignore_eos = true});
-    const ChunkSink sink = [this, request = prompt.request](const Chunk& chunk) {
-      note(
-          {request, static_cast<int>(chunk.tokens.size()), chunk.finish.has_value(), Clock::now()});
+    const ChunkSink sink = [this, request = prompt.request, wants_reply = prompt.wants_reply](const Chunk& chunk) {
+      note({request, static_cast<int>(chunk.tokens.size()), chunk.finish.has_value(), Clock::now(),
+            wants_reply ? chunk.tokens : std::vector<TokenId>(), chunk.cached_tokens});
     };
     if (const auto ids = engine_->submit(std::move(generations), {sink}); !ids) {
       throw StartupError("{}", ids.error().message);
@@ -44,10 +44,9 @@ class OfflineTarget final : public Target {
 
  private:
   // On the engine's thread. Arrivals carry their time, so only an ending is worth a wake-up.
-  void note(const Arrival& arrival) {
+  void note(Arrival arrival) {
     const std::scoped_lock lock(mutex_);
-    arrivals_.push_back(arrival);
-    if (arrival.last) {
+    if (arrivals_.emplace_back(std::move(arrival)).last) {
       any_ended_ = true;
       ended_.notify_one();
     }

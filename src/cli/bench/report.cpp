@@ -46,15 +46,43 @@ Json summarize_in_ms(std::vector<float> seconds) {
                        {"max", percentile(1)}});
 }
 
+Json summarize_turns(const Workload& workload, const Timings& timings) {
+  Json turns = Json::array();
+  for (int index = 0; index < std::ssize(timings.turns); ++index) {
+    const Timings::Turn& turn = timings.turns[index];
+    const int64_t prompt_tokens = workload.prompt_tokens(index);
+    turns.push_back(Json::object(
+        {{"prompt_len", prompt_tokens},
+         {"cache_hit_rate", static_cast<double>(turn.cached_tokens) / workload.requests / prompt_tokens},
+         {"time_to_first_token_ms", summarize_in_ms(turn.to_first_token)}}));
+  }
+  return turns;
+}
+
+std::string format_turns(const Json::Array& turns) {
+  std::string text = sapwood::format("\n{:<5}{:>10}{:>10}{:>20}{:>10}\n", "Turn", "Prompt", "Cached",
+                                     "First token, p50 ms", "p99");
+  for (size_t index = 0; index < turns.size(); ++index) {
+    const Json& turn = turns[index];
+    const Json& wait = turn["time_to_first_token_ms"];
+    text += sapwood::format("{:<5}{:>10}{:>9.1f}%{:>20.2f}{:>10.2f}\n", index + 1,
+                            turn["prompt_len"].as_integer(), 100 * turn["cache_hit_rate"].as_number(),
+                            wait["p50"].as_number(), wait["p99"].as_number());
+  }
+  return text;
+}
+
 }  // namespace
 
 Json make_report(const TargetInfo& target, const Workload& workload, const Timings& timings) {
-  const double requests_per_second = workload.requests / timings.duration;
+  const double requests_per_second = workload.total_requests() / timings.duration;
+  const double mean_prompt_tokens = (workload.prompt_tokens(0) + workload.prompt_tokens(workload.turns - 1)) / 2.0;
   const int concurrency = workload.max_concurrency.value_or(workload.requests);
-  return Json::object({
+  Json report = Json::object({
       {"model", target.model},
       {"target", target.place},
       {"num_prompts", workload.requests},
+      {"num_turns", workload.turns},
       {"input_len", workload.input_tokens},
       {"output_len", workload.output_tokens},
       {"max_concurrency", std::min(concurrency, workload.requests)},
@@ -63,18 +91,24 @@ Json make_report(const TargetInfo& target, const Workload& workload, const Timin
       {"seed", workload.seed},
       {"duration_s", timings.duration},
       {"requests_per_s", requests_per_second},
-      {"input_tokens_per_s", requests_per_second * workload.input_tokens},
+      {"input_tokens_per_s", requests_per_second * mean_prompt_tokens},
       {"output_tokens_per_s", requests_per_second * workload.output_tokens},
       {"time_to_first_token_ms", summarize_in_ms(timings.to_first_token)},
       {"time_between_tokens_ms", summarize_in_ms(timings.between_tokens)},
       {"end_to_end_ms", summarize_in_ms(timings.end_to_end)},
   });
+  if (!timings.turns.empty()) {
+    report.set("turns", summarize_turns(workload, timings));
+  }
+  return report;
 }
 
 std::string format_report(const Json& report) {
+  const Json& turns = report["turns"];
+  const std::string unit = turns.is_array() ? sapwood::format("conversations of {} turns, each", turns.as_array().size()) : "requests";
   std::string text = sapwood::format(
-      "{} on {}\n{} requests of {} input and {} output tokens, at most {} at once\n\n",
-      report["model"].as_string(), report["target"].as_string(), report["num_prompts"].as_integer(),
+      "{} on {}\n{} {} of {} input and {} output tokens, at most {} at once\n\n",
+      report["model"].as_string(), report["target"].as_string(), report["num_prompts"].as_integer(), unit,
       report["input_len"].as_integer(), report["output_len"].as_integer(),
       report["max_concurrency"].as_integer());
   for (const auto& [label, key] : kTotals) {
@@ -94,7 +128,7 @@ std::string format_report(const Json& report) {
       }
     }
   }
-  return text + '\n';
+  return text + '\n' + (turns.is_array() ? format_turns(turns.as_array()) : "");
 }
 
 }  // namespace sapwood::cli::bench

@@ -23,11 +23,12 @@ struct TargetInfo {
 };
 
 struct Prompt {
-  int request = 0;
+  int request = 0;  // no other open request has it
   std::vector<TokenId> tokens;
   int output_tokens = 0;  // exactly: EOS is ignored
   double temperature = 0;
   std::string cache_salt;
+  bool wants_reply = false;  // which costs the client time
 };
 
 struct Arrival {
@@ -35,6 +36,9 @@ struct Arrival {
   int new_tokens = 0;
   bool last = false;
   Clock::time_point time;
+  // If the prompt wanted its reply:
+  std::vector<TokenId> tokens;  // the new ones
+  int cached_tokens = 0;        // of the prompt; the largest among a request's arrivals counts
 };
 
 // Everything here throws a StartupError if the target fails.

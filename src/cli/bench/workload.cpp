@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <deque>
+#include <iterator>
+#include <numeric>
 #include <random>
 
 #include "base/arithmetic.h"
@@ -17,12 +20,15 @@ float seconds(Clock::duration duration) {
 class Run {
  public:
   Run(const Workload& workload, Target& target)
-      : workload_(workload), target_(target), streams_(workload.requests) {}
+      : workload_(workload), target_(target), streams_(workload.requests), waiting_(workload.requests) {
+    std::iota(waiting_.begin(), waiting_.end(), 0);
+    timings_.turns.resize(workload.turns > 1 ? workload.turns : 0);
+  }
 
   Timings run() {
     // Short bursts, so that neither sending nor timing the tokens of others waits for long.
     constexpr int kMaxBurst = 32;
-    while (ended_ < workload_.requests) {
+    while (ended_ < workload_.total_requests()) {
       for (int burst = 0; burst < kMaxBurst && has_room() && Clock::now() >= next_due_; ++burst) {
         send_next();
       }
@@ -35,33 +41,51 @@ class Run {
   }
 
  private:
+  // A conversation, and its request that is open.
   struct Stream {
+    int turn = 0;
+    std::vector<TokenId> history;  // kept only if there are several turns
     Clock::time_point sent;
     Clock::time_point last_token;
     int tokens = 0;
+    int cached_tokens = 0;
   };
 
   bool has_room() const {
-    return sent_ < workload_.requests &&
+    return !waiting_.empty() &&
            sent_ - ended_ < workload_.max_concurrency.value_or(workload_.requests);
   }
 
-  uint64_t draw() { return random_bits(workload_.seed, draws_++); }
+  bool converses() const { return workload_.turns > 1; }
 
   void send_next() {
-    Prompt prompt{.request = sent_,
-                  .tokens = std::vector<TokenId>(workload_.input_tokens),
+    const int request = waiting_.front();
+    waiting_.pop_front();
+    Stream& stream = streams_[request];
+    // Numbered by turn and conversation, so that the order of replies does not change a prompt.
+    uint64_t draws = (uint64_t{1} * stream.turn * workload_.requests + request) *
+                     (workload_.input_tokens + 1);
+    const auto draw = [this, &draws] { return random_bits(workload_.seed, draws++); };
+    Prompt prompt{.request = request,
+                  .tokens = std::move(stream.history),
                   .output_tokens = workload_.output_tokens,
                   .temperature = workload_.temperature,
-                  .cache_salt = cache_salt_};
+                  .cache_salt = cache_salt_,
+ .wants_reply = converses()};
     const int vocabulary = target_.info().vocabulary;
-    std::ranges::generate(prompt.tokens, [this, vocabulary] { return draw() % vocabulary; });
+    std::generate_n(std::back_inserter(prompt.tokens), workload_.input_tokens,
+                    [&draw, vocabulary] { return draw() % vocabulary; });
     const double uniform = static_cast<double>(draw() >> 11) * 0x1p-53;
     if (const std::optional<double> rate = workload_.requests_per_second) {
       const std::chrono::duration<double> gap(-std::log1p(-uniform) / *rate);
       next_due_ += std::chrono::duration_cast<Clock::duration>(gap);
     }
-    streams_[sent_++].sent = Clock::now();
+    stream = {.turn = stream.turn,
+              .history = converses() ? prompt.tokens : std::vector<TokenId>(),
+              .sent = Clock::now()};
+    if (sent_++ == 0) {
+      first_sent_ = stream.sent;
+    }
     target_.send(std::move(prompt));
   }
 
@@ -71,6 +95,9 @@ class Run {
       if (stream.tokens == 0) {
         timings_.first_token = std::min(timings_.first_token, arrival.time);
         timings_.to_first_token.push_back(seconds(arrival.time - stream.sent));
+        if (converses()) {
+          timings_.turns[stream.turn].to_first_token.push_back(timings_.to_first_token.back());
+        }
       } else {
         const float each = seconds(arrival.time - stream.last_token) / arrival.new_tokens;
         timings_.between_tokens.insert(timings_.between_tokens.end(), arrival.new_tokens, each);
@@ -78,8 +105,25 @@ class Run {
       stream.tokens += arrival.new_tokens;
       stream.last_token = arrival.time;
     }
+    stream.history.insert(stream.history.end(), arrival.tokens.begin(), arrival.tokens.end());
+    stream.cached_tokens = std::max(stream.cached_tokens, arrival.cached_tokens);
     if (arrival.last) {
       end(stream);
+      if (converses()) {
+        end_turn(arrival.request);
+      }
+    }
+  }
+
+  // The conversation goes to the back of the line, so all others use the cache before it returns.
+  void end_turn(int request) {
+    Stream& stream = streams_[request];
+    if (std::ssize(stream.history) != workload_.prompt_tokens(stream.turn) + stream.tokens) {
+      throw StartupError("--num-turns needs the token ids of each reply, and some were not given");
+    }
+    timings_.turns[stream.turn].cached_tokens += stream.cached_tokens;
+    if (++stream.turn < workload_.turns) {
+      waiting_.push_back(request);
     }
   }
 
@@ -87,12 +131,12 @@ class Run {
     if (stream.tokens != workload_.output_tokens) {
       throw StartupError(
           "a request ended after {} of {} tokens: it was aborted, or the context or the cache "
-          "cannot hold --input-len plus --output-len",
+          "cannot hold --input-len plus --output-len for every turn",
           stream.tokens, workload_.output_tokens);
     }
     timings_.end_to_end.push_back(seconds(stream.last_token - stream.sent));
     timings_.duration =
-        std::max<double>(timings_.duration, seconds(stream.last_token - streams_.front().sent));
+        std::max<double>(timings_.duration, seconds(stream.last_token - first_sent_));
     ++ended_;
   }
 
@@ -101,9 +145,10 @@ class Run {
   // A salt of its own keeps a run from hitting what an earlier one with its seed left in the cache.
   const std::string cache_salt_ = sapwood::format("bench-{:08x}", std::random_device()());
   std::vector<Stream> streams_;
-  int sent_ = 0;
-  int ended_ = 0;
-  uint64_t draws_ = 0;
+  std::deque<int> waiting_;
+  int64_t sent_ = 0;
+  int64_t ended_ = 0;
+  Clock::time_point first_sent_;
   Clock::time_point next_due_ = Clock::now();
   Timings timings_{.first_token = Clock::time_point::max()};
 };
