@@ -1,4 +1,4 @@
-// Cuts a batch into runs, and shares them among threads that last as long as the call.
+// Cuts a batch into runs, and shares them among threads.
 #pragma once
 
 #include <functional>
@@ -7,10 +7,12 @@
 
 namespace sapwood::store {
 
-// Calls `work(first, count)` for runs of at most `run_length` that cover [0, total), on at most
+using RunWork = std::function<void(size_t first, size_t count)>;
+
+// Calls `work` for runs of at most `run_length` that cover [0, total), on at most
 // `threads` threads, of which the caller's is one.
 void for_each_run(size_t total, size_t run_length, int threads,
-                  const std::function<void(size_t first, size_t count)>& work);
+                  const RunWork& work);
 
 // How many of these pages come to about `bytes`: from 1 to `most`.
 size_t run_length(std::span<const StorePage> pages, int64_t bytes, int64_t most);
