@@ -131,4 +131,6 @@ int run(const std::vector<std::string>& words) {
 }  // namespace
 }  // namespace sapwood
 
-int main(int count, char** words) { return sapwood::run({words, words + count}); }
+int main(int count, char** words) {
+  return sapwood::run({words, words + count});
+}

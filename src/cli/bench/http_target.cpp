@@ -29,14 +29,18 @@ void read_reply(std::string_view events, int64_t tokens_seen, Arrival& arrival) 
   for (size_t end = events.find('\n'); end != std::string_view::npos; end = events.find('\n')) {
     const std::string_view line = events.substr(0, end);
     events.remove_prefix(end + 1);
-    const Result<Json> event = line.starts_with(kData) ? Json::parse(line.substr(kData.size())) : Json();
+    const Result<Json> event =
+        line.starts_with(kData) ? Json::parse(line.substr(kData.size())) : Json();
     if (!event || !(*event)["output_ids"].is_array()) {
       continue;
     }
-    const auto integer = [](const Json& value) { return value.is_integer() ? value.as_integer() : 0; };
+    const auto integer = [](const Json& value) {
+      return value.is_integer() ? value.as_integer() : 0;
+    };
     const Json& meta = (*event)["meta_info"];
     const Json::Array& ids = (*event)["output_ids"].as_array();
-    const int64_t fresh = std::clamp<int64_t>(integer(meta["completion_tokens"]) - tokens_seen, 0, std::ssize(ids));
+    const int64_t fresh =
+        std::clamp<int64_t>(integer(meta["completion_tokens"]) - tokens_seen, 0, std::ssize(ids));
     std::transform(ids.end() - fresh, ids.end(), std::back_inserter(arrival.tokens), integer);
     tokens_seen += fresh;
     arrival.cached_tokens = static_cast<int>(integer(meta["cached_tokens"]));
@@ -85,7 +89,8 @@ class HttpTarget final : public Target {
         if (open.wants_reply) {
           read_reply(response.body(), open.tokens, arrival);
         }
-        arrival.new_tokens = take_completion_tokens(response.body()).value_or(open.tokens) - open.tokens;
+        arrival.new_tokens =
+            take_completion_tokens(response.body()).value_or(open.tokens) - open.tokens;
         open.tokens += arrival.new_tokens;
       }
       if (last) {

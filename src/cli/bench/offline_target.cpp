@@ -26,7 +26,8 @@ class OfflineTarget final : public Target {
                      .sampling = {.temperature = static_cast<float>(prompt.temperature)},
                      .cache_salt = std::move(prompt.cache_salt)},
          .ignore_eos = true});
-    const ChunkSink sink = [this, request = prompt.request, wants_reply = prompt.wants_reply](const Chunk& chunk) {
+    const ChunkSink sink = [this, request = prompt.request,
+                            wants_reply = prompt.wants_reply](const Chunk& chunk) {
       note({request, static_cast<int>(chunk.tokens.size()), chunk.finish.has_value(), Clock::now(),
             wants_reply ? chunk.tokens : std::vector<TokenId>(), chunk.cached_tokens});
     };

@@ -51,23 +51,24 @@ Json summarize_turns(const Workload& workload, const Timings& timings) {
   for (int index = 0; index < std::ssize(timings.turns); ++index) {
     const Timings::Turn& turn = timings.turns[index];
     const int64_t prompt_tokens = workload.prompt_tokens(index);
-    turns.push_back(Json::object(
-        {{"prompt_len", prompt_tokens},
-         {"cache_hit_rate", static_cast<double>(turn.cached_tokens) / workload.requests / prompt_tokens},
-         {"time_to_first_token_ms", summarize_in_ms(turn.to_first_token)}}));
+    turns.push_back(
+        Json::object({{"prompt_len", prompt_tokens},
+                      {"cache_hit_rate",
+                       static_cast<double>(turn.cached_tokens) / workload.requests / prompt_tokens},
+                      {"time_to_first_token_ms", summarize_in_ms(turn.to_first_token)}}));
   }
   return turns;
 }
 
 std::string format_turns(const Json::Array& turns) {
-  std::string text = sapwood::format("\n{:<5}{:>10}{:>10}{:>20}{:>10}\n", "Turn", "Prompt", "Cached",
-                                     "First token, p50 ms", "p99");
+  std::string text = sapwood::format("\n{:<5}{:>10}{:>10}{:>20}{:>10}\n", "Turn", "Prompt",
+                                     "Cached", "First token, p50 ms", "p99");
   for (size_t index = 0; index < turns.size(); ++index) {
     const Json& turn = turns[index];
     const Json& wait = turn["time_to_first_token_ms"];
-    text += sapwood::format("{:<5}{:>10}{:>9.1f}%{:>20.2f}{:>10.2f}\n", index + 1,
-                            turn["prompt_len"].as_integer(), 100 * turn["cache_hit_rate"].as_number(),
-                            wait["p50"].as_number(), wait["p99"].as_number());
+    text += sapwood::format(
+        "{:<5}{:>10}{:>9.1f}%{:>20.2f}{:>10.2f}\n", index + 1, turn["prompt_len"].as_integer(),
+        100 * turn["cache_hit_rate"].as_number(), wait["p50"].as_number(), wait["p99"].as_number());
   }
   return text;
 }
@@ -76,7 +77,8 @@ std::string format_turns(const Json::Array& turns) {
 
 Json make_report(const TargetInfo& target, const Workload& workload, const Timings& timings) {
   const double requests_per_second = workload.total_requests() / timings.duration;
-  const double mean_prompt_tokens = (workload.prompt_tokens(0) + workload.prompt_tokens(workload.turns - 1)) / 2.0;
+  const double mean_prompt_tokens =
+      (workload.prompt_tokens(0) + workload.prompt_tokens(workload.turns - 1)) / 2.0;
   const int concurrency = workload.max_concurrency.value_or(workload.requests);
   Json report = Json::object({
       {"model", target.model},
@@ -105,12 +107,14 @@ Json make_report(const TargetInfo& target, const Workload& workload, const Timin
 
 std::string format_report(const Json& report) {
   const Json& turns = report["turns"];
-  const std::string unit = turns.is_array() ? sapwood::format("conversations of {} turns, each", turns.as_array().size()) : "requests";
-  std::string text = sapwood::format(
-      "{} on {}\n{} {} of {} input and {} output tokens, at most {} at once\n\n",
-      report["model"].as_string(), report["target"].as_string(), report["num_prompts"].as_integer(), unit,
-      report["input_len"].as_integer(), report["output_len"].as_integer(),
-      report["max_concurrency"].as_integer());
+  const std::string unit =
+      turns.is_array() ? sapwood::format("conversations of {} turns, each", turns.as_array().size())
+                       : "requests";
+  std::string text =
+      sapwood::format("{} on {}\n{} {} of {} input and {} output tokens, at most {} at once\n\n",
+                      report["model"].as_string(), report["target"].as_string(),
+                      report["num_prompts"].as_integer(), unit, report["input_len"].as_integer(),
+                      report["output_len"].as_integer(), report["max_concurrency"].as_integer());
   for (const auto& [label, key] : kTotals) {
     if (report[key].is_number()) {
       text += sapwood::format("{:<25}{:>10.2f}\n", label, report[key].as_number());

@@ -20,7 +20,10 @@ float seconds(Clock::duration duration) {
 class Run {
  public:
   Run(const Workload& workload, Target& target)
-      : workload_(workload), target_(target), streams_(workload.requests), waiting_(workload.requests) {
+      : workload_(workload),
+        target_(target),
+        streams_(workload.requests),
+        waiting_(workload.requests) {
     std::iota(waiting_.begin(), waiting_.end(), 0);
     timings_.turns.resize(workload.turns > 1 ? workload.turns : 0);
   }
@@ -63,15 +66,15 @@ class Run {
     waiting_.pop_front();
     Stream& stream = streams_[request];
     // Numbered by turn and conversation, so that the order of replies does not change a prompt.
-    uint64_t draws = (uint64_t{1} * stream.turn * workload_.requests + request) *
-                     (workload_.input_tokens + 1);
+    uint64_t draws =
+        (uint64_t{1} * stream.turn * workload_.requests + request) * (workload_.input_tokens + 1);
     const auto draw = [this, &draws] { return random_bits(workload_.seed, draws++); };
     Prompt prompt{.request = request,
                   .tokens = std::move(stream.history),
                   .output_tokens = workload_.output_tokens,
                   .temperature = workload_.temperature,
                   .cache_salt = cache_salt_,
- .wants_reply = converses()};
+                  .wants_reply = converses()};
     const int vocabulary = target_.info().vocabulary;
     std::generate_n(std::back_inserter(prompt.tokens), workload_.input_tokens,
                     [&draw, vocabulary] { return draw() % vocabulary; });

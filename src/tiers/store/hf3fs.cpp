@@ -14,6 +14,7 @@ namespace {
 
 constexpr int64_t kBlockBytes = 4096;  // a direct read's address, offset and size are multiples
 constexpr int64_t kBounceBytes = 4 << 20;
+constexpr int64_t kSmallPageBytes = 512 << 10;
 
 bool is_aligned(std::span<std::byte> range) {
   return (reinterpret_cast<uintptr_t>(range.data()) | range.size()) % kBlockBytes == 0;
@@ -45,12 +46,14 @@ bool read_bouncing(int file, int64_t offset, int64_t file_bytes, Ranges ranges) 
   return true;
 }
 
-// Straight into the leading ranges that are aligned. As a rule that leaves only the seal.
+// Straight into the leading ranges that are aligned. As a rule that leaves only the seal, which
+// takes a second request; a small page is sooner copied.
 bool read_direct(int file, const StorePage& page) {
   const Ranges ranges = page.ranges;
+  const size_t candidates = page.bytes() > kSmallPageBytes ? ranges.size() : 0;
   size_t aligned = 0;
   int64_t offset = 0;
-  for (; aligned < ranges.size() && is_aligned(ranges[aligned]); ++aligned) {
+  for (; aligned < candidates && is_aligned(ranges[aligned]); ++aligned) {
     offset += static_cast<int64_t>(ranges[aligned].size());
   }
   return fcntl(file, F_SETFL, O_DIRECT) == 0 && read_file(file, ranges.first(aligned)) &&
