@@ -26,6 +26,7 @@ constexpr IgnoredFlags kIgnored[] = {
     {"disable-custom-all-reduce enable-p2p-check enable-nccl-nvls enable-symm-mem "
      "weight-loader-disable-mmap",
      Arity::kNone, kOneProcess},
+    {"hicache-storage-key-scheme", Arity::kOne, "Sapwood has its own keys and stored format"},
     {"grammar-backend", Arity::kOne, "constraints always run on XGrammar"},
     {"enable-response-store", Arity::kNone, "a response is stored whenever its request asks"},
     {"enable-priority-scheduling", Arity::kNone, "a request's priority always counts"},
@@ -54,7 +55,6 @@ constexpr RefusedFlags kRefused[] = {
     {"disaggregation-*", "disaggregation"},
     {"quantization torchao-config", "quantization"},
     {"radix-eviction-policy", "another eviction order", "lru"},
-    {"enable-hierarchical-cache enable-hicache hicache-*", "a tiered cache"},
     {"speculative-*", "speculative decoding"},
     {"enable-lora lora-* max-lora-rank max-device-loras max-host-loras max-loras-per-batch "
      "max-loaded-loras",

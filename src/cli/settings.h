@@ -53,6 +53,7 @@ FlagGroup source_flags(Settings& settings);
 FlagGroup loading_flags(Settings& settings);
 FlagGroup device_flags(Settings& settings);
 FlagGroup cache_flags(Settings& settings);
+FlagGroup tier_flags(Settings& settings);
 FlagGroup scheduling_flags(Settings& settings);
 FlagGroup http_flags(Settings& settings);
 FlagGroup chat_flags(Settings& settings);

@@ -6,6 +6,8 @@
 #include "checkpoint/hub.h"
 #include "engine/backends.h"
 #include "engine/capacity.h"
+#include "engine/model_identity.h"
+#include "engine/tiered_cache.h"
 
 namespace sapwood {
 namespace {
@@ -38,7 +40,8 @@ ModelFiles read_configs(const EngineOptions& options, const std::filesystem::pat
   const Config config = Config::read(folder, options.config_overrides);
   ModelFiles files{.folder = folder,
                    .description = describe_model(config),
-                   .generation = GenerationConfig::read(folder, config)};
+                   .generation = GenerationConfig::read(folder, config),
+                   .config = config.json()};
   files.tokenizer_folder = find_tokenizer(options, folder);
   return files;
 }
@@ -101,15 +104,23 @@ TextParts TextParts::load(const EngineOptions& options, const ModelFiles& files)
       .chat_template = ChatTemplate::load(files.tokenizer_folder, options.source.chat_template)};
 }
 
-ComputeParts ComputeParts::load(const EngineOptions& options, const ModelFiles& files) {
+ComputeParts ComputeParts::load(const EngineOptions& options, const ModelFiles& files,
+                                const std::function<void()>& wake) {
   const std::unique_ptr<Checkpoint> weights = open_weights(options, files);
-  const Setup setup = files.setup ? *files.setup : choose_fitting_setup(options, files.description);
+  Setup setup = files.setup ? *files.setup : choose_fitting_setup(options, files.description);
+  Fingerprint fingerprint = identify_model(options, files, setup, {weights.get()});
   auto executor = Executor::load(backend_for(setup.device).make(setup.executor.backend), *weights,
                                  files.description.build, setup.executor);
   for (const std::string& kernel : executor->kernels()) {
     log_debug("{}", kernel);
   }
 
+  std::shared_ptr<TieredCache> tiers;
+  if (options.tiers.enabled) {
+    fingerprint.layout = executor->layout();
+    tiers = std::make_shared<TieredCache>(options.tiers, *executor, std::move(fingerprint), wake);
+    setup.scheduler.host_pages = tiers->host_pages();
+  }
   auto scheduler =
       std::make_unique<Scheduler>(executor->layout(), executor->limits(), setup.scheduler);
   ModelInfo info = summarize(options, files, setup, *executor, *scheduler);
@@ -123,7 +134,7 @@ ComputeParts ComputeParts::load(const EngineOptions& options, const ModelFiles& 
     log_info("the cache limits a sequence to {} tokens, of a context of {}", info.max_prompt_tokens,
              info.context_tokens);
   }
-  return {std::move(executor), std::move(scheduler), std::move(info)};
+  return {std::move(executor), std::move(tiers), std::move(scheduler), std::move(info)};
 }
 
 }  // namespace sapwood

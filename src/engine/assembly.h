@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <optional>
 
@@ -18,6 +19,8 @@ namespace sapwood {
 // The folder with the tokenizer and the chat template. Fetches no weights.
 std::filesystem::path resolve_tokenizer(const ModelSource& source);
 
+class TieredCache;
+
 struct ModelFiles {
   // Finds or downloads the files, and reads the configs. Downloads no weights that cannot be
   // served.
@@ -27,6 +30,7 @@ struct ModelFiles {
   std::filesystem::path tokenizer_folder;  // empty: the engine has no tokenizer
   ModelDescription description;
   GenerationConfig generation;
+  Json config;                 // with the overrides
   std::optional<Setup> setup;  // if it had to be chosen ahead of a download
 };
 
@@ -40,9 +44,12 @@ struct TextParts {
 };
 
 struct ComputeParts {
-  static ComputeParts load(const EngineOptions& options, const ModelFiles& files);
+  // `wake` calls the engine's thread from its sleep.
+  static ComputeParts load(const EngineOptions& options, const ModelFiles& files,
+                           const std::function<void()>& wake);
 
   std::unique_ptr<Executor> executor;
+  std::shared_ptr<TieredCache> tiers;  // null if the cache is on the device alone
   std::unique_ptr<Scheduler> scheduler;
   ModelInfo info;
 };

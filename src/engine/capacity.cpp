@@ -6,6 +6,7 @@
 #include "backend/ref/host_limits.h"
 #include "base/arithmetic.h"
 #include "engine/backends.h"
+#include "engine/tier_plan.h"
 
 namespace sapwood {
 namespace {
@@ -94,6 +95,10 @@ Setup choose_fitting_setup(const EngineOptions& options, const ModelDescription&
     throw StartupError("--cpu-offload-gb needs {} of host memory, but only {} is free",
                        format_bytes(offloaded_bytes), format_bytes(free_bytes));
   }
+  const bool on_gpu = plan.setup.device == Device::kCuda;
+  check_tiers(options, plan.footprint,
+              on_gpu ? ref::host_memory().free_bytes - offloaded_bytes
+                     : plan.footprint.memory.free_bytes);
   return plan.setup;
 }
 

@@ -32,21 +32,24 @@ class EngineThread {
 
   // Throws what loading threw.
   ModelInfo wait_until_loaded() { return info_.get(); }
+  TieredCache* tiers() const { return tiers_; }  // once it has loaded
 
  private:
   void run(const EngineOptions& options, const ModelFiles& files) {
     ComputeParts parts;
     try {
-      parts = ComputeParts::load(options, files);
+      parts = ComputeParts::load(options, files, [this] { mailbox_.wake(); });
     } catch (...) {
       loaded_.set_exception(std::current_exception());
       return;
     }
+    tiers_ = parts.tiers.get();
     loaded_.set_value(parts.info);
-    Loop(mailbox_, *parts.scheduler, *parts.executor, parts.executor->backend().is_host()).run();
+    Loop(mailbox_, *parts.scheduler, *parts.executor, parts.executor->backend().is_host(), tiers_).run();
   }
 
   Mailbox& mailbox_;
+  TieredCache* tiers_ = nullptr;
   std::promise<ModelInfo> loaded_;
   std::future<ModelInfo> info_ = loaded_.get_future();
   std::thread thread_;
@@ -118,6 +121,7 @@ class RunningEngine final : public Engine {
   }
 
   EngineLoad load() const override { return mailbox_.load(); }
+  TieredCache* tiers() override { return thread_.tiers(); }
 
  private:
   // Runs on the caller's thread, which keeps this work away from the steps.

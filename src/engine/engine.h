@@ -14,6 +14,7 @@
 namespace sapwood {
 
 struct EngineOptions;
+class TieredCache;
 
 struct ModelInfo {
   std::string model_path;  // as the user gave it
@@ -45,6 +46,8 @@ struct EngineLoad {
   int waiting_requests = 0;
   int64_t used_tokens = 0;     // held by running requests
   int64_t cached_tokens = 0;   // held only by the prefix cache
+  int64_t host_used_tokens = 0;
+  int64_t host_total_tokens = 0;
   Pause pause = Pause::kNone;  // that has taken effect
 };
 
@@ -80,6 +83,7 @@ class Engine {
   virtual Status flush_cache() = 0;
 
   virtual EngineLoad load() const = 0;
+  virtual TieredCache* tiers() = 0;  // null without --enable-hierarchical-cache
 };
 
 }  // namespace sapwood

@@ -54,6 +54,7 @@ struct Chunk {
   std::vector<std::vector<float>>
       states{};             // the hidden state that each token came from, if wanted
   float queue_seconds = 0;  // from the submission to its first step
+  TierHits tier_hits{};
 
   void append(Chunk later);
 };

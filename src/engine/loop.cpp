@@ -2,18 +2,23 @@
 
 #include <utility>
 
+#include "engine/tiered_cache.h"
+
 namespace sapwood {
 
-Loop::Loop(Mailbox& mailbox, Scheduler& scheduler, Executor& executor, bool on_host)
+Loop::Loop(Mailbox& mailbox, Scheduler& scheduler, Executor& executor, bool on_host,
+           TieredCache* tiers)
     : mailbox_(mailbox),
       scheduler_(scheduler),
       executor_(executor),
       on_host_(on_host),
+      tiers_(tiers),
       throughput_(executor.cache_tokens()) {}
 
 void Loop::run() {
   while (!(closed_ && idle())) {
     if (idle() || pause_ != Pause::kNone) {
+      start_transfers();
       mailbox_.wait_for_mail();
       throughput_.restart();
     }
@@ -29,11 +34,15 @@ void Loop::run() {
     }
     launch_steps();
     deliver_progress();
+    start_transfers();
     if (masks_.empty()) {
       complete_step();
     } else {
       send_masks();
     }
+  }
+  if (tiers_ != nullptr) {
+    tiers_->drain(scheduler_);
   }
 }
 
@@ -43,6 +52,9 @@ bool Loop::idle() const {
 
 void Loop::read_mail() {
   Mail mail = mailbox_.take();
+  if (tiers_ != nullptr) {
+    tiers_->inform(scheduler_);
+  }
   for (Submission& submission : mail.submissions) {
     outlets_.emplace(submission.request.id.value, std::move(submission.outlet));
     scheduler_.submit(std::move(submission.request));
@@ -82,6 +94,9 @@ void Loop::launch_steps() {
         found->second->leave_queue();
       }
     }
+    if (tiers_ != nullptr) {
+      tiers_->prepare(scheduler_, *plan);
+    }
     masks_ = executor_.launch(*plan);
     throughput_.count(*plan);
     if (!masks_.empty()) {
@@ -92,6 +107,12 @@ void Loop::launch_steps() {
       }
       return;
     }
+  }
+}
+
+void Loop::start_transfers() {
+  if (tiers_ != nullptr) {
+    tiers_->start_transfers(scheduler_);
   }
 }
 
@@ -115,7 +136,10 @@ void Loop::send_masks() {
 
 void Loop::complete_step() {
   if (scheduler_.steps_in_flight() == 0) {
-    SAPWOOD_CHECK(scheduler_.idle());
+    if (!scheduler_.idle()) {  // all its requests wait for storage
+      SAPWOOD_CHECK(scheduler_.transfers_in_flight() > 0);
+      mailbox_.wait_for_mail(TieredCache::deadline(scheduler_));
+    }
     return;
   }
   StepResult result = executor_.collect();
@@ -170,6 +194,8 @@ void Loop::publish_load() {
                     .waiting_requests = load.waiting_requests,
                     .used_tokens = load.used_tokens,
                     .cached_tokens = load.cached_tokens,
+                    .host_used_tokens = load.host.used_tokens,
+                    .host_total_tokens = load.host.total_tokens,
                     .pause = pause_});
 }
 

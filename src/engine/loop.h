@@ -19,7 +19,8 @@ namespace sapwood {
 class Loop {
  public:
   // With `on_host`, the executor computes on this thread.
-  Loop(Mailbox& mailbox, Scheduler& scheduler, Executor& executor, bool on_host);
+  Loop(Mailbox& mailbox, Scheduler& scheduler, Executor& executor, bool on_host,
+       TieredCache* tiers = nullptr);
 
   // Returns once the mailbox is closed and every sink has had its last chunk.
   void run();
@@ -29,6 +30,7 @@ class Loop {
   void read_mail();
   void pause(Pause wanted);
   void launch_steps();
+  void start_transfers();
   void send_masks();
   void complete_step();
   void take_progress();
@@ -39,6 +41,7 @@ class Loop {
   Scheduler& scheduler_;
   Executor& executor_;
   bool on_host_;
+  TieredCache* tiers_;
   ThroughputLog throughput_;
   // By request id, until the last chunk has been delivered.
   std::unordered_map<int64_t, std::unique_ptr<Outlet>> outlets_;

@@ -65,6 +65,12 @@ bool Mailbox::flush_cache() {
   return flushed.get();
 }
 
+void Mailbox::wake() {
+  const std::scoped_lock lock(mutex_);
+  woken_ = true;
+  posted_.notify_one();
+}
+
 void Mailbox::close() {
   const std::scoped_lock lock(mutex_);
   mail_.closed = true;
@@ -76,16 +82,22 @@ EngineLoad Mailbox::load() const {
   return load_;
 }
 
-void Mailbox::wait_for_mail() {
+void Mailbox::wait_for_mail(std::optional<std::chrono::steady_clock::time_point> deadline) {
   std::unique_lock lock(mutex_);
-  posted_.wait(lock, [this] {
-    return mail_.closed || !mail_.submissions.empty() || !mail_.aborts.empty() ||
+  const auto has_mail = [this] {
+    return woken_ || mail_.closed || !mail_.submissions.empty() || !mail_.aborts.empty() ||
            !mail_.flushes.empty() || mail_.pause != load_.pause;
-  });
+  };
+  if (deadline) {
+    posted_.wait_until(lock, *deadline, has_mail);
+  } else {
+    posted_.wait(lock, has_mail);
+  }
 }
 
 Mail Mailbox::take() {
   const std::scoped_lock lock(mutex_);
+  woken_ = false;
   load_.pause = std::min(load_.pause, mail_.pause);
   return std::exchange(mail_, Mail{.pause = mail_.pause, .closed = mail_.closed});
 }

@@ -51,11 +51,12 @@ class Mailbox {
   void abort(RequestId id);
   void set_pause(Pause pause);
   bool flush_cache();
+  void wake();  // for news that is not mail
   void close();
   EngineLoad load() const;
 
   // For the engine's thread.
-  void wait_for_mail();
+  void wait_for_mail(std::optional<std::chrono::steady_clock::time_point> deadline = {});
   Mail take();
   void publish(const EngineLoad& load);  // of all that has been taken
 
@@ -64,6 +65,7 @@ class Mailbox {
   mutable std::mutex mutex_;
   std::condition_variable posted_;
   Mail mail_;
+  bool woken_ = false;
   EngineLoad load_;  // submissions count as waiting from the moment they are posted
 };
 

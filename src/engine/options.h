@@ -6,6 +6,7 @@
 #include <string>
 
 #include "base/json.h"
+#include "engine/tier_options.h"
 #include "sched/options.h"
 
 namespace sapwood {
@@ -47,6 +48,7 @@ struct EngineOptions {
   std::optional<double> memory_fraction;
   std::optional<int64_t> max_cache_tokens;
   bool disable_prefix_cache = false;
+  TierOptions tiers;
 
   std::optional<int> chunk_tokens;  // not positive: prompts are split only if they must be
   std::optional<int> max_prefill_tokens;

@@ -28,6 +28,7 @@ Chunk Transcriber::transcribe(Progress progress) {
               .prompt_scores = std::move(progress.prompt_scores),
               .cached_tokens = progress.cached_tokens,
               .retractions = progress.retractions};
+  chunk.tier_hits = progress.tier_hits;
   const size_t sampled = chunk.tokens.size();
   size_t kept = 0;
   while (kept < chunk.tokens.size() && !chunk.finish) {

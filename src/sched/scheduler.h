@@ -38,7 +38,7 @@ struct SchedulerLoad {
 //   for (Progress& progress : scheduler.take_progress()) deliver(progress);
 //
 // If `plan` gives nothing and no step is in flight, the scheduler is idle, or all its requests wait
-// for storage. With tiers, the transfers that `plan` asks for must start before its step does.
+// for storage. A plan's `after_backup` may be among the transfers that are yet to be taken.
 class Scheduler {
  public:
   Scheduler(const CacheLayout& layout, const StepLimits& limits, const SchedulerOptions& options);

@@ -71,7 +71,10 @@ Generation generation_of(const Choice& choice, Lane lane) {
 void count_chunk(Choice& choice, const Chunk& chunk) {
   ++choice.chunks;
   choice.completion_tokens += static_cast<int>(chunk.tokens.size());
-  choice.cached_tokens = std::max(choice.cached_tokens, chunk.cached_tokens);
+  if (chunk.cached_tokens > choice.cached_tokens) {
+    choice.cached_tokens = chunk.cached_tokens;
+    choice.tier_hits = chunk.tier_hits;
+  }
   choice.retractions = std::max(choice.retractions, chunk.retractions);
 }
 

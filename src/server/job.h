@@ -38,6 +38,7 @@ struct Choice {
   int chunks = 0;
   int completion_tokens = 0;
   int cached_tokens = 0;
+  TierHits tier_hits;
   int retractions = 0;
 
   const Request& request() const { return prompt->generation.request; }

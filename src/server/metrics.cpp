@@ -78,6 +78,10 @@ class Metrics::Page {
     gauge("gen_throughput", "Recent output tokens a second.", activity.output_tokens_per_second);
     gauge("cache_hit_rate", "The cached share of recent prompt tokens.", activity.cache_hit_rate);
     gauge("num_retracted_reqs", "Recent retractions.", activity.retractions);
+    if (load.host_total_tokens > 0) {
+      gauge("hicache_host_used_tokens", "Tokens in the host cache.", load.host_used_tokens);
+      gauge("hicache_host_total_tokens", "Tokens that it can hold.", load.host_total_tokens);
+    }
   }
 
   void add_http(const decltype(responses_)& responses) {
@@ -163,7 +167,12 @@ std::string Metrics::render(std::string_view model_name, const EngineLoad& load,
   page.family("prompt_tokens_total", "counter", "Prompt tokens, cached or not.")
       .add(model, totals_, &Totals::prompt_tokens);
   page.family("cached_tokens_total", "counter", "Prompt tokens found in the cache.")
-      .add(model + label("cache_source", "device"), cached_tokens_);
+      .add(model + label("cache_source", "device"),
+           cached_tokens_ - host_hit_tokens_ - storage_hit_tokens_);
+  if (load.host_total_tokens > 0) {
+    page.add(model + label("cache_source", "host"), host_hit_tokens_)
+        .add(model + label("cache_source", "storage"), storage_hit_tokens_);
+  }
   page.family("generation_tokens_total", "counter", "Output tokens.")
       .add(model, totals_, &Totals::output_tokens);
   page.family("queue_time_seconds", "histogram", "From submission to the first step.")
@@ -248,6 +257,8 @@ void Metrics::Meter::count_start(const Chunk& chunk, Totals& totals, Second& sec
   second.prompt_tokens += prompt_tokens_;
   second.cached_tokens += chunk.cached_tokens;
   metrics_->cached_tokens_ += chunk.cached_tokens;
+  metrics_->host_hit_tokens_ += chunk.tier_hits.host_tokens;
+  metrics_->storage_hit_tokens_ += chunk.tier_hits.storage_tokens;
   metrics_->queue_seconds_.add(chunk.queue_seconds);
   metrics_->prompt_lengths_.add(prompt_tokens_);
 }

@@ -85,6 +85,8 @@ class Metrics {
   std::array<Second, 5> recent_;  // a ring
   std::array<Totals, 2> totals_;  // by whether streamed
   int64_t cached_tokens_ = 0;
+  int64_t host_hit_tokens_ = 0;
+  int64_t storage_hit_tokens_ = 0;
   int64_t aborted_requests_ = 0;
   Histogram queue_seconds_;
   Histogram token_gap_seconds_;

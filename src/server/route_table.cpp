@@ -48,6 +48,10 @@ constexpr Route kRoutes[] = {
     {"/abort_request", "POST", kAdmin, kJson, routes::abort_request},
     {"/pause_generation", "POST", kAdmin, kOptionalJson, routes::pause_generation},
     {"/continue_generation", "POST", kAdmin, kBlocking, routes::continue_generation},
+    {"/hicache/storage-backend", "GET", kAdmin, kBlocking, routes::describe_storage},
+    {"/hicache/storage-backend", "PUT", kAdmin, kJson, routes::attach_storage},
+    {"/hicache/storage-backend", "DELETE", kAdmin, kBlocking, routes::detach_storage},
+    {"/hicache/storage-backend/clear", "POST", kAdmin, kBlocking, routes::clear_storage},
 };
 
 }  // namespace

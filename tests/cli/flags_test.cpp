@@ -85,7 +85,7 @@ TEST_F(Flags, EachMistakeIsNamed) {
       {"--cpu-offload-gb -1", "--cpu-offload-gb must be a number from 0"},
       {"--quantization fp8", "--quantization is refused"},
       {"--speculative-num-steps 3", "--speculative-num-steps is refused"},
-      {"--hicache-ratio 2", "--hicache-ratio is refused"},
+      {"--hicache-ratio 0", "--hicache-ratio must be a number from"},
       {"--disaggregation-mode decode", "--disaggregation-mode decode is refused"},
   };
   for (const auto& [line, message] : mistakes) {

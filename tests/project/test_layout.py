@@ -22,9 +22,10 @@ BELOW = {
     "models": ["layers"],
     "exec": ["layers"],
     "tiers/store": ["base"],  # before any row for its parent folder
+    "tiers": ["tiers/store", "ops", "checkpoint"],
     "text": ["base"],
     "grammar": ["base"],
-    "engine": ["sched", "backend/cpu", "backend/cuda", "models", "exec", "text", "grammar"],
+    "engine": ["sched", "backend/cpu", "backend/cuda", "models", "exec", "tiers", "text", "grammar"],
     "server": ["engine"],
     "cli": ["server"],
 }

@@ -151,6 +151,10 @@ class GenerateWriter final : public ReplyWriter {
     json.field("prompt_tokens", request.prompt.size());
     json.field("completion_tokens", choice.completion_tokens);
     json.field("cached_tokens", choice.cached_tokens).field("num_retractions", choice.retractions);
+    const auto [host_tokens, storage_tokens] = choice.tier_hits;
+    json.key("cached_tokens_details").begin_object();
+    json.field("device", choice.cached_tokens - host_tokens - storage_tokens);
+    json.field("host", host_tokens).field("storage", storage_tokens).end_object();
     if (request.logprobs.output) {
       json.key("input_token_logprobs").raw_list(output.prompt_scores.tokens);
       json.key("output_token_logprobs").raw_list(output.output_scores.tokens);

@@ -99,6 +99,12 @@ Result<HttpResponse> metrics(Call& call);
 
 Result<HttpResponse> openapi(Call& call);  // openapi.cpp
 
+// storage.cpp
+Result<HttpResponse> describe_storage(Call& call);
+Result<HttpResponse> attach_storage(Call& call);
+Result<HttpResponse> detach_storage(Call& call);
+Result<HttpResponse> clear_storage(Call& call);
+
 // control.cpp
 Result<HttpResponse> flush_cache(Call& call);
 Result<HttpResponse> abort_request(Call& call);

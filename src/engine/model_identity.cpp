@@ -1,0 +1,56 @@
+#include "engine/model_identity.h"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "backend/ref/host_limits.h"
+#include "engine/backends.h"
+
+namespace sapwood {
+namespace {
+
+constexpr int kMostHashingThreads = 8;
+
+// This text is part of the stored format. A setting is left out while it has its usual value, so that
+// adding one does not orphan the pages that are stored already.
+std::string describe_settings(const EngineOptions& options, const ModelFiles& files,
+                              const Setup& setup) {
+  const BackendOptions& backend = setup.executor.backend;
+  Json settings = Json::object({{"config", files.config},
+                                {"device", backend_for(setup.device).name},
+                                {"dtype", dtype_name(backend.dtype)}});
+  if (options.load_format == LoadFormat::kDummy) {
+    settings.set("dummy seed", options.seed.value_or(0));
+  }
+  if (backend.cache_code != CacheCode::kNone) {
+    settings.set("cache code", static_cast<int>(backend.cache_code));
+  }
+  if (backend.deterministic) {
+    settings.set("deterministic", true);
+  }
+  return settings.dump();
+}
+
+}  // namespace
+
+Fingerprint identify_model(const EngineOptions& options, const ModelFiles& files, const Setup& setup,
+                           const std::vector<const Checkpoint*>& checkpoints) {
+  if (!options.tiers.enabled) {
+    return {};
+  }
+  std::vector<std::shared_ptr<const File>> weight_files;
+  for (const Checkpoint* checkpoint : checkpoints) {
+    if (checkpoint != nullptr) {
+      std::ranges::copy(checkpoint->files(), std::back_inserter(weight_files));
+    }
+  }
+  const int threads = std::clamp(ref::usable_cores() / 2, 1, kMostHashingThreads);
+  auto weights = std::make_shared<WeightsDigest>(std::move(weight_files), threads);
+  if (!options.tiers.storage.backend.empty()) {
+    weights->start();
+  }
+  return {.weights = std::move(weights), .settings = describe_settings(options, files, setup)};
+}
+
+}  // namespace sapwood

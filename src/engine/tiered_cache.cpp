@@ -1,0 +1,216 @@
+#include "engine/tiered_cache.h"
+
+#include <utility>
+
+#include "backend/ref/host_limits.h"
+#include "base/log.h"
+#include "engine/tier_plan.h"
+
+namespace sapwood {
+namespace {
+
+using Seconds = std::chrono::duration<double>;
+
+constexpr auto kDrainTime = std::chrono::seconds(5);
+
+std::vector<PoolShape> shape_beside(const TierOptions& options, const Executor& executor) {
+  // On the host, the device's pool has not been touched yet, and so still counts as free.
+  const Backend& backend = executor.backend();
+  const int64_t spare_bytes = (backend.is_host() ? backend.memory().free_bytes
+                                                 : ref::host_memory().free_bytes);
+  return plan_host_pool(options, executor.layout(), executor.limits().pages, spare_bytes);
+}
+
+PageMover::Methods choose_methods(TierCopies copies) {
+  switch (copies) {
+    case TierCopies::kDirect:
+      return {CopyMethod::kDirect, CopyMethod::kDirect};
+    case TierCopies::kKernel:
+      return {CopyMethod::kKernel, CopyMethod::kKernel};
+    case TierCopies::kAuto:
+      break;
+  }
+  return {};
+}
+
+}  // namespace
+
+TieredCache::TieredCache(const TierOptions& options, Executor& executor, Fingerprint fingerprint,
+                         std::function<void()> wake)
+    : wake_(std::move(wake)),
+      news_{.has_new_policies = true},
+      options_(options),
+      fingerprint_(std::make_shared<Fingerprint>(std::move(fingerprint))),
+      // Mooncake's client is another process.
+      host_(shape_beside(options, executor), options.storage.backend == "mooncake"),
+      mover_(executor.device_cache(), host_, choose_methods(options.copies), result_poster()) {
+  log_info("host cache: {}, {:.2f} times the device's pages",
+           format_bytes(std::ssize(host_.memory().bytes)),
+           1.0 * host_.pages()[0] / executor.limits().pages[0]);
+  if (!options.storage.backend.empty()) {
+    if (const Status opened = open(options.storage, options.write_policy); !opened) {
+      throw StartupError("--hicache-storage-backend {}: {}", options.storage.backend,
+                         opened.error().message);
+    }
+  }
+  if (executor.backend().is_host()) {
+    pin_host({});  // which costs nothing there
+  } else {
+    pinner_ = std::jthread([this](const std::stop_token& stop) { pin_host(stop); });
+  }
+}
+
+TieredCache::~TieredCache() {
+  fingerprint_->weights->cancel();
+  detach();
+}
+
+void TieredCache::inform(Scheduler& scheduler) {
+  std::unique_lock lock(mutex_);
+  const News news = std::exchange(news_, {});
+  if (news.has_new_policies) {
+    scheduler.set_write_policy(options_.write_policy);
+    scheduler.set_storage(storage_policy_);
+  }
+  lock.unlock();
+  scheduler.tick(Seconds(Clock::now().time_since_epoch()).count());
+  if (!news.usable_pages.empty()) {
+    scheduler.grow_host(news.usable_pages);
+  }
+  for (const TransferResult& result : news.results) {
+    scheduler.finish_transfer(result);
+    mover_.forget(result.id);
+  }
+}
+
+void TieredCache::start_transfers(Scheduler& scheduler) {
+  for (Transfer& transfer : scheduler.take_transfers()) {
+    if (transfer.kind == Transfer::Kind::kBackup) {
+      mover_.back_up(transfer);
+    } else if (std::unique_lock lock(mutex_); storage_) {
+      storage_->start(std::move(transfer), fingerprint_);
+    } else {
+      lock.unlock();
+      result_poster()({transfer.id, std::vector<bool>(transfer.pages.size())});
+    }
+  }
+}
+
+void TieredCache::prepare(Scheduler& scheduler, const StepPlan& plan) {
+  if (plan.after_backup.valid()) {
+    start_transfers(scheduler);
+  }
+  mover_.prepare(plan);
+}
+
+std::optional<TieredCache::Clock::time_point> TieredCache::deadline(const Scheduler& scheduler) {
+  const std::optional<double> seconds = scheduler.next_deadline();
+  if (!seconds) {
+    return std::nullopt;
+  }
+  return Clock::time_point(std::chrono::ceil<Clock::duration>(Seconds(*seconds)));
+}
+
+void TieredCache::drain(Scheduler& scheduler) {
+  const Clock::time_point end = Clock::now() + kDrainTime;
+  while (scheduler.transfers_in_flight() > 0 && Clock::now() < end) {
+    start_transfers(scheduler);
+    std::unique_lock lock(mutex_);
+    posted_.wait_until(lock, end, [this] { return !news_.results.empty(); });
+    lock.unlock();
+    inform(scheduler);
+  }
+}
+
+void TieredCache::set_fingerprint(Fingerprint fingerprint) {
+  const std::scoped_lock lock(mutex_);
+  fingerprint_ = std::make_shared<Fingerprint>(std::move(fingerprint));
+}
+
+TierOptions TieredCache::options() const {
+  const std::scoped_lock lock(mutex_);
+  return options_;
+}
+
+Status TieredCache::attach(const StorageOptions& storage, WritePolicy write_policy) {
+  const std::scoped_lock control(control_mutex_);
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<const Fingerprint> fingerprint = fingerprint_;
+  lock.unlock();
+  if (!fingerprint->wait()) {
+    return invalid("the checkpoint has changed since it was loaded, so its pages have no key");
+  }
+  return open(storage, write_policy);
+}
+
+void TieredCache::detach() {
+  const std::scoped_lock control(control_mutex_);
+  std::unique_ptr<StorageTier> detached;  // it ends outside `mutex_`, which its threads need
+  post([&](News& news) {
+    detached = std::move(storage_);
+    options_.storage = {.prefetch = options_.storage.prefetch};
+    storage_policy_.reset();
+    news.has_new_policies = true;
+  });
+}
+
+Status TieredCache::clear() {
+  const std::scoped_lock control(control_mutex_);
+  if (!storage_) {
+    return invalid("no storage back end is attached");
+  }
+  Status cleared = storage_->clear();
+  post([](News& news) { news.has_new_policies = true; });
+  return cleared;
+}
+
+void TieredCache::pin_host(const std::stop_token& stop) {
+  host_.pin(mover_.queue(), stop, [this](const std::vector<int>& usable_pages) {
+    post([&](News& news) { news.usable_pages = usable_pages; });
+  });
+}
+
+void TieredCache::post(const std::function<void(News&)>& edit) {
+  std::unique_lock lock(mutex_);
+  edit(news_);
+  lock.unlock();
+  posted_.notify_one();
+  wake_();
+}
+
+std::function<void(TransferResult)> TieredCache::result_poster() {
+  return [this](TransferResult result) {
+    post([&](News& news) { news.results.push_back(std::move(result)); });
+  };
+}
+
+Status TieredCache::open(const StorageOptions& storage, WritePolicy write_policy) {
+  const Result<StoragePlan> plan = plan_storage(storage);
+  if (!plan) {
+    return plan.error();
+  }
+  std::unique_ptr<StorageTier> opened;
+  if (!storage_) {
+    const SharedMemory shared = host_.memory().descriptor >= 0 ? host_.memory() : SharedMemory{};
+    Result<std::unique_ptr<Store>> store = open_store(storage.backend, plan->store_settings, shared);
+    if (!store) {
+      return store.error();
+    }
+    opened = std::make_unique<StorageTier>(*std::move(store), host_, result_poster());
+  } else if (storage.backend != options_.storage.backend ||
+             plan->store_settings != plan_storage(options_.storage)->store_settings) {
+    return invalid("another store ({}) is attached; detach it first", options_.storage.backend);
+  }
+  post([&](News& news) {
+    if (opened) {
+      storage_ = std::move(opened);
+    }
+    options_.storage = storage;
+    options_.write_policy = write_policy;
+    storage_policy_ = plan->policy;
+    news.has_new_policies = true;
+  });
+  return Ok{};
+}
+
+}  // namespace sapwood

@@ -1,0 +1,85 @@
+// The host and storage tiers of an engine: it starts the transfers that the scheduler asks for, and
+// brings their results back. Like the loop, it decides nothing.
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "engine/tier_options.h"
+#include "exec/executor.h"
+#include "sched/scheduler.h"
+#include "tiers/fingerprint.h"
+#include "tiers/host_pool.h"
+#include "tiers/page_mover.h"
+#include "tiers/storage_tier.h"
+
+namespace sapwood {
+
+class TieredCache {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  // Throws a StartupError. `wake` is called, on any thread, when there is news for `inform`.
+  TieredCache(const TierOptions& options, Executor& executor, Fingerprint fingerprint,
+              std::function<void()> wake);
+  ~TieredCache();
+
+  std::vector<int> host_pages() const { return host_.pages(); }
+
+  // For the engine's thread.
+
+  // Tells the scheduler the time, and all that has happened in the background.
+  void inform(Scheduler& scheduler);
+  void start_transfers(Scheduler& scheduler);
+  // Precedes the plan's launch.
+  void prepare(Scheduler& scheduler, const StepPlan& plan);
+  // When `inform` is due even without news.
+  static std::optional<Clock::time_point> deadline(const Scheduler& scheduler);
+  // Gives the pages that are on their way to storage a few seconds to get there.
+  void drain(Scheduler& scheduler);
+  // For other weights. The scheduler's cache must have been flushed.
+  void set_fingerprint(Fingerprint fingerprint);
+
+  // For other threads. They may block for as long as the store does.
+
+  TierOptions options() const;
+  // If the same store is attached already, only the policies change.
+  Status attach(const StorageOptions& storage, WritePolicy write_policy);
+  void detach();
+  Status clear();
+
+ private:
+  struct News {
+    std::vector<TransferResult> results;
+    std::vector<int> usable_pages;  // if the host pool has grown
+    bool has_new_policies = false;
+  };
+
+  void pin_host(const std::stop_token& stop);
+  void post(const std::function<void(News&)>& edit);
+  std::function<void(TransferResult)> result_poster();
+  Status open(const StorageOptions& storage, WritePolicy write_policy);
+
+  std::function<void()> wake_;
+  std::mutex control_mutex_;  // held throughout an attach, a detach or a clear
+
+  mutable std::mutex mutex_;  // for the rest of this paragraph
+  std::condition_variable posted_;
+  News news_;
+  TierOptions options_;
+  std::optional<StoragePolicy> storage_policy_;
+  std::shared_ptr<const Fingerprint> fingerprint_;
+  std::unique_ptr<StorageTier> storage_;
+
+  HostPool host_;
+  PageMover mover_;
+  std::jthread pinner_;
+};
+
+}  // namespace sapwood
