@@ -1,6 +1,6 @@
 # Each file here is one program, bench_<name>. It may use any library that this build has.
 set(libraries)
-foreach(name base format step sched ops ref cpu cuda checkpoint layers models exec tokenizer
+foreach(name base format step sched ops ref cpu cuda checkpoint layers models exec tiers tokenizer
              template text store engine server)
   if(TARGET sapwood_${name})
     list(APPEND libraries sapwood_${name})

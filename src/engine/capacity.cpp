@@ -96,9 +96,9 @@ Setup choose_fitting_setup(const EngineOptions& options, const ModelDescription&
                        format_bytes(offloaded_bytes), format_bytes(free_bytes));
   }
   const bool on_gpu = plan.setup.device == Device::kCuda;
-  check_tiers(options, plan.footprint,
-              on_gpu ? ref::host_memory().free_bytes - offloaded_bytes
-                     : plan.footprint.memory.free_bytes);
+  check_tiers(
+      options, plan.footprint,
+      on_gpu ? ref::host_memory().free_bytes - offloaded_bytes : plan.footprint.memory.free_bytes);
   return plan.setup;
 }
 

@@ -45,7 +45,8 @@ class EngineThread {
     }
     tiers_ = parts.tiers.get();
     loaded_.set_value(parts.info);
-    Loop(mailbox_, *parts.scheduler, *parts.executor, parts.executor->backend().is_host(), tiers_).run();
+    Loop(mailbox_, *parts.scheduler, *parts.executor, parts.executor->backend().is_host(), tiers_)
+        .run();
   }
 
   Mailbox& mailbox_;

@@ -44,8 +44,8 @@ enum class Pause : uint8_t {
 struct EngineLoad {
   int running_requests = 0;
   int waiting_requests = 0;
-  int64_t used_tokens = 0;     // held by running requests
-  int64_t cached_tokens = 0;   // held only by the prefix cache
+  int64_t used_tokens = 0;    // held by running requests
+  int64_t cached_tokens = 0;  // held only by the prefix cache
   int64_t host_used_tokens = 0;
   int64_t host_total_tokens = 0;
   Pause pause = Pause::kNone;  // that has taken effect

@@ -12,8 +12,8 @@ namespace {
 
 constexpr int kMostHashingThreads = 8;
 
-// This text is part of the stored format. A setting is left out while it has its usual value, so that
-// adding one does not orphan the pages that are stored already.
+// This text is part of the stored format. A setting is left out while it has its usual value, so
+// that adding one does not orphan the pages that are stored already.
 std::string describe_settings(const EngineOptions& options, const ModelFiles& files,
                               const Setup& setup) {
   const BackendOptions& backend = setup.executor.backend;
@@ -34,8 +34,8 @@ std::string describe_settings(const EngineOptions& options, const ModelFiles& fi
 
 }  // namespace
 
-Fingerprint identify_model(const EngineOptions& options, const ModelFiles& files, const Setup& setup,
-                           const std::vector<const Checkpoint*>& checkpoints) {
+Fingerprint identify_model(const EngineOptions& options, const ModelFiles& files,
+                           const Setup& setup, const std::vector<const Checkpoint*>& checkpoints) {
   if (!options.tiers.enabled) {
     return {};
   }

@@ -12,7 +12,7 @@ namespace sapwood {
 
 // Lacks the layout, which only loading tells. If a store will need it, the hashing of the weights
 // begins now, and shares its reads with loading. A null checkpoint is left out.
-Fingerprint identify_model(const EngineOptions& options, const ModelFiles& files, const Setup& setup,
-                           const std::vector<const Checkpoint*>& checkpoints);
+Fingerprint identify_model(const EngineOptions& options, const ModelFiles& files,
+                           const Setup& setup, const std::vector<const Checkpoint*>& checkpoints);
 
 }  // namespace sapwood

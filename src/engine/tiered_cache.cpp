@@ -16,8 +16,8 @@ constexpr auto kDrainTime = std::chrono::seconds(5);
 std::vector<PoolShape> shape_beside(const TierOptions& options, const Executor& executor) {
   // On the host, the device's pool has not been touched yet, and so still counts as free.
   const Backend& backend = executor.backend();
-  const int64_t spare_bytes = (backend.is_host() ? backend.memory().free_bytes
-                                                 : ref::host_memory().free_bytes);
+  const int64_t spare_bytes =
+      (backend.is_host() ? backend.memory().free_bytes : ref::host_memory().free_bytes);
   return plan_host_pool(options, executor.layout(), executor.limits().pages, spare_bytes);
 }
 
@@ -192,7 +192,8 @@ Status TieredCache::open(const StorageOptions& storage, WritePolicy write_policy
   std::unique_ptr<StorageTier> opened;
   if (!storage_) {
     const SharedMemory shared = host_.memory().descriptor >= 0 ? host_.memory() : SharedMemory{};
-    Result<std::unique_ptr<Store>> store = open_store(storage.backend, plan->store_settings, shared);
+    Result<std::unique_ptr<Store>> store =
+        open_store(storage.backend, plan->store_settings, shared);
     if (!store) {
       return store.error();
     }

@@ -45,8 +45,9 @@ WeightsDigest::~WeightsDigest() {
 }
 
 void WeightsDigest::start() {
-  std::call_once(started_,
-                 [this] { digest_ = std::async(std::launch::async, [this] { return hash_files(); }); });
+  std::call_once(started_, [this] {
+    digest_ = std::async(std::launch::async, [this] { return hash_files(); });
+  });
 }
 
 std::optional<Digest> WeightsDigest::wait() {

@@ -1,5 +1,5 @@
-// Names all that decides a cached page's bytes, other than its prefix: weights, layout and settings.
-// It is part of every storage key, so a page of any other model is never even asked for.
+// Names all that decides a cached page's bytes, other than its prefix: weights, layout and
+// settings. It is part of every storage key, so a page of any other model is never even asked for.
 #pragma once
 
 #include <atomic>
@@ -17,7 +17,8 @@
 
 namespace sapwood {
 
-// A hash of every byte of some files. Nothing is read until it is wanted, and then in the background.
+// A hash of every byte of some files. Nothing is read until it is wanted, and then in the
+// background.
 class WeightsDigest {
  public:
   // To be made before the weights are loaded, so that it sees if a file changes after that.

@@ -30,9 +30,10 @@ double pool_bytes(const CacheLayout& layout, std::span<const int> pages) {
   return bytes;
 }
 
-// No less than what slabs lose to alignment, in a pool of this size.
+// No less than what slabs lose to alignment, in a pool of this size. Where a group has several,
+// each is at least a quarter of the largest.
 int64_t padding_bytes(const CacheLayout& layout, int64_t bytes) {
-  return (bytes / kSlabBytes + std::ssize(layout.groups)) * kSystemPageBytes;
+  return (4 * bytes / kSlabBytes + std::ssize(layout.groups)) * kSystemPageBytes;
 }
 
 [[noreturn]] void refuse(int64_t bytes) {
@@ -45,9 +46,9 @@ SharedMemory map_memory(int64_t bytes, bool is_shared) {
   if (is_shared && (descriptor < 0 || ftruncate(descriptor, bytes) != 0)) {
     refuse(bytes);
   }
-  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
-                    is_shared ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
-                    descriptor, 0);
+  void* data =
+      mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+           is_shared ? MAP_SHARED : MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, descriptor, 0);
   if (data == MAP_FAILED) {
     refuse(bytes);
   }
@@ -68,11 +69,10 @@ std::vector<PoolShape> shape_host_pool(const CacheLayout& layout, std::span<cons
     if (pages <= 0) {
       return {};
     }
-    const auto slabs =
-        static_cast<int>(std::min<int64_t>(ceil_div(pages * group.page_bytes(), kSlabBytes), pages));
-    const int slab_pages = pages / slabs;
+    const int64_t most_slab_pages = std::max<int64_t>(kSlabBytes / group.page_bytes(), 1);
+    const int slab_pages = pages / ceil_div(pages, most_slab_pages);
     shapes.emplace_back(group, PoolShape::Options{.order = order,
-                                                  .pages = slabs * slab_pages,
+                                                  .pages = pages - pages % slab_pages,
                                                   .slab_pages = slab_pages,
                                                   .slab_alignment_bytes = kSystemPageBytes});
   }

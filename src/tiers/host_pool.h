@@ -17,8 +17,8 @@
 
 namespace sapwood {
 
-// One shape for each group. All have the same multiple of the device's pages, and together they take
-// at most `budget_bytes`. Empty if that leaves a group without a page.
+// One shape for each group. All have the same multiple of the device's pages, and together they
+// take at most `budget_bytes`. Empty if that leaves a group without a page.
 std::vector<PoolShape> shape_host_pool(const CacheLayout& layout, std::span<const int> device_pages,
                                        int64_t budget_bytes, PageOrder order);
 // The budget that gives each group `ratio` times its pages.
@@ -27,15 +27,15 @@ int64_t host_bytes_for_ratio(const CacheLayout& layout, std::span<const int> dev
 
 class HostPool {
  public:
-  // Reserves addresses, and commits nothing. Throws a StartupError. Only a pool that `is_shared` can
-  // be mapped by another process, at the price of huge pages.
+  // Reserves addresses, and commits nothing. Throws a StartupError. Only a pool that `is_shared`
+  // can be mapped by another process, at the price of huge pages.
   HostPool(std::vector<PoolShape> shapes, bool is_shared);
   HostPool(const HostPool&) = delete;
   HostPool& operator=(const HostPool&) = delete;
   ~HostPool();
 
-  // Pins all groups at the same pace. After each slab it reports how many pages of each group may be
-  // used. If the system refuses one, the pool stays as large as it is.
+  // Pins all groups at the same pace. After each slab it reports how many pages of each group may
+  // be used. If the system refuses one, the pool stays as large as it is.
   void pin(const CopyQueue& queue, const std::stop_token& stop,
            const std::function<void(const std::vector<int>&)>& report);
 

@@ -30,7 +30,9 @@ StorageTier::StorageTier(std::unique_ptr<Store> store, const HostPool& host,
 
 void StorageTier::start(Transfer transfer, std::shared_ptr<const Fingerprint> fingerprint) {
   SAPWOOD_CHECK(transfer.kind != kBackup);
-  WorkQueue& queue = transfer.kind == kLookup ? lookups_ : transfer.kind == kLoad ? loads_ : stores_;
+  WorkQueue& queue = transfer.kind == kLookup ? lookups_
+                     : transfer.kind == kLoad ? loads_
+                                              : stores_;
   queue.post([this, transfer = std::move(transfer), fingerprint = std::move(fingerprint)] {
     on_done_({transfer.id, run(transfer, *fingerprint)});
   });

@@ -25,7 +25,16 @@ BELOW = {
     "tiers": ["tiers/store", "ops", "checkpoint"],
     "text": ["base"],
     "grammar": ["base"],
-    "engine": ["sched", "backend/cpu", "backend/cuda", "models", "exec", "tiers", "text", "grammar"],
+    "engine": [
+        "sched",
+        "backend/cpu",
+        "backend/cuda",
+        "models",
+        "exec",
+        "tiers",
+        "text",
+        "grammar",
+    ],
     "server": ["engine"],
     "cli": ["server"],
 }

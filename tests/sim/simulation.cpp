@@ -69,8 +69,7 @@ class Simulation {
     }
     while (rig_.requests() < kRequests || !rig_.scheduler().idle()) {
       if (has_storage_ && rig_.scheduler().idle() && random_.one_in(2)) {
-        rig_.run();  // as if the server were restarted
-        rig_.flush();
+        return_after_restart();
       }
       if (rig_.scheduler().idle() || random_.one_in(steps_per_arrival)) {
         submit_burst();
@@ -178,6 +177,16 @@ class Simulation {
     }
     if (random_.one_in(2)) {
       coverage_.flushes += rig_.flush() ? 1 : 0;
+    }
+  }
+
+  // An earlier request comes again, to a server that has only its store.
+  void return_after_restart() {
+    if (!requests_.empty()) {
+      rig_.run();
+      rig_.flush();
+      const Request again = requests_[random_.between(0, rig_.requests() - 1)];
+      rig_.submit(requests_.emplace_back(again));
     }
   }
 

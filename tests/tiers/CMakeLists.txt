@@ -1,0 +1,1 @@
+sapwood_test(tiers sapwood_engine)
