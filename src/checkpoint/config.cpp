@@ -5,6 +5,8 @@
 #include <limits>
 
 #include "base/text_file.h"
+#include "checkpoint/gguf/gguf.h"
+#include "checkpoint/quantization.h"
 
 namespace sapwood {
 namespace {
@@ -39,12 +41,21 @@ Json lift_text_config(Json values) {
   return values;
 }
 
+Json read_folder(const std::filesystem::path& folder) {
+  const Config file(lift_text_config(read_json_file(folder / "config.json")), "config.json");
+  Json values = file.json();
+  const char* key = file.has("quantization_config") ? "quantization_config" : "compression_config";
+  if (Json settings = gather_quantization_settings(folder, values[key]); !settings.is_null()) {
+    values.set("quantization_config", std::move(settings));
+  }
+  return values;
+}
+
 }  // namespace
 
 Config Config::read(const std::filesystem::path& folder, const Json& overrides) {
-  const Config file(lift_text_config(read_json_file(folder / "config.json")), "config.json");
   const Config changes(lift_text_config(overrides), "--json-model-override-args");
-  Json values = file.json();
+  Json values = gguf::is_model_file(folder) ? gguf::read_config(folder) : read_folder(folder);
   for (const auto& [key, value] : changes.json().as_object()) {
     values.set(key, value);
   }

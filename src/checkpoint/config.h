@@ -16,6 +16,7 @@ namespace sapwood {
 class Config {
  public:
   // Keys of `overrides` replace the file's. Those of a nested `text_config` are lifted to the top.
+  // A GGUF file may take the place of the folder.
   static Config read(const std::filesystem::path& folder, const Json& overrides = {});
 
   Config(Json values, std::string origin);

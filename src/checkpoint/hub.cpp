@@ -5,6 +5,7 @@
 
 #include "base/log.h"
 #include "checkpoint/file.h"
+#include "checkpoint/gguf/hub_name.h"
 #include "checkpoint/hub/cache.h"
 #include "checkpoint/hub/download.h"
 #include "checkpoint/hub/retry.h"
@@ -18,9 +19,10 @@ namespace fs = std::filesystem;
 // Whether Sapwood reads a file of this name, other than for weights.
 bool describes_model(std::string_view name) {
   constexpr std::array kNames{
-      "config.json",         "generation_config.json", "hf_quant_config.json",
-      "tokenizer.json",      "tokenizer_config.json",  "special_tokens_map.json",
-      "chat_template.jinja", "chat_template.json",     "tiktoken.model"};
+      "config.json",          "generation_config.json", "hf_quant_config.json",
+      "tokenizer.json",       "tokenizer_config.json",  "special_tokens_map.json",
+      "chat_template.jinja",  "chat_template.json",     "tiktoken.model",
+      "quantize_config.json", "quant_config.json"};
   return std::ranges::find(kNames, name) != kNames.end() ||
          (name.starts_with("additional_chat_templates/") && name.ends_with(".jinja"));
 }
@@ -39,8 +41,9 @@ std::vector<std::string> shard_names(const fs::path& snapshot) {
 // A model that is named by its id on the hub.
 class HubModel {
  public:
-  explicit HubModel(const ModelLocator& locator)
-      : id_(locator.path_or_id),
+  HubModel(const ModelLocator& locator, const gguf::HubName& name)
+      : name_(name),
+        id_(name.repository),
         revision_(locator.revision.empty() ? "main" : locator.revision),
         needs_weights_(locator.needs_weights),
         check_before_weights_(locator.check_before_weights),
@@ -82,6 +85,9 @@ class HubModel {
       return invalid("{} is neither a folder nor, at revision {}, in the cache {}", id_, revision_,
                      settings_.cache_folder.string());
     }
+    if (name_.names_file()) {
+      return name_.find_in(*snapshot);
+    }
     if (!needs_weights_) {
       return *snapshot;
     }
@@ -96,6 +102,12 @@ class HubModel {
   // The small files come first, since they say which weights are needed and whether they are of
   // any use. The revision moves last, so that an interrupted update leaves the old copy in use.
   fs::path download(const hub::Listing& listing) const {
+    if (name_.names_file()) {
+      const std::string file = name_.choose_from(listing.file_names);
+      hub::download_files(settings_, id_, listing.commit, {file});
+      cache_.record_revision(revision_, listing.commit);
+      return cache_.snapshot(listing.commit) / file;
+    }
     const auto lists = [&](std::string_view name) {
       return std::ranges::count(listing.file_names, name) > 0;
     };
@@ -109,7 +121,6 @@ class HubModel {
     hub::download_files(settings_, id_, listing.commit, small_files);
     fs::path snapshot = cache_.snapshot(listing.commit);
     if (needs_weights_) {
-      refuse_quantized_weights(snapshot);
       const std::vector<std::string> shards = shard_names(snapshot);
       const auto is_missing = [&](const std::string& name) { return !exists(snapshot / name); };
       if (check_before_weights_ && std::ranges::any_of(shards, is_missing)) {
@@ -122,6 +133,7 @@ class HubModel {
   }
 
   hub::Settings settings_ = hub::Settings::from_environment();
+  gguf::HubName name_;
   std::string id_;
   std::string revision_;
   bool needs_weights_;
@@ -134,17 +146,15 @@ class HubModel {
 fs::path resolve_model(const ModelLocator& locator) {
   fs::path path = locator.path_or_id;
   try {
-    if (is_directory(path)) {
+    if (exists(path)) {
       return path;
     }
-    if (exists(path)) {
-      throw StartupError("{} is a file; give the folder that holds config.json", path.string());
-    }
-    if (!hub::is_repository_id(locator.path_or_id)) {
+    const gguf::HubName name(locator.path_or_id);
+    if (!hub::is_repository_id(name.repository)) {
       throw StartupError("there is no folder '{}', and a hub id has the form OWNER/NAME",
                          path.string());
     }
-    return HubModel(locator).resolve();
+    return HubModel(locator, name).resolve();
   } catch (const fs::filesystem_error& error) {
     throw StartupError("cannot use {}: {}", error.path1().string(), error.code().message());
   }

@@ -16,7 +16,8 @@ struct ModelLocator {
   std::function<void(const std::filesystem::path&)> check_before_weights;
 };
 
-// Returns the folder with the model's files. Downloads show their progress on standard error.
+// Returns the folder with the model's files, or its one GGUF file, which is always fetched whole.
+// Downloads show their progress on standard error.
 std::filesystem::path resolve_model(const ModelLocator& locator);
 
 }  // namespace sapwood

@@ -22,10 +22,9 @@ std::vector<std::string> file_names_in(const fs::path& folder) {
   return names;
 }
 
-class SafetensorsCheckpoint final : public Checkpoint {
+class SafetensorsCheckpoint final : public SafetensorsFiles {
  public:
   explicit SafetensorsCheckpoint(const fs::path& folder) {
-    refuse_quantized_weights(folder);
     const std::vector<std::string> names = file_names_in(folder);
     if (std::ranges::binary_search(names, kShardIndexName)) {
       open_indexed_shards(folder);
@@ -38,17 +37,48 @@ class SafetensorsCheckpoint final : public Checkpoint {
 
   bool has(const std::string& name) const override { return shard_of_.contains(name); }
 
-  WeightSource weight(const std::string& name, const Shape& shape) const override {
+  RawTensor raw(const std::string& name) const override {
     if (!has(name)) {
       throw StartupError("tensor {} is missing from {}", name, catalog_.string());
     }
     const std::shared_ptr<const Shard>& shard = shard_of_.at(name);
-    const StoredTensor& tensor = shard->find(name, shape);
+    const StoredTensor& tensor = shard->find(name);
     const auto read = [shard, &tensor](int64_t offset, std::span<std::byte> out) {
       SAPWOOD_CHECK(offset >= 0 && offset + std::ssize(out) <= tensor.bytes);
       shard->file.read(tensor.offset + offset, out);
     };
-    return {name, *tensor.dtype, shape, read};
+    return {name, shard->file.path(), tensor.stored_type, tensor.shape, tensor.bytes, read};
+  }
+
+  WeightSource weight(const std::string& name, const Shape& shape) const override {
+    const RawTensor tensor = raw(name);
+    const std::optional<DType> dtype = shard_of_.at(name)->find(name).dtype;
+    if (!dtype) {
+      throw StartupError(
+          "tensor {} in {} is stored as {}; only BF16, F16 and F32 are supported, and what the "
+          "quantization_config or --quantization describes",
+          name, tensor.file, tensor.type);
+    }
+    const auto is_scalar = [](const Shape& sizes) { return sizes.empty() || sizes == Shape{1}; };
+    if (tensor.shape != shape && !(is_scalar(tensor.shape) && is_scalar(shape))) {
+      throw StartupError("tensor {} in {} has shape {}, but the config implies {}", name,
+                         tensor.file, format_shape(tensor.shape), format_shape(shape));
+    }
+    return {name, *dtype, shape, tensor.read};
+  }
+
+  std::vector<int64_t> integers(const std::string& name, int64_t count) const override {
+    const RawTensor tensor = raw(name);
+    const auto read = [&]<class T>(std::vector<T> values) {
+      tensor.read(0, std::as_writable_bytes(std::span(values)));
+      return std::vector<int64_t>(values.begin(), values.end());
+    };
+    const bool is_wide = tensor.type == "I64";
+    if ((!is_wide && tensor.type != "I32") || tensor.bytes != count * (is_wide ? 8 : 4)) {
+      throw StartupError("tensor {} in {} is {} of shape {}, but must be {} integers", name,
+                         tensor.file, tensor.type, format_shape(tensor.shape), count);
+    }
+    return is_wide ? read(std::vector<int64_t>(count)) : read(std::vector<int32_t>(count));
   }
 
   std::vector<std::shared_ptr<const File>> files() const override { return files_; }
@@ -58,21 +88,12 @@ class SafetensorsCheckpoint final : public Checkpoint {
     explicit Shard(const fs::path& path)
         : file(path, File::Mode::kRead), tensors(read_safetensors_header(file)) {}
 
-    const StoredTensor& find(const std::string& name, const Shape& shape) const {
-      const std::string path = file.path().string();
+    const StoredTensor& find(const std::string& name) const {
       if (!tensors.contains(name)) {
-        throw StartupError("tensor {} is missing from {}, where the index places it", name, path);
+        throw StartupError("tensor {} is missing from {}, where the index places it", name,
+                           file.path().string());
       }
-      const StoredTensor& tensor = tensors.at(name);
-      if (!tensor.dtype) {
-        throw StartupError("tensor {} in {} is stored as {}; only BF16, F16 and F32 are supported",
-                           name, path, tensor.stored_type);
-      }
-      if (tensor.shape != shape) {
-        throw StartupError("tensor {} in {} has shape {}, but the config implies {}", name, path,
-                           format_shape(tensor.shape), format_shape(shape));
-      }
-      return tensor;
+      return tensors.at(name);
     }
 
     File file;
@@ -106,7 +127,7 @@ class SafetensorsCheckpoint final : public Checkpoint {
 
 }  // namespace
 
-std::unique_ptr<Checkpoint> open_safetensors(const std::filesystem::path& folder) {
+std::unique_ptr<SafetensorsFiles> open_safetensors(const std::filesystem::path& folder) {
   return std::make_unique<SafetensorsCheckpoint>(folder);
 }
 

@@ -3,20 +3,9 @@
 #include <array>
 
 #include "base/text_file.h"
-#include "checkpoint/config.h"
 #include "checkpoint/file.h"
 
 namespace sapwood {
-namespace {
-
-[[noreturn]] void refuse_scheme(std::string_view origin, std::string_view scheme) {
-  throw StartupError(
-      "the checkpoint is quantized ({}: {}), and only bfloat16, float16 and float32 weights are "
-      "supported",
-      origin, scheme);
-}
-
-}  // namespace
 
 ShardIndex read_shard_index(const std::filesystem::path& path) {
   const Json file = read_json_file(path);
@@ -38,7 +27,7 @@ void refuse_missing_weights(std::string_view model, const std::vector<std::strin
   constexpr std::string_view kPickle = "is a pickle, which can run code: convert it to safetensors";
   constexpr std::array<std::pair<std::string_view, std::string_view>, 5> kOtherWeights{{
       {".safetensors", "is read only if that index lists it"},
-      {".gguf", "is in GGUF format, which is not supported"},
+      {".gguf", "is in GGUF format: add /FILE.gguf to the name of the model"},
       {".pth", kPickle},
       {".pt", kPickle},
       {".bin", kPickle},
@@ -53,23 +42,6 @@ void refuse_missing_weights(std::string_view model, const std::vector<std::strin
     }
   }
   throw StartupError("{}; --load-format dummy runs it on random weights", lack);
-}
-
-void refuse_quantized_weights(const std::filesystem::path& folder) {
-  if (const auto path = folder / "hf_quant_config.json"; exists(path)) {
-    const Config settings(read_json_file(path), path.filename());
-    refuse_scheme("hf_quant_config.json",
-                  settings.section("quantization").text("quant_algo", "modelopt"));
-  }
-  if (!exists(folder / "config.json")) {
-    return;
-  }
-  const Config config = Config::read(folder);
-  for (const std::string_view key : {"quantization_config", "compression_config"}) {
-    if (config.has(key)) {
-      refuse_scheme(key, config.section(key).text("quant_method", "no method named"));
-    }
-  }
 }
 
 }  // namespace sapwood

@@ -21,7 +21,4 @@ ShardIndex read_shard_index(const std::filesystem::path& path);
 [[noreturn]] void refuse_missing_weights(std::string_view model,
                                          const std::vector<std::string>& file_names);
 
-// Throws a StartupError if the configs in `folder` say that the weights are quantized.
-void refuse_quantized_weights(const std::filesystem::path& folder);
-
 }  // namespace sapwood

@@ -53,7 +53,7 @@ constexpr RefusedFlags kRefused[] = {
      "expert parallelism"},
     {"disaggregation-mode", "disaggregation", "null"},
     {"disaggregation-*", "disaggregation"},
-    {"quantization torchao-config", "quantization"},
+    {"torchao-config", "quantization by torchao"},
     {"radix-eviction-policy", "another eviction order", "lru"},
     {"speculative-*", "speculative decoding"},
     {"enable-lora lora-* max-lora-rank max-device-loras max-host-loras max-loras-per-batch "

@@ -1,5 +1,6 @@
 // `sapwood render`: the prompt that a chat request becomes.
 #include "base/text_file.h"
+#include "checkpoint/gguf/gguf.h"
 #include "cli/commands.h"
 #include "cli/terminal.h"
 #include "engine/assembly.h"
@@ -8,7 +9,11 @@ namespace sapwood::cli {
 
 void run_render(const Settings& settings) {
   const ModelSource& source = settings.engine.source;
-  const auto chat_template = ChatTemplate::load(resolve_tokenizer(source), source.chat_template);
+  const std::filesystem::path path = resolve_tokenizer(source);
+  const auto chat_template =
+      gguf::is_model_file(path)
+          ? ChatTemplate::from_settings(gguf::read_template_settings(path), source.chat_template)
+          : ChatTemplate::load(path, source.chat_template);
   if (chat_template == nullptr) {
     throw StartupError("{} has no chat template; name one with --chat-template", source.model_path);
   }

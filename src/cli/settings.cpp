@@ -18,7 +18,7 @@ FlagGroup source_flags(Settings& settings) {
   ModelSource& source = settings.engine.source;
   return {"Model", {
     {"model-path model", bind::text(source.model_path, "MODEL"),
-     "A folder, or the id of a model on the Hugging Face hub. May be the first argument instead."},
+     "A folder, a GGUF file or a model on the Hugging Face hub. May be the first argument instead."},
     {"revision", bind::text(source.revision, "NAME"),
      "A branch, tag or commit of a hub model. Default: main."},
     {"tokenizer-path", bind::text(source.tokenizer_path, "MODEL"),
@@ -40,9 +40,12 @@ FlagGroup loading_flags(Settings& settings) {
   EngineOptions& engine = settings.engine;
   return {"Loading", {
     {"load-format",
-     bind::choice(engine.load_format, {{"auto safetensors", LoadFormat::kSafetensors},
+     bind::choice(engine.load_format, {{"auto safetensors gguf", LoadFormat::kSafetensors},
                                        {"dummy", LoadFormat::kDummy}}),
-     "Whether to read safetensors, or to fill the weights with noise from config.json alone."},
+     "Whether to read the weights, or to fill them with noise from config.json alone."},
+    {"quantization", bind::text(engine.quantization, "SCHEME"),
+     "How weights are quantized. Default: as the checkpoint says. fp8, w8a8_fp8, w8a8_int8, "
+     "experts_int8 and mxfp4 also quantize plain weights while loading."},
     {"dtype",
      bind::choice(engine.precision, {{"auto", Precision::kAuto},
                                      {"bfloat16 bf16", Precision::kBFloat16},

@@ -3,7 +3,9 @@
 #include <utility>
 
 #include "base/log.h"
+#include "checkpoint/gguf/gguf.h"
 #include "checkpoint/hub.h"
+#include "checkpoint/quantization.h"
 #include "engine/backends.h"
 #include "engine/capacity.h"
 #include "engine/model_identity.h"
@@ -23,7 +25,7 @@ std::filesystem::path find_tokenizer(const EngineOptions& options,
   }
   const bool is_models_own = options.source.tokenizer_path.empty();
   std::filesystem::path folder = is_models_own ? model_folder : resolve_tokenizer(options.source);
-  if (Tokenizer::exists_in(folder)) {
+  if (gguf::is_model_file(folder) || Tokenizer::exists_in(folder)) {
     return folder;
   }
   if (is_models_own && options.load_format == LoadFormat::kDummy) {
@@ -36,19 +38,26 @@ std::filesystem::path find_tokenizer(const EngineOptions& options,
       folder.string());
 }
 
+Quantization quantization_of(const EngineOptions& options, const ModelDescription& model) {
+  return {model.quantization, options.quantization, options.load_format == LoadFormat::kDummy};
+}
+
 ModelFiles read_configs(const EngineOptions& options, const std::filesystem::path& folder) {
   const Config config = Config::read(folder, options.config_overrides);
   ModelFiles files{.folder = folder,
                    .description = describe_model(config),
                    .generation = GenerationConfig::read(folder, config),
                    .config = config.json()};
+  quantization_of(options, files.description);  // refuses a scheme ahead of its download
   files.tokenizer_folder = find_tokenizer(options, folder);
   return files;
 }
 
 std::unique_ptr<Checkpoint> open_weights(const EngineOptions& options, const ModelFiles& files) {
-  return options.load_format == LoadFormat::kDummy ? open_dummy(options.seed.value_or(0))
-                                                   : open_safetensors(files.folder);
+  const Quantization quantization = quantization_of(options, files.description);
+  return options.load_format == LoadFormat::kDummy
+             ? quantization.open_dummy(options.seed.value_or(0))
+             : quantization.open_checkpoint(files.folder);
 }
 
 ModelInfo summarize(const EngineOptions& options, const ModelFiles& files, const Setup& setup,
@@ -99,9 +108,14 @@ TextParts TextParts::load(const EngineOptions& options, const ModelFiles& files)
   if (files.tokenizer_folder.empty()) {
     return {};
   }
-  return {
-      .tokenizer = Tokenizer::load(files.tokenizer_folder),
-      .chat_template = ChatTemplate::load(files.tokenizer_folder, options.source.chat_template)};
+  const std::filesystem::path& path = files.tokenizer_folder;
+  const std::string& template_file = options.source.chat_template;
+  if (gguf::is_model_file(path)) {
+    const auto [tokenizer, settings] = gguf::read_tokenizer(path);
+    return {Tokenizer::parse(tokenizer, settings, path),
+            ChatTemplate::from_settings(settings, template_file)};
+  }
+  return {Tokenizer::load(path), ChatTemplate::load(path, template_file)};
 }
 
 ComputeParts ComputeParts::load(const EngineOptions& options, const ModelFiles& files,

@@ -5,6 +5,7 @@
 #include "backend/cuda/backend.h"
 #include "backend/ref/host_limits.h"
 #include "base/arithmetic.h"
+#include "checkpoint/quantization.h"
 #include "engine/backends.h"
 #include "engine/tier_plan.h"
 
@@ -24,12 +25,12 @@ Setup choose_setup_for(const PlannedDevice& device, EngineOptions options, int c
   return choose_setup(options, context_tokens, [](int /*device_index*/) { return Ok{}; });
 }
 
-Footprint count(const Setup& setup, const ModelFactory& build, const PlannedDevice& device) {
+Footprint count(const Setup& setup, const ModelFactory& build, const Checkpoint& weights,
+                const PlannedDevice& device) {
   ExecutorOptions options = setup.executor;
   options.backend.planned_device = device.gpu.empty() ? BackendOptions::kLocalDevice : device.gpu;
   options.backend.planned_memory_bytes = static_cast<int64_t>(device.memory_gib.value_or(0) * kGib);
-  return Executor::plan(backend_for(setup.device).make(options.backend), *open_dummy(0), build,
-                        options);
+  return Executor::plan(backend_for(setup.device).make(options.backend), weights, build, options);
 }
 
 // Each would help, and the first may be enough.
@@ -76,11 +77,13 @@ CapacityPlan plan_capacity(const EngineOptions& options, const ModelDescription&
   Setup setup = choose_setup_for(device, options, model.context_tokens);
   BackendOptions& backend = setup.executor.backend;
   backend.offloaded_expert_bytes = setup.offload_bytes;
-  Footprint footprint = count(setup, model.build, device);
+  const std::unique_ptr<Checkpoint> weights =
+      Quantization(model.quantization, options.quantization, /*dummy_weights=*/true).open_dummy(0);
+  Footprint footprint = count(setup, model.build, *weights, device);
   // Only a count of the whole model shows whether its experts are enough.
   if (footprint.memory.offloaded_bytes < setup.offload_bytes) {
     backend.offloaded_dense_bytes = setup.offload_bytes - footprint.memory.offloaded_bytes;
-    footprint = count(setup, model.build, device);
+    footprint = count(setup, model.build, *weights, device);
   }
   return {std::move(setup), std::move(footprint)};
 }

@@ -27,6 +27,7 @@ struct ModelSource {
 struct EngineOptions {
   ModelSource source;
   LoadFormat load_format = LoadFormat::kSafetensors;
+  std::string quantization;  // empty: what the checkpoint says
   Json config_overrides = Json::object();
   bool skip_tokenizer = false;
   std::optional<int> context_tokens;

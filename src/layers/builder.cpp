@@ -6,22 +6,10 @@
 
 #include "base/check.h"
 #include "base/strings.h"
+#include "format/weight_views.h"
+#include "layers/mixed_formats.h"
 
 namespace sapwood {
-namespace {
-
-WeightSource slice_first_dimension(const WeightSource& whole, int64_t first, int64_t count) {
-  const int64_t skipped_bytes =
-      first * (whole.elements() / whole.shape.front()) * element_bytes(whole.dtype);
-  Shape shape = whole.shape;
-  shape.front() = count;
-  const auto read = [read = whole.read, skipped_bytes](int64_t offset, std::span<std::byte> out) {
-    read(skipped_bytes + offset, out);
-  };
-  return {whole.name, whole.dtype, std::move(shape), read};
-}
-
-}  // namespace
 
 Builder::Builder(Backend& backend, const Checkpoint& checkpoint, const BuildLimits& limits,
                  Assembly& assembly)
@@ -54,10 +42,19 @@ std::vector<WeightSource> Builder::stacked_weights(std::string_view name,
   std::vector<WeightSource> parts;
   int64_t first = 0;
   for (const int size : sizes) {
-    parts.push_back(slice_first_dimension(whole, first, size));
+    parts.push_back(slice(whole, first, size));
     first += size;
   }
   return parts;
+}
+
+std::vector<int64_t> Builder::integers(std::string_view name, int64_t count) const {
+  return checkpoint_.integers(prefix_ + std::string(name), count);
+}
+
+std::vector<WeightSource> Builder::transposed_experts(std::string_view name, const Shape& shape,
+                                                      int parts) const {
+  return checkpoint_.transposed_experts(prefix_ + std::string(name), shape, parts);
 }
 
 const float* Builder::load(std::span<const float> values) const {
@@ -65,11 +62,11 @@ const float* Builder::load(std::span<const float> values) const {
 }
 
 std::shared_ptr<const Matrix> Builder::load(const MatrixSpec& spec) const {
-  return backend_.load_matrix(spec);
+  return load_mixed_matrix(backend_, spec);
 }
 
 std::unique_ptr<LinearOp> Builder::bind_linear(const LinearSpec& spec, std::string label) const {
-  return labeled(backend_.bind_linear(spec), std::move(label));
+  return labeled(bind_mixed_linear(backend_, spec), std::move(label));
 }
 
 std::unique_ptr<EmbeddingOp> Builder::bind_embedding(const EmbeddingSpec& spec) const {
@@ -104,7 +101,7 @@ std::unique_ptr<ExpertsOp> Builder::bind_experts(const ExpertsSpec& spec, std::s
 
 std::unique_ptr<HeadProductOp> Builder::bind_head_product(const MatrixSpec& spec,
                                                           std::string label) const {
-  return labeled(backend_.bind_head_product(spec), std::move(label));
+  return labeled(backend_.bind_head_product(unified(spec)), std::move(label));
 }
 
 std::unique_ptr<LatentAttentionOp> Builder::bind_latent_attention(

@@ -53,6 +53,10 @@ class Builder {
   // `part_shape` holds the other dimensions.
   std::vector<WeightSource> stacked_weights(std::string_view name, std::span<const int> sizes,
                                             const Shape& part_shape, Sharding sharding) const;
+  std::vector<int64_t> integers(std::string_view name, int64_t count) const;
+  // See Checkpoint::transposed_experts.
+  std::vector<WeightSource> transposed_experts(std::string_view name, const Shape& shape,
+                                               int parts) const;
 
   const float* load(std::span<const float> values) const;
   std::shared_ptr<const Matrix> load(const MatrixSpec& spec) const;

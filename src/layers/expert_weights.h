@@ -2,8 +2,7 @@
 //
 //   apart       experts.<n>.{gate,up,down}_proj.weight   [output, input]
 //   stacked     experts.{gate_up,down}_proj              [expert, output, input], gate before up
-//   transposed  experts.{gate_up,down}_proj              [expert, input, output], gate and up in
-//   turn
+//   transposed  experts.{gate_up,down}_proj              [expert, input, output], gate and up mixed
 #pragma once
 
 #include <vector>
@@ -13,9 +12,15 @@
 
 namespace sapwood {
 
-// The routed experts, then the parts of the shared one. An activation works on each inner column
-// alone, so cutting a wide expert into narrow ones, the last padded with zeros, changes nothing.
-std::vector<ExpertWeights> find_experts(const Builder& builder, const MoeSettings& settings);
+struct LayerExperts {
+  // The routed experts, then the parts of the shared one. An activation works on each inner column
+  // alone, so cutting a wide expert into narrow ones, the last padded with zeros, changes nothing.
+  std::vector<ExpertWeights> together;
+  // Or the shared one is here, whole, because it is in another format than the routed ones.
+  std::vector<ExpertWeights> apart;
+};
+
+LayerExperts find_experts(const Builder& builder, const MoeSettings& settings);
 
 // The biases of transposed experts, in the order that ExpertsSpec wants.
 const float* load_projection_bias(const Builder& builder, const MoeSettings& settings);

@@ -177,16 +177,20 @@ void LatentAttention::load_indexer(const Builder& builder, const IndexerSettings
 // query instead, transposed, and its value rows to the attended latent.
 void LatentAttention::load_head_products(const Builder& builder) {
   const int head_rows = settings_.content_size + settings_.value_size;
-  const WeightSource whole =
-      builder.weight("kv_b_proj.weight", {settings_.heads * head_rows, settings_.latent_size},
-                     Sharding::by_outputs(head_rows));
+  const auto stack = [&](std::string_view name, int rows, int columns) {
+    return builder.stacked_weights(name, std::vector(settings_.heads, rows), {columns},
+                                   Sharding::by_outputs(rows));
+  };
   MatrixSpec keys;
   MatrixSpec values;
-  for (int head = 0; head < settings_.heads; ++head) {
-    const int first = head * head_rows;
-    keys.parts.push_back(transposed(RowOrder().append(first, settings_.content_size).pick(whole)));
-    values.parts.push_back(
-        RowOrder().append(first + settings_.content_size, settings_.value_size).pick(whole));
+  if (builder.has("k_b_proj.weight")) {  // GGUF files hold the two as they are used
+    keys.parts = stack("k_b_proj.weight", settings_.latent_size, settings_.content_size);
+    values.parts = stack("v_b_proj.weight", settings_.value_size, settings_.latent_size);
+  } else {
+    for (const WeightSource& head : stack("kv_b_proj.weight", head_rows, settings_.latent_size)) {
+      keys.parts.push_back(transposed(slice(head, 0, settings_.content_size)));
+      values.parts.push_back(slice(head, settings_.content_size, settings_.value_size));
+    }
   }
   absorb_ = builder.bind_head_product(keys, "kv_b_proj keys");
   expand_ = builder.bind_head_product(values, "kv_b_proj values");

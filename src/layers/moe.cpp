@@ -13,9 +13,9 @@ const float* load_router_vector(const Builder& builder, const MoeSettings& setti
       router.weight(name, {settings.route.experts}, Sharding::replicated()).to_floats());
 }
 
-RouteSpec load_route(const Builder& builder, const MoeSettings& settings) {
+RouteSpec load_route(const Builder& builder, const MoeSettings& settings, int experts) {
   RouteSpec spec = settings.route;
-  spec.shared = settings.shared_parts();
+  spec.shared = experts - spec.experts;
   SAPWOOD_CHECK(spec.slots() <= RouteSpec::kMaxSlots);
   if (settings.correction_bias) {
     spec.bias = load_router_vector(builder, settings, "e_score_correction_bias");
@@ -39,42 +39,70 @@ std::unique_ptr<LinearOp> bind_router(const Builder& builder, const MoeSettings&
 }
 
 std::unique_ptr<ExpertsOp> bind_experts(const Builder& builder, const MoeSettings& settings,
-                                        int slots) {
+                                        std::vector<ExpertWeights> experts, int slots) {
+  const int64_t inner_width = experts.front().down.columns();
   const bool biased = settings.biased_and_transposed;
   SAPWOOD_CHECK(!biased || (settings.shared_width == 0 && settings.activation.gated()));
   return builder.bind_experts(
       {
-          .experts = find_experts(builder, settings),
+          .experts = std::move(experts),
           .activation = settings.activation,
           .projection_bias = biased ? load_projection_bias(builder, settings) : nullptr,
           .down_bias = biased ? load_down_bias(builder, settings) : nullptr,
           .slots = slots,
           .max_tokens = builder.limits().step_tokens,
       },
-      format("{} experts {} -> {} -> {}", slots, settings.width, settings.inner_width,
-             settings.width));
+      format("{} experts {} -> {} -> {}", slots, settings.width, inner_width, settings.width));
 }
 
 }  // namespace
 
 void PendingExperts::finish(Step& step, Tensor output, bool accumulate) const {
   step.run(op_, ExpertsArguments{input_.rows, input_.norm, routing_, output, accumulate});
+  if (shared_ != nullptr) {
+    step.run(*shared_, ExpertsArguments{input_.rows, input_.norm, shared_routing_, output, true});
+  }
 }
 
-Moe::Moe(const Builder& builder, const MoeSettings& settings)
-    : route_spec_(load_route(builder, settings)),
-      router_(bind_router(builder, settings)),
-      route_(builder.bind_route(
-          route_spec_, format("route to {} of {}", route_spec_.chosen, route_spec_.experts))),
-      experts_(bind_experts(builder, settings, route_spec_.slots())) {}
+Moe::Moe(const Builder& builder, const MoeSettings& settings) {
+  auto [together, apart] = find_experts(builder, settings);
+  route_spec_ = load_route(builder, settings, static_cast<int>(together.size()));
+  router_ = bind_router(builder, settings);
+  route_ = builder.bind_route(route_spec_,
+                              format("route to {} of {}", route_spec_.chosen, route_spec_.experts));
+  experts_ = bind_experts(builder, settings, std::move(together), route_spec_.slots());
+  if (!apart.empty()) {
+    // Its gate is the last logit. With no gate, the softmax of that one logit gives the weight 1.
+    const auto score =
+        route_spec_.shared_gate ? RouteSpec::Score::kSigmoid : RouteSpec::Score::kSoftmax;
+    norm_ = builder.bind_norm(settings.width);
+    shared_route_ = builder.bind_route({.experts = 1, .chosen = 1, .score = score}, "shared route");
+    shared_ = bind_experts(builder, settings, std::move(apart), 1);
+  }
+}
 
 PendingExperts Moe::operator()(Step& step, const Normed& input) const {
   const Tensor logits = step.floats(route_spec_.logits());
-  const int64_t pairs = int64_t{logits.rows} * route_spec_.slots();
-  const Routing routing{step.arena().allocate<int32_t>(pairs), step.arena().allocate<float>(pairs)};
+  const auto route = [&](const RouteOp& op, Tensor own_logits, int slots) {
+    const int64_t pairs = int64_t{logits.rows} * slots;
+    const Routing routing{step.arena().allocate<int32_t>(pairs),
+                          step.arena().allocate<float>(pairs)};
+    step.run(op, own_logits, routing);
+    return routing;
+  };
   step.run(*router_, LinearArguments{.input = input.rows, .norm = input.norm, .output = logits});
-  step.run(*route_, logits, routing);
-  return {*experts_, input, routing};
+  const Routing routing = route(*route_, logits, route_spec_.slots());
+  if (!shared_) {
+    return {*experts_, input, routing};
+  }
+  // The first op adds to the rows that the second would normalize.
+  Normed kept = input;
+  if (input.norm) {
+    kept = {step.activations(input.rows.columns)};
+    step.run(*norm_, input.norm, input.rows, kept.rows, /*accumulate=*/false);
+  }
+  return {*experts_, kept, routing, shared_.get(),
+          route(*shared_route_, logits.column_range(logits.columns - 1, 1), 1)};
 }
 
 }  // namespace sapwood

@@ -12,8 +12,13 @@ namespace sapwood {
 
 class PendingExperts final : public Pending {
  public:
-  PendingExperts(const ExpertsOp& op, const Normed& input, Routing routing)
-      : op_(op), input_(input), routing_(routing) {}
+  PendingExperts(const ExpertsOp& op, const Normed& input, Routing routing,
+                 const ExpertsOp* shared = nullptr, Routing shared_routing = {})
+      : op_(op),
+        input_(input),
+        routing_(routing),
+        shared_(shared),
+        shared_routing_(shared_routing) {}
 
   void finish(Step& step, Tensor output, bool accumulate) const override;
 
@@ -21,6 +26,8 @@ class PendingExperts final : public Pending {
   const ExpertsOp& op_;
   Normed input_;
   Routing routing_;
+  const ExpertsOp* shared_;
+  Routing shared_routing_;
 };
 
 class Moe {
@@ -34,6 +41,10 @@ class Moe {
   std::unique_ptr<LinearOp> router_;
   std::unique_ptr<RouteOp> route_;
   std::unique_ptr<ExpertsOp> experts_;
+  // Only for a shared expert that is quantized otherwise than the routed ones.
+  std::unique_ptr<NormOp> norm_;
+  std::unique_ptr<RouteOp> shared_route_;
+  std::unique_ptr<ExpertsOp> shared_;
 };
 
 }  // namespace sapwood

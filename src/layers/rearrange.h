@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "format/weight.h"
+#include "format/weight_views.h"
 
 namespace sapwood {
 
@@ -15,13 +15,10 @@ class RowOrder {
   // Rotary rows. If `interleaved`, the checkpoint pairs neighbours; the even ones then come first.
   RowOrder& append_rotary(int first, int count, bool interleaved);
 
-  WeightSource pick(const WeightSource& source) const;
+  WeightSource pick(const WeightSource& source) const { return sapwood::pick(source, rows_); }
 
  private:
   std::vector<int> rows_;
 };
-
-// Of a small matrix: each read takes all of it.
-WeightSource transposed(const WeightSource& matrix);
 
 }  // namespace sapwood

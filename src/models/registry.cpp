@@ -97,10 +97,6 @@ int limit_dual_chunk_context(const Config& config, int context_tokens) {
 ModelDescription describe_model(const Config& config) {
   std::vector<std::string> architectures = config.texts("architectures");
   const Family& family = find_family(config.text("model_type", ""), architectures);
-  if (config.has("quantization_config")) {
-    throw StartupError("config.json: quantization_config with quant_method \"{}\" is not supported",
-                       config.section("quantization_config").text("quant_method", ""));
-  }
   Blueprint blueprint = family.read(config);
   return {
       .model_type = std::string(family.model_type),
@@ -108,6 +104,7 @@ ModelDescription describe_model(const Config& config) {
       .vocabulary = blueprint.vocabulary,
       .context_tokens = limit_dual_chunk_context(config, blueprint.context_tokens),
       .build = std::move(blueprint.build),
+      .quantization = config.json()["quantization_config"],
   };
 }
 

@@ -16,6 +16,7 @@ struct ModelDescription {
   int vocabulary = 0;
   int context_tokens = 0;  // what it was trained for, or what its RoPE scaling extends that to
   ModelFactory build;      // does not refer to the config
+  Json quantization;       // its `quantization_config`, or null
 };
 
 // Throws a StartupError that lists the supported families if the config names none of them.

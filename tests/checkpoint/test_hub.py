@@ -305,9 +305,9 @@ def test_a_private_certificate_is_trusted_only_when_named(home, files, variable)
 
 
 def test_unusable_weights_are_refused_before_they_download(hub, files):
-    config = json.loads(files["config.json"]) | {"quantization_config": {"quant_method": "gptq"}}
+    config = json.loads(files["config.json"]) | {"quantization_config": {"quant_method": "aqlm"}}
     hub.publish(files | {"config.json": json.dumps(config).encode()})
-    assert "gptq" in server.refusal(MODEL)
+    assert "aqlm" in server.refusal(MODEL)
     hub.publish({"config.json": files["config.json"], "pytorch_model.bin": b"pickle"})
     assert "pytorch_model.bin is a pickle" in server.refusal(MODEL)
     assert not any(request.at_storage for request in hub.requests)

@@ -184,16 +184,6 @@ TEST_F(Safetensors, OtherKindsOfFolderAreToldApart) {
   EXPECT_TRUE(open_fails({"model.safetensors is not a safetensors file"}));
 }
 
-TEST_F(Safetensors, AQuantizedCheckpointIsRefusedByScheme) {
-  write_single(serialize({floats("w", {1})}));
-  folder_.write("config.json", R"({"quantization_config": {"quant_method": "awq"}})");
-  EXPECT_TRUE(open_fails({"quantized", "awq"}));
-  folder_.write("config.json", R"({"quantization_config": null})");
-  EXPECT_EQ(weight("w", {1}).to_floats(), Floats{1});
-  folder_.write("hf_quant_config.json", R"({"quantization": {"quant_algo": "NVFP4"}})");
-  EXPECT_TRUE(open_fails({"quantized", "NVFP4"}));
-}
-
 TEST(Dummy, AMatrixKeepsTheSizeOfItsInput) {
   for (const int64_t fan_in : {64, 4096}) {
     const Floats values = open_dummy(0)->weight("up_proj.weight", {64, fan_in}).to_floats();

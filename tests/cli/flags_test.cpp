@@ -83,7 +83,7 @@ TEST_F(Flags, EachMistakeIsNamed) {
       {"--kv-cache-dtype=fp8_e5m2",
        "--kv-cache-dtype must be one of auto, bfloat16, fp8_e4m3, not 'fp8_e5m2'"},
       {"--cpu-offload-gb -1", "--cpu-offload-gb must be a number from 0"},
-      {"--quantization fp8", "--quantization is refused"},
+      {"--torchao-config int8wo", "--torchao-config is refused"},
       {"--speculative-num-steps 3", "--speculative-num-steps is refused"},
       {"--hicache-ratio 0", "--hicache-ratio must be a number from"},
       {"--disaggregation-mode decode", "--disaggregation-mode decode is refused"},

@@ -14,6 +14,7 @@ namespace {
 MatrixSpec unread(MatrixSpec spec, DType dtype) {
   for (WeightSource& part : spec.parts) {
     part.dtype = dtype;
+    part.quantized = nullptr;
     part.read = [](int64_t /*offset*/, std::span<std::byte> /*out*/) {};
   }
   return spec;
@@ -27,9 +28,8 @@ class ReferenceBackend final : public HostBackend {
 
   std::shared_ptr<const Matrix> load_matrix(const MatrixSpec& spec) override {
     const DType dtype = options().dtype;
-    const int64_t bytes = int64_t{spec.rows()} * spec.inputs() * element_bytes(dtype);
     return ref::load_matrix(options().only_plans() ? unread(spec, dtype) : spec, dtype,
-                            allocate(bytes));
+                            allocate(matrix_bytes(spec, dtype)));
   }
 
   std::unique_ptr<EmbeddingOp> bind_embedding(const EmbeddingSpec& spec) override {

@@ -9,15 +9,38 @@
 namespace sapwood::ref {
 namespace {
 
+// Quantized fields lie one after another, as they are handed over.
 struct RowMajorMatrix final : Matrix {
   void read_row(int64_t index, std::span<float> out) const {
-    widen(values.dtype, values.row(index), out);
+    if (format.code == Element::kNone) {
+      widen(values.dtype, values.row(index), out);
+    } else {
+      dequantize_row(format, fields.skip(format, values.columns, index), input_order, out);
+    }
   }
 
   Buffer storage;
   Tensor values;
   Gate gate = Gate::kNone;
+  WeightFormat format;
+  FieldPointers fields;
+  std::vector<int32_t> input_order;
 };
+
+void load_quantized(const MatrixSpec& spec, RowMajorMatrix& matrix) {
+  matrix.format = spec.parts.front().quantized->format;
+  matrix.input_order = spec.parts.front().quantized->input_order;
+  auto* next = matrix.values.row<uint8_t>(0);
+  for (const Field field : kFields) {
+    matrix.fields[field] = next;
+    next += spec.rows() * matrix.format.row_bytes(field, spec.inputs());
+  }
+  FieldPointers target = matrix.fields;
+  for (const WeightSource& part : spec.parts) {
+    part.quantized->read(0, part.rows(), target);
+    target = target.skip(matrix.format, spec.inputs(), part.rows());
+  }
+}
 
 std::vector<float> normalized_row(const Norm& norm, Tensor input, int row) {
   std::vector<float> values(input.row<float>(row), input.row<float>(row) + input.columns);
@@ -122,11 +145,24 @@ void normalize(const Norm& norm, std::span<float> values) {
   }
 }
 
+int64_t matrix_bytes(const MatrixSpec& spec, DType dtype) {
+  const auto& quantized = spec.parts.front().quantized;
+  int64_t row_bytes = quantized ? 0 : int64_t{spec.inputs()} * element_bytes(dtype);
+  for (const Field field : kFields) {
+    row_bytes += quantized ? quantized->format.row_bytes(field, spec.inputs()) : 0;
+  }
+  return spec.rows() * row_bytes;
+}
+
 std::shared_ptr<const Matrix> load_matrix(const MatrixSpec& spec, DType dtype, Buffer storage) {
   auto matrix = std::make_shared<RowMajorMatrix>();
   matrix->values = Tensor::dense(storage.get(), dtype, spec.rows(), spec.inputs());
   matrix->storage = std::move(storage);
   matrix->gate = spec.gate;
+  if (spec.parts.front().quantized) {
+    load_quantized(spec, *matrix);
+    return matrix;
+  }
   int64_t row = 0;
   for (const WeightSource& part : spec.parts) {
     part.read_as(dtype, 0, part.elements(), matrix->values.row(row));

@@ -11,7 +11,8 @@ namespace sapwood::ref {
 // Does nothing if there is no norm.
 void normalize(const Norm& norm, std::span<float> values);
 
-// `storage` has room for the whole matrix in `dtype`.
+// A matrix is kept in `dtype` unless it is quantized. `storage` has `matrix_bytes`.
+int64_t matrix_bytes(const MatrixSpec& spec, DType dtype);
 std::shared_ptr<const Matrix> load_matrix(const MatrixSpec& spec, DType dtype, Buffer storage);
 
 std::unique_ptr<EmbeddingOp> make_embedding(const EmbeddingSpec& spec);

@@ -199,7 +199,11 @@ bool Tokenizer::exists_in(const std::filesystem::path& folder) {
 std::unique_ptr<Tokenizer> Tokenizer::load(const std::filesystem::path& folder) {
   const std::filesystem::path path = tokenization::find_file(folder);
   const Json config = tokenization::read_config(folder);
-  const std::string text = read_text_file(path);
+  return parse(read_text_file(path), config, path);
+}
+
+std::unique_ptr<Tokenizer> Tokenizer::parse(std::string_view text, const Json& config,
+                                            const std::filesystem::path& path) {
   try {
     return std::make_unique<tokenization::Pipeline>(tokenization::parse_file(path, text, config),
                                                     config);

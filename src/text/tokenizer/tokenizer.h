@@ -13,6 +13,8 @@
 
 namespace sapwood {
 
+class Json;
+
 // What a decoder does besides laying the bytes of tokens end to end.
 struct DecodingRules {
   char leading_character = ' ';
@@ -28,6 +30,9 @@ class Tokenizer {
   // Reads tokenizer.json, or else tiktoken.model, and tokenizer_config.json. Throws a StartupError
   // for what it cannot follow.
   static std::unique_ptr<Tokenizer> load(const std::filesystem::path& folder);
+  // From the text and the config themselves, which came from `path`.
+  static std::unique_ptr<Tokenizer> parse(std::string_view text, const Json& config,
+                                          const std::filesystem::path& path);
 
   virtual ~Tokenizer() = default;
 
