@@ -1,7 +1,8 @@
 // Times the CPU's products and attention at the shapes of SmolLM2-1.7B, out of cache.
 //
-//     [SAPWOOD_CPU_ISA=avx2] bench_cpu_kernels [THREADS]
+//     [SAPWOOD_CPU_ISA=avx2] bench_cpu_kernels [THREADS [FORMAT...]]
 //
+// Given names of weight formats, such as q4_k or bf16, it times only the products, in each of them.
 // One thread is timed by its own clock, so that other work on the machine disturbs it less.
 #include <algorithm>
 #include <cmath>
@@ -14,6 +15,8 @@
 
 #include "backend/cpu/backend.h"
 #include "base/strings.h"
+#include "format/named_formats.h"
+#include "format/random_weight.h"
 
 namespace sapwood {
 namespace {
@@ -24,16 +27,48 @@ constexpr int kMaxTokens = 512;
 constexpr int kPageTokens = 16;
 constexpr int64_t kColdBytes = 400 << 20;  // more than a last-level cache holds
 
+WeightSource make_weight(const std::string& format, int outputs, int inputs) {
+  if (format != "bf16") {
+    return random_weight(format, {outputs, inputs}, named_format(format), 1);
+  }
+  const auto fill = [](int64_t, std::span<std::byte> out) {
+    std::memset(out.data(), 0x3c, out.size());
+  };
+  return {format, DType::kBF16, {outputs, inputs}, fill};
+}
+
+// The information in a row, which is about what a checkpoint stores.
+double row_bytes(const WeightSource& weight) {
+  if (!weight.quantized) {
+    return 2.0 * weight.columns();
+  }
+  double bits = 0;
+  for (const Field field : kFields) {
+    const Grid grid = weight.quantized->format.grid(field);
+    bits += grid.blocks(weight.columns()) * element_bits(grid.element);
+  }
+  return bits / 8;
+}
+
 class Bench {
  public:
   explicit Bench(int threads)
       : options_{
             .max_rows = 64, .max_tokens = kMaxTokens, .context_tokens = 8192, .threads = threads} {}
 
-  void run() {
+  void run(std::vector<std::string> formats) {
     std::puts(cpu::make_backend(options_)->description().c_str());
-    linear("gate and up", kWidth, kHidden, Gate::kSilu);
-    linear("down", kHidden, kWidth, Gate::kNone);
+    const bool runs_all = formats.empty();
+    if (runs_all) {
+      formats = {"bf16", "q8_0", "q4_k", "fp8_block"};
+    }
+    for (const std::string& format : formats) {
+      linear(format, "gate and up", kWidth, kHidden, Gate::kSilu);
+      linear(format, "down", kHidden, kWidth, Gate::kNone);
+    }
+    if (!runs_all) {
+      return;
+    }
     attention({32, 32, 64, 64, 0.125F}, 16, 160, 1);
     attention({32, 8, 128, 128, 0.09F}, 1, 4000, 1);
     attention({32, 32, 64, 64, 0.125F}, 1, 0, 512);
@@ -69,14 +104,12 @@ class Bench {
     return Tensor::dense(data, DType::kF32, rows, columns);
   }
 
-  void linear(const char* name, int inputs, int outputs, Gate gate) {
+  void linear(const std::string& format, const char* name, int inputs, int outputs, Gate gate) {
     const auto backend = cpu::make_backend(options_);
-    const auto fill = [](int64_t, std::span<std::byte> out) {
-      std::memset(out.data(), 0x3c, out.size());
-    };
     MatrixSpec spec = {.gate = gate};
-    spec.parts.assign(gate == Gate::kNone ? 1 : 2, {name, DType::kBF16, {outputs, inputs}, fill});
-    const double bytes = 2.0 * spec.rows() * inputs;
+    spec.parts.assign(gate == Gate::kNone ? 1 : 2, make_weight(format, outputs, inputs));
+    const double bytes = spec.rows() * row_bytes(spec.parts[0]);
+    const double row_flops = 2.0 * spec.rows() * inputs;
     std::vector<std::unique_ptr<LinearOp>> layers(kColdBytes / bytes);
     for (auto& layer : layers) {
       layer = backend->bind_linear({backend->load_matrix(spec), nullptr, kMaxTokens});
@@ -86,7 +119,7 @@ class Bench {
       const LinearArguments arguments = {.input = activations(*backend, rows, inputs),
                                          .output = activations(*backend, rows, outputs),
                                          .accumulate = gate == Gate::kNone};
-      report(sapwood::format("{}, {} rows", name, rows), layers.size(), bytes, bytes * rows,
+      report(sapwood::format("{} {}, {} rows", format, name, rows), layers.size(), bytes, row_flops * rows,
              [&](int layer) { layers[layer]->run(arguments); });
     }
   }
@@ -145,5 +178,5 @@ class Bench {
 }  // namespace sapwood
 
 int main(int count, char** arguments) {
-  sapwood::Bench(count > 1 ? std::atoi(arguments[1]) : 0).run();
+  sapwood::Bench(count > 1 ? std::atoi(arguments[1]) : 0).run({arguments + std::min(count, 2), arguments + count});
 }

@@ -5,8 +5,17 @@
 namespace sapwood::cpu {
 namespace {
 
-bool has_blocks_of(const Grid& grid, int columns, int inputs) {
-  return grid.blocks(inputs) <= 1 || grid.columns % columns == 0;
+bool has_groups_of(const WeightFormat& format, int size, int inputs) {
+  return std::ranges::all_of(std::array{format.scales, format.super_scales}, [&](const Grid& grid) {
+    return grid.blocks(inputs) <= 1 || grid.columns % size == 0;
+  });
+}
+
+bool has_runs_of(const WeightFormat& format, int size) {
+  return std::ranges::all_of(std::span(kFields).subspan(1), [&](Field field) {
+    const Grid grid = format.grid(field);
+    return !grid || grid.rows == Grid::kAll || grid.rows % size == 0;
+  });
 }
 
 void choose_coding(CodeLayout& layout) {
@@ -34,39 +43,46 @@ void choose_coding(CodeLayout& layout) {
   }
 }
 
+// Returns the bytes that the fields take.
+int place_fields(CodeLayout& layout) {
+  const WeightFormat& format = layout.format;
+  layout.block_groups = has_groups_of(format, kBlock, layout.inputs) ? 1 : 2;
+  const int groups = ceil_div(layout.inputs, kBlock) * layout.block_groups;
+  const auto groups_of = [&](const Grid& grid) {
+    return grid.blocks(layout.inputs) <= 1 ? groups : grid.columns * layout.block_groups / kBlock;
+  };
+  layout.scale_groups = groups_of(format.scales);
+  layout.super_groups = groups_of(format.super_scales);
+  int bytes = 0;
+  for (const Field field : std::span(kFields).subspan(1)) {
+    layout.field_starts[static_cast<int>(field)] = bytes;
+    const int elements = ceil_div(groups, layout.groups_of(field));
+    const int bits = element_bits(format.grid(field).element);
+    const int nibbles = bits <= 4 ? ceil_div(bits, 4) : 2 * ceil_div(bits, 8);
+    bytes += ceil_div(elements * nibbles, 2) * kPanelColumns;
+  }
+  return round_up(bytes, kLineBytes);
+}
+
+int place_runs(CodeLayout& layout) {
+  layout.runs = has_runs_of(layout.format, kPanelColumns) ? 1 : 2;
+  return layout.run_at(kPanelColumns) * static_cast<int>(sizeof(float));
+}
+
 }  // namespace
 
-bool CodeLayout::can_hold(const WeightFormat& format, int inputs) {
-  return has_blocks_of(format.scales, kHalfBlock, inputs) &&
-         has_blocks_of(format.super_scales, kHalfBlock, inputs);
+bool CodeLayout::can_hold(const MatrixSpec& spec) {
+  const auto& weight = spec.parts.front().quantized;
+  return weight && (has_groups_of(weight->format, kHalfBlock, spec.inputs()) ||
+                    (spec.parts.size() == 1 && has_runs_of(weight->format, kPanelColumns / 2)));
 }
 
 CodeLayout::CodeLayout(const QuantizedWeight& weight, int inputs)
     : format(weight.format), input_order(weight.input_order), inputs(inputs) {
   choose_coding(*this);
-  const bool whole = has_blocks_of(format.scales, kBlock, inputs) &&
-                     has_blocks_of(format.super_scales, kBlock, inputs);
-  block_groups = whole ? 1 : 2;
-  const int blocks = ceil_div(inputs, kBlock);
-  const int groups = blocks * block_groups;
-  const auto groups_of = [&](const Grid& grid) {
-    return grid.blocks(inputs) <= 1 ? groups : grid.columns * block_groups / kBlock;
-  };
-  scale_groups = groups_of(format.scales);
-  super_groups = groups_of(format.super_scales);
-
-  int bytes = 0;
-  for (const Field field : std::span(kFields).subspan(1)) {
-    field_starts[static_cast<int>(field)] = bytes;
-    const int elements =
-        ceil_div(groups, field < Field::kSuperScales ? scale_groups : super_groups);
-    const int stored_bits = element_bits(format.grid(field).element);
-    const int nibbles = stored_bits <= 4 ? ceil_div(stored_bits, 4) : 2 * ceil_div(stored_bits, 8);
-    bytes += ceil_div(elements * nibbles, 2) * kPanelColumns;
-  }
-  bytes = round_up(bytes, kLineBytes);
+  const int bytes = has_groups_of(format, kHalfBlock, inputs) ? place_fields(*this) : place_runs(*this);
   field_starts[static_cast<int>(Field::kCodes)] = bytes;
-  panel_words = bytes / sizeof(Word) + int64_t{blocks} * block_words();
+  panel_words = bytes / sizeof(Word) + int64_t{ceil_div(inputs, kBlock)} * block_words();
 }
 
 }  // namespace sapwood::cpu

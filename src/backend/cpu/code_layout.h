@@ -7,6 +7,9 @@
 // instruction takes them. A block has eight. Their bits lie in planes of 8, 4, 2 or 1 words: in a
 // plane of n, quad q is in word q % n, from bit q / n * n of each byte on. Codes of 3, 5 and 6 bits
 // take two planes, the wider one first and with the low bits.
+//
+// A transposed weight has a scale for each input, which runs of 16 or more columns share. In place
+// of its fields stand [run][scale, offset][input] in float32.
 #pragma once
 
 #include <array>
@@ -34,14 +37,20 @@ enum class Coding : uint8_t {
 };
 
 struct CodeLayout {
-  // Whether the format's blocks are made of whole groups.
-  static bool can_hold(const WeightFormat& format, int inputs);
+  // Whether the blocks of the parts' format are made of whole groups, or of whole runs.
+  static bool can_hold(const MatrixSpec& spec);
 
   CodeLayout(const QuantizedWeight& weight, int inputs);
 
   bool has_integers() const { return coding < Coding::kFloatTable; }
   bool has_offsets() const { return format.zeros || format.offsets; }
   int block_words() const { return bits * kPanelColumns; }
+  bool is_transposed() const { return runs > 0; }
+  // Where the scales of a column's run begin, in floats.
+  int run_at(int column) const {
+    return column * runs / kPanelColumns * round_up(inputs, kBlock) * (has_offsets() ? 2 : 1);
+  }
+  int groups_of(Field field) const { return field < Field::kSuperScales ? scale_groups : super_groups; }
   int start_of(Field field) const { return field_starts[static_cast<int>(field)]; }
 
   WeightFormat format;
@@ -60,6 +69,7 @@ struct CodeLayout {
   int block_groups = 1;
   int scale_groups = 1;  // that share an element of the scales, zeros and offsets
   int super_groups = 1;
+  int runs = 0;  // in a panel of a transposed weight
 
   std::array<int, kFields.size()> field_starts{};  // in bytes
   int64_t panel_words = 0;

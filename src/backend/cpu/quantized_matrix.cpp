@@ -56,6 +56,7 @@ class QuantizedMatrix final : public PackedMatrix {
 
   void read_row(int row, std::span<float> out) const override {
     SAPWOOD_CHECK(gate() == Gate::kNone && row >= 0 && row < outputs() && out.size() == inputs());
+    SAPWOOD_CHECK(!layout_.is_transposed());
     const Word* words = panel(row / kPanelColumns);
     const int column = row % kPanelColumns;
     const int group_size = kBlock / layout_.block_groups;
@@ -95,8 +96,12 @@ class QuantizedMatrix final : public PackedMatrix {
       const FieldPointers fields = staging.quantized.row(row);
       unpack_codes(layout_.format, fields[Field::kCodes], std::span(codes, inputs()));
       write_codes(codes, panel, column + row);
-      for (const Field field : std::span(kFields).subspan(1)) {
-        write_field(fields[field], field, panel, column + row);
+      if (!layout_.is_transposed()) {
+        for (const Field field : std::span(kFields).subspan(1)) {
+          write_field(fields[field], field, panel, column + row);
+        }
+      } else if ((column + row) * layout_.runs % kPanelColumns == 0) {
+        write_run(fields, reinterpret_cast<float*>(panel) + layout_.run_at(column + row));
       }
     }
   }
@@ -144,13 +149,31 @@ class QuantizedMatrix final : public PackedMatrix {
     }
   }
 
+  void write_run(const FieldPointers& fields, float* scales) const {
+    float* offsets = scales + round_up(inputs(), kBlock);
+    for (int input = 0; input < inputs(); ++input) {
+      const auto element = [&](Field field, float value) {
+        if (const Grid grid = layout_.format.grid(field)) {
+          const int64_t index = input / grid.block_columns(inputs());
+          const int size = ceil_div(element_bits(grid.element), 8);
+          decode_elements(grid.element, fields[field] + index * size, {&value, 1});
+        }
+        return value;
+      };
+      scales[input] = layout_.step * element(Field::kScales, 1) * element(Field::kSuperScales, 1);
+      if (layout_.has_offsets()) {
+        offsets[input] = element(Field::kOffsets, 0) * element(Field::kSuperOffsets, 1) -
+                         element(Field::kZeros, 0) * scales[input];
+      }
+    }
+  }
+
   float read_element(const Word* panel, Field field, int group, int column, float absent) const {
     const Element element = layout_.format.grid(field).element;
     if (element == Element::kNone) {
       return absent;
     }
-    const int index =
-        group / (field < Field::kSuperScales ? layout_.scale_groups : layout_.super_groups);
+    const int index = group / layout_.groups_of(field);
     const int size = ceil_div(element_bits(element), 8);
     const auto* first = reinterpret_cast<const uint8_t*>(panel) + layout_.start_of(field);
     if (element_bits(element) <= 4) {
@@ -170,12 +193,11 @@ class QuantizedMatrix final : public PackedMatrix {
 std::shared_ptr<PackedMatrix> make_matrix(const MatrixSpec& spec, DType dtype,
                                           const Kernels& kernels,
                                           const QuantizedKernels& integers) {
-  const auto& weight = spec.parts.front().quantized;
-  if (!weight || !CodeLayout::can_hold(weight->format, spec.inputs())) {
+  if (!CodeLayout::can_hold(spec)) {
     return make_dense_matrix(spec, dtype, kernels);
   }
-  CodeLayout layout(*weight, spec.inputs());
-  const bool rounds_inputs = dtype != DType::kF32 && layout.has_integers();
+  CodeLayout layout(*spec.parts.front().quantized, spec.inputs());
+  const bool rounds_inputs = dtype != DType::kF32 && layout.has_integers() && !layout.is_transposed();
   return std::make_shared<QuantizedMatrix>(spec, std::move(layout),
                                            rounds_inputs ? integers : kernels.widening);
 }

@@ -67,6 +67,7 @@ struct Chunk {
   const CodeLayout& layout;
   const ProductTask& task;
   const GroupScales& groups;
+  const Word* fields;  // of the whole panel
   const Word* codes;
   int first_block;
   int blocks;
@@ -90,11 +91,14 @@ void multiply_quantized(const CodeLayout& layout, const ProductTask& task, std::
     for (int index = 0; index < task.panel_count; ++index) {
       const Word* panel = task.panels + index * layout.panel_words;
       const Word* codes = panel + layout.start_of(Field::kCodes) / sizeof(Word);
-      groups.read(layout, panel, first, count);
+      if (!layout.is_transposed()) {
+        groups.read(layout, panel, first, count);
+      }
       Product::multiply(
           {.layout = layout,
            .task = task,
            .groups = groups,
+ .fields = panel,
            .codes = codes + first * layout.block_words(),
            .first_block = first,
            .blocks = count,

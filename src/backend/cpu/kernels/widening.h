@@ -4,7 +4,7 @@
 // registers, in the same order, and so gets the same bits.
 #pragma once
 
-#include "backend/cpu/kernels/quantized_product.h"
+#include "backend/cpu/kernels/input_scales.h"
 
 SAPWOOD_BEGIN_KERNELS
 
@@ -27,21 +27,22 @@ class Widening {
   }
 
   static void multiply(const Chunk& chunk) {
-    if (chunk.layout.coding == Coding::kE4M3) {
-      run_on_floats<E4M3Codes>(chunk);
-    } else if (chunk.layout.coding == Coding::kFloatTable) {
-      run_on_floats<FloatTableCodes>(chunk);
-    } else if constexpr (Stored::kWords == kBlock) {
-      run_on_integers<Widening>(chunk.layout.coding, chunk);
-    } else {
-      SAPWOOD_UNREACHABLE();
+    const CodeLayout& layout = chunk.layout;
+    if constexpr (Unit::kTileRowMultiple == 1) {
+      if (chunk.task.output.rows == 1 && !layout.has_integers() && !layout.is_transposed()) {
+        return layout.coding == Coding::kE4M3 ? multiply_row<E4M3Codes>(chunk)
+                                              : multiply_row<FloatTableCodes>(chunk);
+      }
+    }
+    alignas(kLineBytes) Word panel[kChunkBlocks * kBlockWords];
+    widen(chunk, panel);
+    for (int tile = 0; tile < chunk.tiles(); ++tile) {
+      Unit::multiply(chunk.tile(tile, panel));
     }
   }
 
   template <class Codes>
-  static void run(const Chunk& chunk) {
-    constexpr int kBlockWords = Stored::kWords * kPanelColumns;
-    alignas(kLineBytes) Word panel[kChunkBlocks * kBlockWords];
+  static void run(const Chunk& chunk, Word* panel) {
     const Codes codes(chunk.layout);
     for (int block = 0; block < chunk.blocks; ++block) {
       for (int column = 0; column < kPanelColumns; column += kLanes) {
@@ -54,14 +55,26 @@ class Widening {
         }
       }
     }
-    for (int tile = 0; tile < chunk.tiles(); ++tile) {
-      Unit::multiply(chunk.tile(tile, panel));
-    }
   }
 
  private:
   using Stored = typename Unit::Stored;
   static constexpr int kVectors = kPanelColumns / kLanes;
+  static constexpr int kBlockWords = Stored::kWords * kPanelColumns;
+
+  static void widen(const Chunk& chunk, Word* panel) {
+    if (chunk.layout.is_transposed()) {
+      InputScales<Stored>::widen(chunk, panel);
+    } else if (chunk.layout.coding == Coding::kE4M3) {
+      run<E4M3Codes>(chunk, panel);
+    } else if (chunk.layout.coding == Coding::kFloatTable) {
+      run<FloatTableCodes>(chunk, panel);
+    } else if constexpr (Stored::kWords == kBlock) {
+      run_on_integers<Widening>(chunk.layout.coding, chunk, panel);
+    } else {
+      SAPWOOD_UNREACHABLE();  // beside bfloat16, integers are multiplied as they are
+    }
+  }
 
   // Of both halves of a block, for one vector of columns.
   struct Factors {
@@ -89,16 +102,6 @@ class Widening {
     const Floats high = codes.value(codes.quad(block, kQuads / 2 + word / 4), word % 4);
     Stored::write(target, fma(low, factors.scales[0], factors.offsets[0]),
                   fma(high, factors.scales[1], factors.offsets[1]), spacing);
-  }
-
-  template <class Codes>
-  static void run_on_floats(const Chunk& chunk) {
-    if constexpr (Unit::kTileRowMultiple == 1) {
-      if (chunk.task.output.rows == 1) {
-        return multiply_row<Codes>(chunk);
-      }
-    }
-    run<Codes>(chunk);
   }
 
   template <class Codes>
