@@ -24,6 +24,7 @@ void choose_coding(CodeLayout& layout) {
   layout.bits = element_bits(code);
   if (code == Element::kE4M3) {
     layout.coding = Coding::kE4M3;
+    layout.step = 0x1p120F;  // moves the exponent's bias from 7 to 127
   } else if (code == Element::kNF4) {
     layout.coding = Coding::kFloatTable;
     layout.float_table = code_table(code);
@@ -56,6 +57,7 @@ int place_fields(CodeLayout& layout) {
   int bytes = 0;
   for (const Field field : std::span(kFields).subspan(1)) {
     layout.field_starts[static_cast<int>(field)] = bytes;
+    layout.elements[static_cast<int>(field)] = format.grid(field).element;
     const int elements = ceil_div(groups, layout.groups_of(field));
     const int bits = element_bits(format.grid(field).element);
     const int nibbles = bits <= 4 ? ceil_div(bits, 4) : 2 * ceil_div(bits, 8);

@@ -51,13 +51,14 @@ struct CodeLayout {
     return column * runs / kPanelColumns * round_up(inputs, kBlock) * (has_offsets() ? 2 : 1);
   }
   int groups_of(Field field) const { return field < Field::kSuperScales ? scale_groups : super_groups; }
+  Element element_of(Field field) const { return elements[static_cast<int>(field)]; }
   int start_of(Field field) const { return field_starts[static_cast<int>(field)]; }
 
   WeightFormat format;
   std::vector<int32_t> input_order;
   int inputs;
 
-  // A code stands for (byte - zero) * step.
+  // A code stands for (byte - zero) * step, or an E4M3 code for its bits as a float32 * step.
   Coding coding = Coding::kBits8;
   int bits = 8;
   int zero = 0;
@@ -71,6 +72,7 @@ struct CodeLayout {
   int super_groups = 1;
   int runs = 0;  // in a panel of a transposed weight
 
+  std::array<Element, kFields.size()> elements{};
   std::array<int, kFields.size()> field_starts{};  // in bytes
   int64_t panel_words = 0;
 };

@@ -169,7 +169,7 @@ class QuantizedMatrix final : public PackedMatrix {
   }
 
   float read_element(const Word* panel, Field field, int group, int column, float absent) const {
-    const Element element = layout_.format.grid(field).element;
+    const Element element = layout_.element_of(field);
     if (element == Element::kNone) {
       return absent;
     }

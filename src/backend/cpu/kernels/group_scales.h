@@ -2,6 +2,8 @@
 // products need to know nothing else about a format.
 #pragma once
 
+#include <utility>
+
 #include "backend/cpu/code_layout.h"
 #include "backend/cpu/kernels/vector.h"
 
@@ -37,7 +39,9 @@ inline Floats load_bfloat16(const uint8_t* source) {
 template <Element kElement>
 [[gnu::always_inline]] inline Floats read_elements(const uint8_t* field, unsigned row, int column) {
   const int64_t index = int64_t{row} * kPanelColumns + column;
-  if constexpr (kElement == Element::kU4) {
+  if constexpr (kElement == Element::kNone) {
+    return splat(1);
+  } else if constexpr (kElement == Element::kU4) {
     const Integers pairs = load_bytes(field + row / 2 * kPanelColumns + column);
     return __builtin_convertvector(pairs >> static_cast<int>(row % 2 * 4) & 15, Floats);
   } else if constexpr (kElement == Element::kI8) {
@@ -62,63 +66,43 @@ template <Element kElement>
 
 using ColumnValues = float[kPanelColumns];
 
-template <Element kElement>
-void widen_rows(const uint8_t* field, int first, int count, ColumnValues* out) {
-  for (int row = 0; row < count; ++row) {
-    SAPWOOD_UNROLL
-    for (int column = 0; column < kPanelColumns; column += kLanes) {
-      store(out[row] + column, read_elements<kElement>(field, first + row, column));
-    }
-  }
-}
+// Walks through the elements of a field as groups go by.
+struct FieldCursor {
+  FieldCursor(int group, int period) : period(period), row(group / period), left(period - group % period) {}
 
-inline void widen_field(Element element, const uint8_t* field, int first, int count,
-                        ColumnValues* out) {
-  switch (element) {
-    case Element::kNone:
-      return;
-    case Element::kE4M3:
-      return widen_rows<Element::kE4M3>(field, first, count, out);
-    case Element::kE8M0:
-      return widen_rows<Element::kE8M0>(field, first, count, out);
-    case Element::kF16:
-      return widen_rows<Element::kF16>(field, first, count, out);
-    case Element::kBF16:
-      return widen_rows<Element::kBF16>(field, first, count, out);
-    case Element::kF32:
-      return widen_rows<Element::kF32>(field, first, count, out);
-    default:
-      return element_bits(element) <= 4 ? widen_rows<Element::kU4>(field, first, count, out)
-                                        : widen_rows<Element::kI8>(field, first, count, out);
+  void advance() {
+    const bool ends = left == 1;
+    left = ends ? period : left - 1;
+    row += ends ? 1 : 0;
   }
-}
+
+  int period;
+  int row;
+  int left;
+};
 
 // For a chunk of a panel's blocks. A weight is (byte - layout.zero) * scale + offset.
 class alignas(kLineBytes) GroupScales {
  public:
   static constexpr int kMaxBlocks = 16;
 
-  void read(const CodeLayout& layout, const Word* panel, int first_block, int blocks) {
-    const WeightFormat& format = layout.format;
+  // Memory stays busy meanwhile with the same elements of `next_panel`, and the first `next_codes`.
+  void read(const CodeLayout& layout, const Word* panel, int first_block, int blocks,
+            const Word* next_panel, const Word* next_codes) {
     const int first = first_block * layout.block_groups;
-    const int count = blocks * layout.block_groups;
-    const auto* bytes = reinterpret_cast<const uint8_t*>(panel);
-    const Level fine(first, count, layout.scale_groups);
-    const Level coarse(first, count, layout.super_groups);
-    // Most small blocks with a single level need no more than widening.
-    const bool is_plain = format.scales && layout.scale_groups == 1 && layout.step == 1 &&
-                          !format.super_scales && !format.zeros;
-    fine.widen(format.scales, bytes + layout.start_of(Field::kScales),
-               is_plain ? scales : own_scales_);
-    fine.widen(format.offsets, bytes + layout.start_of(Field::kOffsets),
-               is_plain ? offsets : own_offsets_);
-    if (!is_plain) {
-      fine.widen(format.zeros, bytes + layout.start_of(Field::kZeros), zeros_);
-      coarse.widen(format.super_scales, bytes + layout.start_of(Field::kSuperScales),
-                   super_scales_);
-      coarse.widen(format.super_offsets, bytes + layout.start_of(Field::kSuperOffsets),
-                   super_offsets_);
-      combine(layout, fine, coarse, count);
+    Span span = {layout,
+                       reinterpret_cast<const uint8_t*>(panel),
+                       (next_panel - panel) * int64_t{sizeof(Word)},
+ reinterpret_cast<const std::byte*>(next_codes),
+                       blocks * layout.block_groups,
+                       {first, layout.scale_groups},
+                       {first, layout.super_groups}};
+    read_levels(span, Field::kScales, Field::kSuperScales, layout.step, scales);
+    if (layout.format.offsets) {
+      read_levels(span, Field::kOffsets, Field::kSuperOffsets, 1, offsets);
+    }
+    if (layout.format.zeros) {
+      subtract_zeros(span);
     }
   }
 
@@ -126,61 +110,111 @@ class alignas(kLineBytes) GroupScales {
   ColumnValues offsets[2 * kMaxBlocks];  // only if the layout has any
 
  private:
-  // Walks through the elements of a field as groups go by.
-  struct Level {
-    Level(int first_group, int groups, int period)
-        : period(period),
-          first(first_group / period),
-          count((first_group + groups - 1) / period - first + 1),
-          left(period - first_group % period) {}
+  static constexpr int kVectors = kPanelColumns / kLanes;
 
-    void widen(const Grid& grid, const uint8_t* field, ColumnValues* out) const {
-      widen_field(grid.element, field, first, count, out);
-    }
-    void advance() {
-      if (--left == 0) {
-        left = period;
-        ++index;
-      }
-    }
-
-    int period;
-    int first;
-    int count;
-    int left;
-    int index = 0;
+  struct Span {
+    const CodeLayout& layout;
+    const uint8_t* panel;
+    int64_t ahead_bytes;
+    const std::byte* next_codes;
+    int groups;
+    FieldCursor fine;
+    FieldCursor coarse;
   };
 
-  void combine(const CodeLayout& layout, Level fine, Level coarse, int groups) {
-    const WeightFormat format = layout.format;
-    const Floats step = splat(layout.step);
-    for (int group = 0; group < groups; ++group, fine.advance(), coarse.advance()) {
+  // Writes `count` products of `factors` and the field's elements.
+  template <Element kElement>
+  static void multiply_rows(Span& span, const uint8_t* field, FieldCursor& cursor,
+                            int count, const float* factors, ColumnValues* out) {
+    constexpr int kRowBytes = element_bits(kElement) * kPanelColumns / 8;
+    const uint8_t* next_field = field + span.ahead_bytes;
+    const std::byte* next_codes = span.next_codes;
+    FieldCursor at = cursor;
+    Floats held[kVectors];
+    SAPWOOD_UNROLL
+    for (int vector = 0; vector < kVectors; ++vector) {
+      held[vector] = load(factors + vector * kLanes);
+    }
+    for (; count > 0; --count, ++out, at.advance(), next_codes += 2 * kLineBytes) {
+      prefetch(next_codes);
+      prefetch(next_codes + kLineBytes);
       SAPWOOD_UNROLL
-      for (int column = 0; column < kPanelColumns; column += kLanes) {
-        Floats scale = format.scales ? step * load(own_scales_[fine.index] + column) : step;
-        if (format.super_scales) {
-          scale *= load(super_scales_[coarse.index] + column);
-        }
-        store(scales[group] + column, scale);
-        if (format.offsets || format.zeros) {
-          Floats offset = format.offsets ? load(own_offsets_[fine.index] + column) : Floats{};
-          if (format.super_offsets) {
-            offset *= load(super_offsets_[coarse.index] + column);
-          }
-          if (format.zeros) {
-            offset = fma(-load(zeros_[fine.index] + column), scale, offset);
-          }
-          store(offsets[group] + column, offset);
-        }
+      for (int byte = 0; byte < kRowBytes; byte += kLineBytes) {
+        prefetch(next_field + at.row * kRowBytes + byte);
       }
+      SAPWOOD_UNROLL
+      for (int vector = 0; vector < kVectors; ++vector) {
+        store(*out + vector * kLanes,
+              held[vector] * read_elements<kElement>(field, at.row, vector * kLanes));
+      }
+    }
+    cursor = at;
+    span.next_codes = next_codes;
+  }
+
+  static auto multiplier_for(Element element) {
+    switch (element) {
+      case Element::kNone:
+        return &multiply_rows<Element::kNone>;
+      case Element::kE4M3:
+        return &multiply_rows<Element::kE4M3>;
+      case Element::kE8M0:
+        return &multiply_rows<Element::kE8M0>;
+      case Element::kF16:
+        return &multiply_rows<Element::kF16>;
+      case Element::kBF16:
+        return &multiply_rows<Element::kBF16>;
+      case Element::kF32:
+        return &multiply_rows<Element::kF32>;
+      default:
+        return element_bits(element) <= 4 ? &multiply_rows<Element::kU4>
+                                          : &multiply_rows<Element::kI8>;
     }
   }
 
-  ColumnValues own_scales_[2 * kMaxBlocks];
-  ColumnValues own_offsets_[2 * kMaxBlocks];
-  ColumnValues zeros_[2 * kMaxBlocks];
-  ColumnValues super_scales_[2 * kMaxBlocks];
-  ColumnValues super_offsets_[2 * kMaxBlocks];
+  [[gnu::always_inline]] static void multiply_field(Span& span, Field field, FieldCursor& cursor, int count,
+                             const float* factors, ColumnValues* out) {
+    multiplier_for(span.layout.element_of(field))(span, span.panel + span.layout.start_of(field), cursor, count, factors, out);
+  }
+
+  static void fill(ColumnValues values, float value) {
+    SAPWOOD_UNROLL
+    for (int column = 0; column < kPanelColumns; column += kLanes) {
+      store(values + column, splat(value));
+    }
+  }
+
+  static void read_levels(Span& span, Field lower, Field upper, float constant,
+                          ColumnValues* out) {
+    alignas(kLineBytes) ColumnValues constants;
+    alignas(kLineBytes) ColumnValues factors;
+    fill(constants, constant);
+    FieldCursor fine = span.fine;
+    int count = span.coarse.left;
+    for (int group = 0, row = span.coarse.row; group < span.groups; ++row) {
+      FieldCursor one(row, 1);
+      multiply_field(span, upper, one, 1, constants, &factors);
+      multiply_field(span, lower, fine, std::min(count, span.groups - group), factors, out + group);
+      group += std::exchange(count, span.coarse.period);
+    }
+  }
+
+  void subtract_zeros(Span& span) {
+    alignas(kLineBytes) ColumnValues constants;
+    alignas(kLineBytes) ColumnValues negated[2 * kMaxBlocks];
+    fill(constants, -1);
+    FieldCursor fine = span.fine;
+    multiply_field(span, Field::kZeros, fine, span.groups, constants, negated);
+    const bool adds = static_cast<bool>(span.layout.format.offsets);
+    for (int group = 0; group < span.groups; ++group) {
+      SAPWOOD_UNROLL
+      for (int column = 0; column < kPanelColumns; column += kLanes) {
+        float* offset = offsets[group] + column;
+        store(offset, fma(load(negated[group] + column), load(scales[group] + column),
+                          adds ? load(offset) : Floats{}));
+      }
+    }
+  }
 };
 
 SAPWOOD_END_KERNELS

@@ -23,7 +23,9 @@ struct InputScales {
     const CodeLayout& layout = chunk.layout;
     const Codes codes(layout);
     const bool has_offsets = layout.has_offsets();
+    Fetcher fetcher = chunk.fetcher_while_copying();
     for (int block = 0; block < chunk.blocks; ++block, panel += Stored::kWords * kPanelColumns) {
+      fetcher.fetch_block();
       for (int column = 0; column < kPanelColumns; column += kLanes) {
         const Word* source = chunk.codes + block * Codes::kBlockWords + column;
         const float* scales = reinterpret_cast<const float*>(chunk.fields) + layout.run_at(column) +

@@ -6,7 +6,8 @@
 // eight multiplications in ten on dot products, or eight in eleven with offsets.
 #pragma once
 
-#include <cstddef>
+#include <cmath>
+#include <type_traits>
 
 #include "backend/cpu/kernels/byte_dots.h"
 #include "backend/cpu/kernels/quantized_product.h"
@@ -82,7 +83,7 @@ class IntegerTile {
     const bool has_offsets = chunk.layout.has_offsets();
     const GroupScales& groups = chunk.groups;
     const std::byte* ahead = tile.ahead;
-    const int ahead_lines = column == 0 ? tile.ahead_lines : 0;
+    const int ahead_lines = column == 0 && !kStreams ? tile.ahead_lines : 0;
     for (int block = 0; block < tile.blocks; ++block) {
       for (int line = 0; line < ahead_lines; ++line, ahead += kLineBytes) {
         prefetch(ahead);
@@ -91,9 +92,10 @@ class IntegerTile {
           reinterpret_cast<const InputBlock*>(tile.input + block * tile.input_block_stride);
       SAPWOOD_UNROLL
       for (int group = 0; group < kGroups; ++group) {
-        add_group(codes, tile.panel + block * Codes::kBlockWords + column, inputs, group,
+        add_group(codes, tile.panel + block * Codes::kBlockWords + column, inputs, group, ahead,
                   groups.scales[block * kGroups + group] + column, sums);
       }
+      ahead += kStreams ? kBlockLines * kLineBytes : 0;
       if (has_offsets) {
         add_offsets(inputs, groups.offsets + block * kGroups, column, sums);
       }
@@ -107,22 +109,32 @@ class IntegerTile {
  private:
   using Dots = ByteDots<dot_bits(Codes::kValueBits)>;
   static constexpr int kSums = kRows * kVectors;
+  // One row that reads the panel itself. It fetches ahead at the pace at which it reads.
+  static constexpr bool kStreams = kRows == 1 && !std::is_same_v<Codes, UnpackedCodes<Codes::kValueBits>>;
+  static constexpr int kBlockLines = Codes::kBlockWords * sizeof(Word) / kLineBytes;
+  // A few sums would wait for their own last terms, so each is taken in two parts.
+  static constexpr int kParts = kSums <= 4 && kLanes == 16 ? 2 : 1;
 
   static float* sum_at(const Tile& tile, int column, int index) {
     return tile.sums + index / kVectors * kPanelColumns + column + index % kVectors * kLanes;
   }
 
   [[gnu::always_inline]] static void add_group(const Codes& codes, const Word* block,
-                                               const InputBlock* inputs, int group,
-                                               const float* scales, Floats* sums) {
-    Integers dots[kSums];
+                                               const InputBlock* inputs, int group, const std::byte* ahead, const float* scales, Floats* sums) {
+    Integers dots[kParts][kSums] = {};
     SAPWOOD_UNROLL
     for (int index = 0; index < kSums; ++index) {
-      dots[index] = Dots::start(inputs[index / kVectors].initial[group]);
+      dots[0][index] = Dots::start(inputs[index / kVectors].initial[group]);
     }
     SAPWOOD_UNROLL
     for (int step = 0; step < kQuads / kGroups; ++step) {
       const int quad = group * kQuads / kGroups + step;
+      if constexpr (kStreams) {
+        SAPWOOD_UNROLL
+        for (int line = kBlockLines * quad / kQuads; line < kBlockLines * (quad + 1) / kQuads; ++line) {
+          prefetch(ahead + line * kLineBytes);
+        }
+      }
       Words weights[kVectors];
       SAPWOOD_UNROLL
       for (int vector = 0; vector < kVectors; ++vector) {
@@ -130,14 +142,16 @@ class IntegerTile {
       }
       SAPWOOD_UNROLL
       for (int index = 0; index < kSums; ++index) {
-        dots[index] = Dots::add(dots[index], weights[index % kVectors],
+        Integers& dot = dots[step % kParts][index];
+        dot = Dots::add(dot, weights[index % kVectors],
                                 inputs[index / kVectors].quads[quad] + Words{});
       }
     }
     SAPWOOD_UNROLL
     for (int index = 0; index < kSums; ++index) {
       const InputBlock& input = inputs[index / kVectors];
-      const Integers dot = Dots::finish(dots[index], input.initial[group]);
+      const Integers dot = Dots::finish(dots[0][index], input.initial[group]) +
+ (kParts == 2 ? Dots::finish(dots[kParts - 1][index], 0) : Integers{});
       sums[index] = fma(__builtin_convertvector(dot, Floats),
                         load(scales + index % kVectors * kLanes) * input.scale, sums[index]);
     }
@@ -182,16 +196,15 @@ class IntegerProduct {
   static void run(const Chunk& chunk) {
     using Unpacked = UnpackedCodes<dot_bits(Codes::kValueBits)>;
     if (chunk.task.output.rows == 1) {
-      return multiply_tile<Codes, 1>(chunk, chunk.tile(0, chunk.codes));
+      return multiply_tile<Codes, 1>(chunk, chunk.tile(0));
     }
     alignas(kLineBytes) Word bytes[kChunkBlocks * Unpacked::kBlockWords];
-    const Word* panel = chunk.codes;
-    if constexpr (Codes::kBlockWords < Unpacked::kBlockWords) {
+    constexpr bool kUnpacks = Codes::kBlockWords < Unpacked::kBlockWords;
+    if constexpr (kUnpacks) {
       unpack<Codes>(chunk, bytes);
-      panel = bytes;
     }
-    for (int tile = 0; tile < chunk.tiles(); ++tile) {
-      multiply_tile<Unpacked, kTileRows>(chunk, chunk.tile(tile, panel));
+    for (int tile = 0; tile < chunk.tiles; ++tile) {
+      multiply_tile<Unpacked, kTileRows>(chunk, kUnpacks ? chunk.tile_of_copy(tile, bytes) : chunk.tile(tile));
     }
   }
 
@@ -200,7 +213,9 @@ class IntegerProduct {
   static void unpack(const Chunk& chunk, Word* bytes) {
     const Codes codes(chunk.layout);
     const Word* source = chunk.codes;
+    Fetcher fetcher = chunk.fetcher_while_copying();
     for (int left = chunk.blocks; left > 0; --left, source += Codes::kBlockWords) {
+      fetcher.fetch_block();
       for (int column = 0; column < kPanelColumns; column += kLanes) {
         SAPWOOD_UNROLL
         for (int quad = 0; quad < kQuads; ++quad) {

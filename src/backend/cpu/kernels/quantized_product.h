@@ -1,7 +1,7 @@
 // What products with quantized weights share: their inputs, and the walk through a task's panels.
 //
 // A chunk of a panel is small enough to stay in the first-level cache once it is unpacked. Its
-// tiles share the work of fetching what follows it, the next panel's scales included.
+// tiles share the work of fetching the next one.
 #pragma once
 
 #include "backend/cpu/kernels/codes.h"
@@ -44,14 +44,36 @@ class InputRow {
   float factor_;
 };
 
-struct Chunk {
-  int tiles() const { return ceil_div(task.output.rows, task.input.tile_rows); }
+// One pass's share of fetching the next chunk.
+struct Fetcher {
+  void fetch_block() {
+    for (int line = 0; line < block_lines; ++line, next += kLineBytes) {
+      prefetch(next);
+    }
+  }
 
-  // `panel` is the chunk's codes, or what they were unpacked to.
-  Tile tile(int index, const Word* panel) const {
+  const std::byte* next;
+  int block_lines;
+};
+
+struct Chunk {
+  Tile tile(int index) const { return tile_of(index, codes, fetcher(index, tiles)); }
+
+  // Where the codes are unpacked or widened first, that is one more pass.
+  Fetcher fetcher_while_copying() const { return fetcher(0, tiles + 1); }
+  Tile tile_of_copy(int index, const Word* copy) const {
+    return tile_of(index, copy, fetcher(index + 1, tiles + 1));
+  }
+
+  Fetcher fetcher(int pass, int passes) const {
+    const int lines = layout.block_words() * static_cast<int>(sizeof(Word)) / kLineBytes;
+    const int first = lines * pass / passes;
+    return {ahead + first * blocks * kLineBytes, lines * (pass + 1) / passes - first};
+  }
+
+  Tile tile_of(int index, const Word* panel, Fetcher share) const {
     const PackedRows& input = task.input;
     const int row = index * input.tile_rows;
-    const int first_line = block_lines * index / tiles();
     return {.input = input.data + (index * input.blocks + first_block) * input.block_stride(),
             .input_block_stride = input.block_stride(),
             .rows = std::min(input.tile_rows, task.output.rows - row),
@@ -60,8 +82,8 @@ struct Chunk {
             .sums = sums + row * kPanelColumns,
             .sums_stride = kPanelColumns,
             .continues = first_block > 0,
-            .ahead = ahead + first_line * blocks * kLineBytes,
-            .ahead_lines = block_lines * (index + 1) / tiles() - first_line};
+            .ahead = share.next,
+            .ahead_lines = share.block_lines};
   }
 
   const CodeLayout& layout;
@@ -71,9 +93,9 @@ struct Chunk {
   const Word* codes;
   int first_block;
   int blocks;
+  int tiles;
   float* sums;
   const std::byte* ahead;
-  int block_lines;  // to fetch
 };
 
 template <class Product>
@@ -82,29 +104,34 @@ void multiply_quantized(const CodeLayout& layout, const ProductTask& task, std::
   [[maybe_unused]] const typename Product::Session session;
   auto* sums = reinterpret_cast<float*>(scratch);
   const int blocks = task.input.blocks;
-  const int block_bytes = static_cast<int>(layout.panel_words * sizeof(Word) / blocks);
-  const int distance =
-      task.output.rows > 1 ? Product::kChunkBlocks * block_bytes : kStreamAheadBytes;
+  const int chunk_blocks = ceil_div(blocks, ceil_div(blocks, Product::kChunkBlocks));
+  const int tiles = ceil_div(task.output.rows, task.input.tile_rows);
+  const auto codes_at = [&](int panel, int block) {
+    return task.panels + panel * layout.panel_words + layout.start_of(Field::kCodes) / sizeof(Word) +
+           block * layout.block_words();
+  };
   GroupScales groups;
-  for (int first = 0; first < blocks; first += Product::kChunkBlocks) {
-    const int count = std::min(Product::kChunkBlocks, blocks - first);
+  for (int first = 0; first < blocks; first += chunk_blocks) {
+    const int count = std::min(chunk_blocks, blocks - first);
     for (int index = 0; index < task.panel_count; ++index) {
       const Word* panel = task.panels + index * layout.panel_words;
-      const Word* codes = panel + layout.start_of(Field::kCodes) / sizeof(Word);
+      // After the very last chunk comes the next task, which this thread most likely runs.
+      const Word* next = index + 1 < task.panel_count ? codes_at(index + 1, first)
+                         : first + count < blocks     ? codes_at(0, first + count)
+                                                      : codes_at(task.panel_count, 0);
       if (!layout.is_transposed()) {
-        groups.read(layout, panel, first, count);
+        groups.read(layout, panel, first, count, panel + task.panel_count * layout.panel_words, next);
       }
-      Product::multiply(
-          {.layout = layout,
-           .task = task,
-           .groups = groups,
- .fields = panel,
-           .codes = codes + first * layout.block_words(),
-           .first_block = first,
-           .blocks = count,
-           .sums = sums + index * ProductTask::kMaxRows * kPanelColumns,
-           .ahead = reinterpret_cast<const std::byte*>(codes) + first * block_bytes + distance,
-           .block_lines = ceil_div(block_bytes, kLineBytes)});
+      Product::multiply({.layout = layout,
+                         .task = task,
+                         .groups = groups,
+                         .fields = panel,
+                         .codes = codes_at(index, first),
+                         .first_block = first,
+                         .blocks = count,
+                         .tiles = tiles,
+                         .sums = sums + index * ProductTask::kMaxRows * kPanelColumns,
+                         .ahead = reinterpret_cast<const std::byte*>(next)});
     }
   }
   write_outputs(task, sums);

@@ -36,15 +36,17 @@ class Widening {
     }
     alignas(kLineBytes) Word panel[kChunkBlocks * kBlockWords];
     widen(chunk, panel);
-    for (int tile = 0; tile < chunk.tiles(); ++tile) {
-      Unit::multiply(chunk.tile(tile, panel));
+    for (int tile = 0; tile < chunk.tiles; ++tile) {
+      Unit::multiply(chunk.tile_of_copy(tile, panel));
     }
   }
 
   template <class Codes>
   static void run(const Chunk& chunk, Word* panel) {
     const Codes codes(chunk.layout);
+    Fetcher fetcher = chunk.fetcher_while_copying();
     for (int block = 0; block < chunk.blocks; ++block) {
+      fetcher.fetch_block();
       for (int column = 0; column < kPanelColumns; column += kLanes) {
         const Factors factors(chunk, block, column);
         const Word* source = chunk.codes + block * Codes::kBlockWords + column;
@@ -106,18 +108,14 @@ class Widening {
 
   template <class Codes>
   static void multiply_row(const Chunk& chunk) {
-    const Tile tile = chunk.tile(0, chunk.codes);
+    const Tile tile = chunk.tile(0);
     const Codes codes(chunk.layout);
     Floats sums[kVectors];
     SAPWOOD_UNROLL
     for (int vector = 0; vector < kVectors; ++vector) {
       sums[vector] = tile.continues ? load(tile.sums + vector * kLanes) : Floats{};
     }
-    const std::byte* ahead = tile.ahead;
     for (int block = 0; block < tile.blocks; ++block) {
-      for (int line = 0; line < tile.ahead_lines; ++line, ahead += kLineBytes) {
-        prefetch(ahead);
-      }
       add_block(codes, chunk, block, tile.input + block * tile.input_block_stride, sums);
     }
     SAPWOOD_UNROLL
@@ -137,6 +135,10 @@ class Widening {
     const Word* source = chunk.codes + block * Codes::kBlockWords;
     SAPWOOD_UNROLL
     for (int word = 0; word < kHalfBlock; ++word) {
+      constexpr int kLines = Codes::kBlockWords * sizeof(Word) / kLineBytes;
+      if (word * kLines % kHalfBlock == 0) {
+        prefetch(chunk.ahead + (block * kLines + word * kLines / kHalfBlock) * kLineBytes);
+      }
       SAPWOOD_UNROLL
       for (int vector = 0; vector < kVectors; ++vector) {
         Word widened[2 * kHalfBlock];  // which the compiler keeps in registers
