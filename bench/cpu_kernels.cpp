@@ -119,8 +119,8 @@ class Bench {
       const LinearArguments arguments = {.input = activations(*backend, rows, inputs),
                                          .output = activations(*backend, rows, outputs),
                                          .accumulate = gate == Gate::kNone};
-      report(sapwood::format("{} {}, {} rows", format, name, rows), layers.size(), bytes, row_flops * rows,
-             [&](int layer) { layers[layer]->run(arguments); });
+      report(sapwood::format("{} {}, {} rows", format, name, rows), layers.size(), bytes,
+             row_flops * rows, [&](int layer) { layers[layer]->run(arguments); });
     }
   }
 
@@ -178,5 +178,6 @@ class Bench {
 }  // namespace sapwood
 
 int main(int count, char** arguments) {
-  sapwood::Bench(count > 1 ? std::atoi(arguments[1]) : 0).run({arguments + std::min(count, 2), arguments + count});
+  sapwood::Bench(count > 1 ? std::atoi(arguments[1]) : 0)
+      .run({arguments + std::min(count, 2), arguments + count});
 }

@@ -59,7 +59,9 @@ TEST_P(CpuQuantized, WeightsTakeAboutTheirStoredSize) {
     }
     Device device(GetParam(), {.threads = 1});
     const auto matrix = device->load_matrix({{random_quantized(name, kSize, kSize, 1)}});
-    EXPECT_LE(static_cast<const cpu::PackedMatrix&>(*matrix).bytes(), 1.04 * kSize * stored_bits / 8) << name;
+    EXPECT_LE(static_cast<const cpu::PackedMatrix&>(*matrix).bytes(),
+              1.04 * kSize * stored_bits / 8)
+        << name;
   }
 }
 
@@ -84,7 +86,8 @@ TEST_P(CpuQuantized, TheLargestCodesAndInputsDoNotSaturate) {
                                                                     const FieldPointers& out) {
         read(first, rows, out);
         const int mask = format.has_nibbles() ? 255 : (1 << element_bits(format.code)) - 1;
-        std::fill_n(out[Field::kCodes], rows * format.row_bytes(Field::kCodes, kInputs), byte & mask);
+        std::fill_n(out[Field::kCodes], rows * format.row_bytes(Field::kCodes, kInputs),
+                    byte & mask);
       };
       const WeightSource weight = WeightSource::from_quantized(name, {16, kInputs}, codes);
       Floats input(kInputs, 1);

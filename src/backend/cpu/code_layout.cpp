@@ -82,7 +82,8 @@ bool CodeLayout::can_hold(const MatrixSpec& spec) {
 CodeLayout::CodeLayout(const QuantizedWeight& weight, int inputs)
     : format(weight.format), input_order(weight.input_order), inputs(inputs) {
   choose_coding(*this);
-  const int bytes = has_groups_of(format, kHalfBlock, inputs) ? place_fields(*this) : place_runs(*this);
+  const int bytes =
+      has_groups_of(format, kHalfBlock, inputs) ? place_fields(*this) : place_runs(*this);
   field_starts[static_cast<int>(Field::kCodes)] = bytes;
   panel_words = bytes / sizeof(Word) + int64_t{ceil_div(inputs, kBlock)} * block_words();
 }

@@ -50,7 +50,9 @@ struct CodeLayout {
   int run_at(int column) const {
     return column * runs / kPanelColumns * round_up(inputs, kBlock) * (has_offsets() ? 2 : 1);
   }
-  int groups_of(Field field) const { return field < Field::kSuperScales ? scale_groups : super_groups; }
+  int groups_of(Field field) const {
+    return field < Field::kSuperScales ? scale_groups : super_groups;
+  }
   Element element_of(Field field) const { return elements[static_cast<int>(field)]; }
   int start_of(Field field) const { return field_starts[static_cast<int>(field)]; }
 

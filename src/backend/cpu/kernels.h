@@ -18,6 +18,7 @@
 #include "backend/cpu/recurrence_kernels.h"
 #include "base/arithmetic.h"
 #include "format/cache_code.h"
+#include "format/scaled_codes.h"
 #include "ops/attention.h"
 #include "ops/linear.h"
 
@@ -85,6 +86,7 @@ struct CachedHead {
   int64_t head_bytes = 0;
   int head = 0;
   CacheCode code = CacheCode::kNone;  // if there is one, rows are codes, not blocks of words
+  PackedLatentRow packing;            // with a code: if not empty, what each row is
 };
 
 // The query heads that share a key-value head, for consecutive tokens, over a span of positions.

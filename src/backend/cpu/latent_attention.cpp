@@ -30,6 +30,7 @@ class LatentAttention final : public LatentAttentionOp {
       : workers_(workers),
         spec_(spec),
         dtype_(options.dtype),
+        code_(options.cache_code),
         page_tokens_(options.page_tokens),
         deterministic_(options.deterministic) {
     workers.own.reserve(AttentionTask::kScratchBytes +
@@ -41,7 +42,9 @@ class LatentAttention final : public LatentAttentionOp {
   }
 
   Plane plane() const override {
-    return {"latents", sapwood::format("{} rows in blocks of 32", dtype_name(dtype_)),
+    return {"latents",
+            is_packed() ? "packed e4m3 rows"
+                        : sapwood::format("{} rows in blocks of 32", dtype_name(dtype_)),
             row_bytes() * page_tokens_, 1};
   }
 
@@ -72,7 +75,12 @@ class LatentAttention final : public LatentAttentionOp {
   }
 
  private:
-  int64_t row_bytes() const { return round_up(spec_.row_size(), kBlock) * element_bytes(dtype_); }
+  bool is_packed() const { return code_ != CacheCode::kNone; }
+  PackedLatentRow packing() const { return {spec_.latent_size, spec_.rotary_size}; }
+  int64_t row_bytes() const {
+    return is_packed() ? packing().bytes()
+                       : round_up(spec_.row_size(), kBlock) * element_bytes(dtype_);
+  }
 
   AttentionSpec as_plain(int heads) const {
     return {
@@ -81,7 +89,7 @@ class LatentAttention final : public LatentAttentionOp {
 
   CachedHead all_positions(const Batch& batch, int group, PlaneView plane, int token) const {
     const CacheRows rows = ref::cache_rows(batch, group, token, page_tokens_);
-    return {plane, plane, rows.pages, rows.page_shift, row_bytes()};
+    return {plane, plane, rows.pages, rows.page_shift, row_bytes(), 0, code_, packing()};
   }
 
   void cache(const LatentCacheArguments& arguments, int token) const {
@@ -93,11 +101,18 @@ class LatentAttention final : public LatentAttentionOp {
     std::copy_n(given + spec_.latent_size, spec_.rotary_size, rotary_key);
     ref::rotate_heads(std::span(rotary_key, spec_.rotary_size), spec_.rotary_size,
                       spec_.rotary_size, arguments.angles, token);
+    const CachedHead rows = all_positions(arguments.batch, arguments.group, arguments.plane, token);
+    const int position = arguments.batch.positions[token];
+    if (is_packed()) {
+      auto* row = reinterpret_cast<std::byte*>(rows.key(position));
+      ref::encode_scaled(std::span(key_and_value, spec_.latent_size), row,
+                         row + packing().scales_offset());
+      narrow(std::span(rotary_key, spec_.rotary_size), DType::kBF16,
+             row + packing().rotary_offset());
+      return;
+    }
     std::copy_n(key_and_value, size, key_and_value + size);
-    workers_.kernels.cache_token(
-        as_plain(0), key_and_value, nullptr,
-        all_positions(arguments.batch, arguments.group, arguments.plane, token),
-        arguments.batch.positions[token]);
+    workers_.kernels.cache_token(as_plain(0), key_and_value, nullptr, rows, position);
   }
 
   void attend_tokens(const LatentAttentionArguments& arguments, int first_token, int tokens,
@@ -134,8 +149,9 @@ class LatentAttention final : public LatentAttentionOp {
 
     CachedHead cache = all_positions(batch, arguments.group, arguments.plane, piece.first_token);
     if (spec_.sparsity) {
-      const PlaneView rows{arguments.plane.data, row_bytes()};
-      cache = {rows, rows, arguments.selection.row<int32_t>(piece.first_token), 0, row_bytes()};
+      cache.keys = cache.values = {arguments.plane.data, row_bytes()};
+      cache.pages = arguments.selection.row<int32_t>(piece.first_token);
+      cache.page_shift = 0;
     }
     const AttentionSpec plain = as_plain(piece.heads);
     const int own_entry = spec_.sparsity.attended(batch.positions[piece.first_token]) - 1;
@@ -155,6 +171,7 @@ class LatentAttention final : public LatentAttentionOp {
   Workers& workers_;
   LatentAttentionSpec spec_;
   DType dtype_;
+  CacheCode code_;
   int page_tokens_;
   bool deterministic_;  // one kernel then takes all tokens
 };
@@ -164,8 +181,9 @@ class LatentAttention final : public LatentAttentionOp {
 std::unique_ptr<LatentAttentionOp> make_latent_attention(Workers& workers,
                                                          const LatentAttentionSpec& spec,
                                                          const BackendOptions& options) {
-  // The kernels read neither wider rows nor packed ones.
-  if (spec.row_size() > AttentionTask::kMaxHeadSize || options.fp8_cache()) {
+  const bool can_pack = options.cache_code == CacheCode::kE4M3 &&
+                        spec.latent_size % kScaleGroup == 0 && spec.rotary_size % kBlock == 0;
+  if (spec.row_size() > AttentionTask::kMaxHeadSize || (options.fp8_cache() && !can_pack)) {
     return ref::make_latent_attention(spec, options);
   }
   return std::make_unique<LatentAttention>(workers, spec, options);

@@ -101,7 +101,8 @@ class FloatTableCodes : public PlainCodes<4> {
 struct E4M3Codes : PlainCodes<8> {
   explicit E4M3Codes(const CodeLayout& layout) : PlainCodes(layout) {}
 
-  // Subnormal codes stay subnormal, which some processors take slowly, but few weights are so small.
+  // Subnormal codes stay subnormal, which some processors take slowly, but few weights are so
+  // small.
   [[gnu::always_inline]] Floats value(Words quad, int byte) const {
     return Floats(Words(Integers(quad << (24 - 8 * byte)) >> 4) & 0x87f00000);
   }

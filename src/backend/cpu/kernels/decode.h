@@ -82,9 +82,8 @@ class Decode {
       neighbor.head = std::min(neighbor.head + 1, task_.spec.kv_heads - 1);
       locate(neighbor, task_.begin, *next_);
     }
-    if (const CacheCode code = task_.cache.code; code != CacheCode::kNone) {
-      coded_keys_.widen(code, current_->keys, blocks_);
-      coded_values_.widen(code, current_->values, blocks_);
+    if (task_.cache.code != CacheCode::kNone) {
+      coded_.widen(task_.cache, current_->keys, current_->values, blocks_);
     }
     const int padded_count = round_up(count, kLanes);
     int fetched = 0;
@@ -178,8 +177,7 @@ class Decode {
   Run* current_ = &runs_[0];
   Run* next_ = &runs_[1];
   RunningSoftmax softmaxes_[kMaxHeads];
-  CodedRows<Stored> coded_keys_;
-  CodedRows<Stored> coded_values_;
+  CodedRows<Stored> coded_;
   alignas(kLineBytes) float weights_[kMaxHeads][kRun];
   alignas(kLineBytes) Word queries_[kMaxHeads * AttentionTask::kMaxHeadSize];
   alignas(kLineBytes) float sums_[kMaxHeads * AttentionTask::kMaxHeadSize];

@@ -5,35 +5,9 @@
 #include <utility>
 
 #include "backend/cpu/code_layout.h"
-#include "backend/cpu/kernels/vector.h"
+#include "backend/cpu/kernels/narrow_loads.h"
 
 SAPWOOD_BEGIN_KERNELS
-
-#if SAPWOOD_ISA_LANES == 16
-
-inline Integers load_bytes(const uint8_t* source) {
-  return Integers(_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(source)));
-}
-inline Floats load_float16(const uint8_t* source) {
-  return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(source));
-}
-inline Floats load_bfloat16(const uint8_t* source) {
-  return Floats(Words(_mm512_maskz_cvtepu16_epi32(0xffff, load<__m256i>(source))) << 16);
-}
-
-#else
-
-inline Integers load_bytes(const uint8_t* source) {
-  return Integers(_mm256_cvtepi8_epi32(_mm_loadu_si64(source)));
-}
-inline Floats load_float16(const uint8_t* source) {
-  return _mm256_cvtph_ps(load<__m128i>(source));
-}
-inline Floats load_bfloat16(const uint8_t* source) {
-  return Floats(Words(_mm256_cvtepu16_epi32(load<__m128i>(source))) << 16);
-}
-
-#endif
 
 // kU4 stands for all nibbles, and kI8 for all wider integers.
 template <Element kElement>
@@ -68,7 +42,8 @@ using ColumnValues = float[kPanelColumns];
 
 // Walks through the elements of a field as groups go by.
 struct FieldCursor {
-  FieldCursor(int group, int period) : period(period), row(group / period), left(period - group % period) {}
+  FieldCursor(int group, int period)
+      : period(period), row(group / period), left(period - group % period) {}
 
   void advance() {
     const bool ends = left == 1;
@@ -91,12 +66,12 @@ class alignas(kLineBytes) GroupScales {
             const Word* next_panel, const Word* next_codes) {
     const int first = first_block * layout.block_groups;
     Span span = {layout,
-                       reinterpret_cast<const uint8_t*>(panel),
-                       (next_panel - panel) * int64_t{sizeof(Word)},
- reinterpret_cast<const std::byte*>(next_codes),
-                       blocks * layout.block_groups,
-                       {first, layout.scale_groups},
-                       {first, layout.super_groups}};
+                 reinterpret_cast<const uint8_t*>(panel),
+                 (next_panel - panel) * int64_t{sizeof(Word)},
+                 reinterpret_cast<const std::byte*>(next_codes),
+                 blocks * layout.block_groups,
+                 {first, layout.scale_groups},
+                 {first, layout.super_groups}};
     read_levels(span, Field::kScales, Field::kSuperScales, layout.step, scales);
     if (layout.format.offsets) {
       read_levels(span, Field::kOffsets, Field::kSuperOffsets, 1, offsets);
@@ -124,8 +99,8 @@ class alignas(kLineBytes) GroupScales {
 
   // Writes `count` products of `factors` and the field's elements.
   template <Element kElement>
-  static void multiply_rows(Span& span, const uint8_t* field, FieldCursor& cursor,
-                            int count, const float* factors, ColumnValues* out) {
+  static void multiply_rows(Span& span, const uint8_t* field, FieldCursor& cursor, int count,
+                            const float* factors, ColumnValues* out) {
     constexpr int kRowBytes = element_bits(kElement) * kPanelColumns / 8;
     const uint8_t* next_field = field + span.ahead_bytes;
     const std::byte* next_codes = span.next_codes;
@@ -172,9 +147,11 @@ class alignas(kLineBytes) GroupScales {
     }
   }
 
-  [[gnu::always_inline]] static void multiply_field(Span& span, Field field, FieldCursor& cursor, int count,
-                             const float* factors, ColumnValues* out) {
-    multiplier_for(span.layout.element_of(field))(span, span.panel + span.layout.start_of(field), cursor, count, factors, out);
+  [[gnu::always_inline]] static void multiply_field(Span& span, Field field, FieldCursor& cursor,
+                                                    int count, const float* factors,
+                                                    ColumnValues* out) {
+    multiplier_for(span.layout.element_of(field))(span, span.panel + span.layout.start_of(field),
+                                                  cursor, count, factors, out);
   }
 
   static void fill(ColumnValues values, float value) {
@@ -184,8 +161,7 @@ class alignas(kLineBytes) GroupScales {
     }
   }
 
-  static void read_levels(Span& span, Field lower, Field upper, float constant,
-                          ColumnValues* out) {
+  static void read_levels(Span& span, Field lower, Field upper, float constant, ColumnValues* out) {
     alignas(kLineBytes) ColumnValues constants;
     alignas(kLineBytes) ColumnValues factors;
     fill(constants, constant);

@@ -110,7 +110,8 @@ class IntegerTile {
   using Dots = ByteDots<dot_bits(Codes::kValueBits)>;
   static constexpr int kSums = kRows * kVectors;
   // One row that reads the panel itself. It fetches ahead at the pace at which it reads.
-  static constexpr bool kStreams = kRows == 1 && !std::is_same_v<Codes, UnpackedCodes<Codes::kValueBits>>;
+  static constexpr bool kStreams =
+      kRows == 1 && !std::is_same_v<Codes, UnpackedCodes<Codes::kValueBits>>;
   static constexpr int kBlockLines = Codes::kBlockWords * sizeof(Word) / kLineBytes;
   // A few sums would wait for their own last terms, so each is taken in two parts.
   static constexpr int kParts = kSums <= 4 && kLanes == 16 ? 2 : 1;
@@ -120,7 +121,9 @@ class IntegerTile {
   }
 
   [[gnu::always_inline]] static void add_group(const Codes& codes, const Word* block,
-                                               const InputBlock* inputs, int group, const std::byte* ahead, const float* scales, Floats* sums) {
+                                               const InputBlock* inputs, int group,
+                                               const std::byte* ahead, const float* scales,
+                                               Floats* sums) {
     Integers dots[kParts][kSums] = {};
     SAPWOOD_UNROLL
     for (int index = 0; index < kSums; ++index) {
@@ -131,7 +134,8 @@ class IntegerTile {
       const int quad = group * kQuads / kGroups + step;
       if constexpr (kStreams) {
         SAPWOOD_UNROLL
-        for (int line = kBlockLines * quad / kQuads; line < kBlockLines * (quad + 1) / kQuads; ++line) {
+        for (int line = kBlockLines * quad / kQuads; line < kBlockLines * (quad + 1) / kQuads;
+             ++line) {
           prefetch(ahead + line * kLineBytes);
         }
       }
@@ -144,14 +148,14 @@ class IntegerTile {
       for (int index = 0; index < kSums; ++index) {
         Integers& dot = dots[step % kParts][index];
         dot = Dots::add(dot, weights[index % kVectors],
-                                inputs[index / kVectors].quads[quad] + Words{});
+                        inputs[index / kVectors].quads[quad] + Words{});
       }
     }
     SAPWOOD_UNROLL
     for (int index = 0; index < kSums; ++index) {
       const InputBlock& input = inputs[index / kVectors];
       const Integers dot = Dots::finish(dots[0][index], input.initial[group]) +
- (kParts == 2 ? Dots::finish(dots[kParts - 1][index], 0) : Integers{});
+                           (kParts == 2 ? Dots::finish(dots[kParts - 1][index], 0) : Integers{});
       sums[index] = fma(__builtin_convertvector(dot, Floats),
                         load(scales + index % kVectors * kLanes) * input.scale, sums[index]);
     }
@@ -204,7 +208,8 @@ class IntegerProduct {
       unpack<Codes>(chunk, bytes);
     }
     for (int tile = 0; tile < chunk.tiles; ++tile) {
-      multiply_tile<Unpacked, kTileRows>(chunk, kUnpacks ? chunk.tile_of_copy(tile, bytes) : chunk.tile(tile));
+      multiply_tile<Unpacked, kTileRows>(
+          chunk, kUnpacks ? chunk.tile_of_copy(tile, bytes) : chunk.tile(tile));
     }
   }
 

@@ -82,9 +82,8 @@ class Prefill {
       keys[index] = cached ? task_.cache.key(position) : zeros_;
       values[index] = cached ? task_.cache.value(position) : zeros_;
     }
-    if (const CacheCode code = task_.cache.code; code != CacheCode::kNone) {
-      coded_keys_.widen(code, keys, blocks_);
-      coded_values_.widen(code, values, blocks_);
+    if (task_.cache.code != CacheCode::kNone) {
+      coded_.widen(task_.cache, keys, values, blocks_);
     }
     pack_keys(keys, key_panel(block));
     for (int panel = 0; panel < blocks_; ++panel) {
@@ -175,8 +174,7 @@ class Prefill {
   int begin_ = 0;  // of the current span
   int end_ = 0;
   RunningSoftmax softmaxes_[kMaxQueries];
-  CodedRows<Stored> coded_keys_;
-  CodedRows<Stored> coded_values_;
+  CodedRows<Stored> coded_;
   alignas(kLineBytes) Word zeros_[kMaxHeadSize];
   alignas(kLineBytes) float scores_[kTileRows][kRun];
   alignas(kLineBytes) Word weights_[kTileRows * kRun];

@@ -107,8 +107,8 @@ void multiply_quantized(const CodeLayout& layout, const ProductTask& task, std::
   const int chunk_blocks = ceil_div(blocks, ceil_div(blocks, Product::kChunkBlocks));
   const int tiles = ceil_div(task.output.rows, task.input.tile_rows);
   const auto codes_at = [&](int panel, int block) {
-    return task.panels + panel * layout.panel_words + layout.start_of(Field::kCodes) / sizeof(Word) +
-           block * layout.block_words();
+    return task.panels + panel * layout.panel_words +
+           layout.start_of(Field::kCodes) / sizeof(Word) + block * layout.block_words();
   };
   GroupScales groups;
   for (int first = 0; first < blocks; first += chunk_blocks) {
@@ -120,7 +120,8 @@ void multiply_quantized(const CodeLayout& layout, const ProductTask& task, std::
                          : first + count < blocks     ? codes_at(0, first + count)
                                                       : codes_at(task.panel_count, 0);
       if (!layout.is_transposed()) {
-        groups.read(layout, panel, first, count, panel + task.panel_count * layout.panel_words, next);
+        groups.read(layout, panel, first, count, panel + task.panel_count * layout.panel_words,
+                    next);
       }
       Product::multiply({.layout = layout,
                          .task = task,
