@@ -27,6 +27,14 @@ constexpr IgnoredFlags kIgnored[] = {
      "weight-loader-disable-mmap",
      Arity::kNone, kOneProcess},
     {"hicache-storage-key-scheme", Arity::kOne, "Sapwood has its own keys and stored format"},
+    {"speculative-attention-mode speculative-draft-attention-backend "
+     "speculative-moe-runner-backend",
+     Arity::kOne, kOwnKernels},
+    {"speculative-ngram-min-bfs-breadth speculative-ngram-max-bfs-breadth "
+     "speculative-ngram-capacity",
+     Arity::kOne, "NGRAM drafts the one best match in the sequence itself"},
+    {"speculative-use-rejection-sampling", Arity::kNone,
+     "speculation always keeps the model's distribution"},
     {"grammar-backend", Arity::kOne, "constraints always run on XGrammar"},
     {"enable-response-store", Arity::kNone, "a response is stored whenever its request asks"},
     {"enable-priority-scheduling", Arity::kNone, "a request's priority always counts"},
@@ -55,7 +63,10 @@ constexpr RefusedFlags kRefused[] = {
     {"disaggregation-*", "disaggregation"},
     {"torchao-config", "quantization by torchao"},
     {"radix-eviction-policy", "another eviction order", "lru"},
-    {"speculative-*", "speculative decoding"},
+    {"speculative-accept-threshold-single speculative-accept-threshold-acc",
+     "accepting drafts that the model would not have sampled", "1 1.0"},
+    {"speculative-token-map", "a draft vocabulary from a pickle"},
+    {"speculative-*", "this option of speculative decoding"},
     {"enable-lora lora-* max-lora-rank max-device-loras max-host-loras max-loras-per-batch "
      "max-loaded-loras",
      "LoRA"},

@@ -9,6 +9,7 @@
 #include "engine/backends.h"
 #include "engine/capacity.h"
 #include "engine/model_identity.h"
+#include "engine/speculation.h"
 #include "engine/tiered_cache.h"
 
 namespace sapwood {
@@ -77,7 +78,8 @@ ModelInfo summarize(const EngineOptions& options, const ModelFiles& files, const
           .page_tokens = executor.layout().page_tokens,
           .step_tokens = limits.step_tokens,
           .max_running_requests = limits.slots,
-          .default_sampling = files.generation.sampling};
+          .default_sampling = files.generation.sampling,
+          .speculates = setup.executor.speculation.has_value()};
 }
 
 }  // namespace
@@ -122,7 +124,8 @@ ComputeParts ComputeParts::load(const EngineOptions& options, const ModelFiles& 
                                 const std::function<void()>& wake) {
   const std::unique_ptr<Checkpoint> weights = open_weights(options, files);
   Setup setup = files.setup ? *files.setup : choose_fitting_setup(options, files.description);
-  Fingerprint fingerprint = identify_model(options, files, setup, {weights.get()});
+  const Checkpoint* draft_weights = open_draft_weights(options, setup.executor.speculation);
+  Fingerprint fingerprint = identify_model(options, files, setup, {weights.get(), draft_weights});
   auto executor = Executor::load(backend_for(setup.device).make(setup.executor.backend), *weights,
                                  files.description.build, setup.executor);
   for (const std::string& kernel : executor->kernels()) {

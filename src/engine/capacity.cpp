@@ -7,6 +7,7 @@
 #include "base/arithmetic.h"
 #include "checkpoint/quantization.h"
 #include "engine/backends.h"
+#include "engine/speculation.h"
 #include "engine/tier_plan.h"
 
 namespace sapwood {
@@ -75,6 +76,7 @@ std::string CapacityPlan::obstacle() const {
 CapacityPlan plan_capacity(const EngineOptions& options, const ModelDescription& model,
                            const PlannedDevice& device) {
   Setup setup = choose_setup_for(device, options, model.context_tokens);
+  setup.executor.speculation = choose_speculation(options, model);
   BackendOptions& backend = setup.executor.backend;
   backend.offloaded_expert_bytes = setup.offload_bytes;
   const std::unique_ptr<Checkpoint> weights =

@@ -32,6 +32,7 @@ struct ModelInfo {
   int step_tokens = 0;
   int max_running_requests = 0;
   Sampling default_sampling;  // from generation_config.json
+  bool speculates = false;
 };
 
 // Each goes further than the one before.

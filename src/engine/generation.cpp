@@ -24,6 +24,7 @@ void Chunk::append(Chunk later) {
   tier_hits = later.tier_hits;
   retractions = later.retractions;
   queue_seconds = later.queue_seconds;
+  acceptance += later.acceptance;
   finish = std::move(later.finish);
 }
 

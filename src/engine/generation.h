@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/acceptance.h"
 #include "grammar/constraint.h"
 #include "step/progress.h"
 #include "step/request.h"
@@ -55,6 +56,7 @@ struct Chunk {
       states{};             // the hidden state that each token came from, if wanted
   float queue_seconds = 0;  // from the submission to its first step
   TierHits tier_hits{};
+  Acceptance acceptance{};
 
   void append(Chunk later);
 };

@@ -127,7 +127,8 @@ void Loop::send_masks() {
     const auto found = outlets_.find(row.request.value);
     row.matcher = found == outlets_.end() ? nullptr : found->second->matcher.get();
   }
-  for (const RequestId id : mask_workers_.fill(masked_rows_, std::exchange(masks_, {}))) {
+  const std::vector<DraftedToken> trees = executor_.masked_trees();
+  for (const RequestId id : mask_workers_.fill(masked_rows_, trees, std::exchange(masks_, {}))) {
     scheduler_.abort(id);
   }
   masked_rows_.clear();

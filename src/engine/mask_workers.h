@@ -8,7 +8,7 @@
 
 #include "backend/cpu/thread_pool.h"
 #include "grammar/matcher.h"
-#include "step/request.h"
+#include "step/plan.h"
 
 namespace sapwood {
 
@@ -19,8 +19,10 @@ struct MaskedRow {
 
 class MaskWorkers {
  public:
-  // Gives each row an equal share of `masks`. Returns the requests that cannot go on, and logs why.
-  std::vector<RequestId> fill(std::span<const MaskedRow> rows, std::span<uint32_t> masks);
+  // Gives each row an equal share of `masks`, and of `trees` if the step has any. Returns the
+  // requests that cannot go on, and logs why.
+  std::vector<RequestId> fill(std::span<const MaskedRow> rows, std::span<const DraftedToken> trees,
+                              std::span<uint32_t> masks);
 
  private:
   std::unique_ptr<cpu::ThreadPool> pool_;  // from the first step with masks on

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "base/json.h"
+#include "engine/speculation_options.h"
 #include "engine/tier_options.h"
 #include "sched/options.h"
 
@@ -59,6 +60,8 @@ struct EngineOptions {
   double conservativeness = 1;
   bool disable_overlap = false;
   bool overlap_on_host = false;
+
+  SpeculationChoices speculation;
 };
 
 // What to plan for. By default, the device that the options choose on this machine, as it is now.

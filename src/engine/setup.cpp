@@ -48,16 +48,6 @@ DType choose_dtype(Precision precision) {
   return precision == Precision::kFloat32 ? DType::kF32 : DType::kBF16;
 }
 
-// A bfloat16 cache is the default, and float32 weights have no kernels for one.
-CacheCode choose_cache_code(const EngineOptions& options) {
-  if (options.cache_type == CacheType::kBFloat16 && options.precision == Precision::kFloat32) {
-    throw StartupError("--kv-cache-dtype bfloat16 cannot go with --dtype float32; use auto");
-  }
-  return options.cache_type == CacheType::kFp8       ? CacheCode::kE4M3
-         : options.cache_type == CacheType::kFp8E5M2 ? CacheCode::kE5M2
-                                                     : CacheCode::kNone;
-}
-
 int64_t choose_offload_bytes(const EngineOptions& options, bool on_gpu) {
   if (options.offload_gib > 0 && !on_gpu) {
     log_info("--cpu-offload-gb has no effect: on the CPU, all weights are in host memory");
@@ -97,6 +87,16 @@ int choose_slots(const EngineOptions& options, const BatchDefaults& defaults, in
 }
 
 }  // namespace
+
+// A bfloat16 cache is the default, and float32 weights have no kernels for one.
+CacheCode choose_cache_code(const EngineOptions& options) {
+  if (options.cache_type == CacheType::kBFloat16 && options.precision == Precision::kFloat32) {
+    throw StartupError("--kv-cache-dtype bfloat16 cannot go with --dtype float32; use auto");
+  }
+  return options.cache_type == CacheType::kFp8       ? CacheCode::kE4M3
+         : options.cache_type == CacheType::kFp8E5M2 ? CacheCode::kE5M2
+                                                     : CacheCode::kNone;
+}
 
 Setup choose_setup(const EngineOptions& options, int model_context_tokens, const GpuProbe& probe) {
   if (!std::has_single_bit(static_cast<unsigned>(options.page_tokens))) {

@@ -20,7 +20,8 @@ struct Setup {
 // Whether the GPU with this index can be used, or why not.
 using GpuProbe = std::function<Status(int device_index)>;
 
-// Throws a StartupError for options that cannot be met.
+// Both throw a StartupError for options that cannot be met.
+CacheCode choose_cache_code(const EngineOptions& options);
 Setup choose_setup(const EngineOptions& options, int model_context_tokens, const GpuProbe& probe);
 
 }  // namespace sapwood

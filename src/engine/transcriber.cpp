@@ -36,6 +36,9 @@ Chunk Transcriber::transcribe(Progress progress) {
   }
   chunk.tokens.resize(kept);
   chunk.output_scores.resize(std::min(kept, chunk.output_scores.size()));
+  if (kept > 0 && std::exchange(has_output_, true)) {
+    chunk.acceptance = {1, progress.drafted_tokens, std::ssize(chunk.tokens) - 1};
+  }
 
   if (!chunk.finish && progress.finish) {
     chunk.finish = Finish{.reason = *progress.finish};

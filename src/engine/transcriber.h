@@ -42,6 +42,7 @@ class Transcriber {
   StopStrings stop_strings_;
   std::optional<StopPatterns> stop_patterns_;
   bool last_state_only_;
+  bool has_output_ = false;
 };
 
 }  // namespace sapwood

@@ -28,12 +28,12 @@ Adjuster::Adjuster(Backend& backend, const StepOps& ops, const PackingLimits& li
   const int slots = limits.step.slots;
   const auto lay_out_memory = [&](Arena arena) {
     tallies_ = arena.allocate<Tally>(int64_t{slots} * tally_stride_);
-    adjusted_ = arena.allocate(DType::kF32, std::min(slots, kTurnRows), vocabulary_);
+    adjusted_ = arena.allocate(DType::kF32, std::min(limits.samples, kTurnRows), vocabulary_);
     return arena.used_bytes();
   };
   memory_ = memory.allocate("penalties", lay_out_memory(Arena()));
   lay_out_memory(memory_.arena());
-  const Counts most{.rows = slots, .biases = slots * kMaxRowBiases, .masks = slots};
+  const Counts most{limits.samples, slots * kMaxRowBiases, limits.samples};
   message_ = memory.allocate("masks and biases", lay_out(Arena(), most).bytes);
 }
 
@@ -59,8 +59,8 @@ void Adjuster::take_staging() {
 }
 
 void Adjuster::stage_rows(const StepPlan& plan, const PackedStep& packed) {
-  counts_ = {.rows = packed.sizes().shape.sampled_rows,
-             .biases = static_cast<int>(plan.biases.size())};
+  const int width = packed.sizes().round.width;
+  counts_ = {.rows = packed.sizes().samples(), .biases = static_cast<int>(plan.biases.size())};
   const Message message = lay_out(stagings_.front().message.arena(), counts_);
   std::fill_n(message.rows, counts_.rows, AdjustedRow());
   std::ranges::copy(plan.biases, message.biases);
@@ -71,12 +71,14 @@ void Adjuster::stage_rows(const StepPlan& plan, const PackedStep& packed) {
   int first_bias = 0;
   for (int index = 0; index < std::ssize(plan.rows); ++index) {
     if (const StepRow& row = plan.rows[index]; row.is_adjusted()) {
-      const int sample = packed.sample_of(index);
-      message.rows[sample] = {.mask = row.masked ? counts_.masks++ : -1,
-                              .first_bias = first_bias,
-                              .bias_count = row.bias_count,
-                              .counts_last_token = row.history_count == 0 ? 1 : 0};
-      turn_is_adjusted_[sample / kTurnRows] = true;
+      const int first = packed.sample_of(index);
+      for (int sample = first; sample < first + width; ++sample) {
+        message.rows[sample] = {.mask = row.masked ? counts_.masks++ : -1,
+                                .first_bias = first_bias,
+                                .bias_count = row.bias_count,
+                                .counts_last_token = row.history_count == 0 && width == 1 ? 1 : 0};
+        turn_is_adjusted_[sample / kTurnRows] = true;
+      }
       first_bias += row.bias_count;
     }
   }
@@ -118,7 +120,8 @@ std::span<uint32_t> Adjuster::masks() const {
           static_cast<size_t>(counts_.masks) * mask_words_};
 }
 
-void Adjuster::sample(Batch batch, Tensor logits, TokenId* tokens) {
+void Adjuster::sample(Batch batch, Tensor logits, TokenId* tokens, const TokenId* lineages,
+                      int lineage_tokens) {
   const Message message = lay_out(message_.arena(), counts_);
   backend_.upload(stagings_.front().message.buffer.get(), message_.buffer.get(), message.bytes);
   const SampledRow* sampled = batch.sampled;
@@ -133,7 +136,9 @@ void Adjuster::sample(Batch batch, Tensor logits, TokenId* tokens) {
                                     .masks = message.masks,
                                     .tallies = tallies_,
                                     .mask_words = mask_words_,
-                                    .tally_stride = tally_stride_};
+                                    .tally_stride = tally_stride_,
+                                    .lineages = lineages + first * lineage_tokens,
+                                    .lineage_tokens = lineage_tokens};
       ops_.adjust(batch, adjustments, drawn, adjusted_.row_range(0, rows));
       drawn = adjusted_.row_range(0, rows);
     }

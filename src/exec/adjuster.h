@@ -23,10 +23,14 @@ class Adjuster {
   // Stages all of a step but its masks, and queues the tallies that start afresh.
   void prepare(const StepPlan& plan, const PackedStep& packed);
 
-  // To be filled before `sample`: a mask for each masked row, in the order of the plan.
+  // To be filled before `sample`: a mask for each sample of a masked row, in the plan's order.
   std::span<uint32_t> masks() const;
 
-  void sample(Batch batch, Tensor logits, TokenId* tokens);
+  // The lineages, of a round, are as in Adjustments. A round counts its own tokens afterwards.
+  void sample(Batch batch, Tensor logits, TokenId* tokens, const TokenId* lineages = nullptr,
+              int lineage_tokens = 0);
+  Tally* tallies() const { return tallies_; }
+  int tally_stride() const { return tally_stride_; }
 
  private:
   struct Counts {

@@ -12,6 +12,7 @@
 #include "exec/packing.h"
 #include "exec/pool.h"
 #include "exec/runner.h"
+#include "exec/speculation/speculator.h"
 #include "layers/builder.h"
 
 namespace sapwood {
@@ -33,7 +34,7 @@ RunnerLimits runner_limits(const BackendOptions& options) {
   };
 }
 
-StepSizes largest_step(const RunnerLimits& limits, int state_width) {
+StepSizes largest_step(const RunnerLimits& limits, int state_width, int samples) {
   return {
       .shape = {.rows = limits.step_rows,
                 .tokens = limits.step_tokens,
@@ -44,6 +45,7 @@ StepSizes largest_step(const RunnerLimits& limits, int state_width) {
       .top_count = LogprobsWanted::kMaxTop,
       .watched_count = LogprobsWanted::kMaxWatched,
       .state_width = state_width,
+      .round = {.depth = 1, .width = ceil_div(samples, limits.step_rows)},
   };
 }
 
@@ -97,13 +99,17 @@ class LocalExecutor final : public Executor {
 
   std::span<uint32_t> launch(const StepPlan& plan) override;
   void resume() override;
+  std::vector<DraftedToken> masked_trees() override {
+    return speculator_ ? speculator_->masked_trees() : std::vector<DraftedToken>();
+  }
   StepResult collect() override;
 
  private:
   void allocate_messages(const StepSizes& largest, MemoryPlan& memory);
   void allocate_cache(const ExecutorOptions& options);
 
-  Upload send(Flight& flight, const StepPlan& plan, std::span<const PageBinding> bindings);
+  Upload send(Flight& flight, const StepPlan& plan, std::span<const PageBinding> bindings,
+              const RoundShape& round = {});
   void bind_ahead(Flight& flight, std::span<const PageBinding> bindings);
   void run(const Flight& flight, const Upload& upload);
   void finish(Flight& flight);
@@ -124,7 +130,8 @@ class LocalExecutor final : public Executor {
   Allocation download_;
   std::unique_ptr<Runner> runner_;
   std::unique_ptr<Adjuster> adjuster_;
-  std::vector<Flight> flights_;  // step n uses number n modulo their count
+  std::unique_ptr<Speculator> speculator_;  // null if there is no speculation
+  std::vector<Flight> flights_;             // step n uses number n modulo their count
   int64_t launched_ = 0;
   int64_t collected_ = 0;
   Flight* awaiting_masks_ = nullptr;
@@ -135,8 +142,13 @@ LocalExecutor::LocalExecutor(std::unique_ptr<Backend> backend, const Checkpoint&
     : backend_(std::move(backend)), assembly_{.layout = {options.backend.page_tokens}} {
   const RunnerLimits most = runner_limits(options.backend);
   const int context_tokens = options.backend.context_tokens;
-  model_ = build(Builder(*backend_, checkpoint, {most.step_tokens, most.logit_rows, context_tokens},
-                         assembly_));
+  const Builder builder(*backend_, checkpoint, {most.step_tokens, most.logit_rows, context_tokens},
+                        assembly_);
+  model_ = build(builder);
+  std::optional<Drafter> drafter;
+  if (options.speculation) {
+    drafter.emplace(*backend_, builder, assembly_, *model_, options);
+  }
   step_ops_ = backend_->bind_step_ops({model_->vocabulary(), most.logit_rows});
   assembly_.ops.push_back({"step", step_ops_.get()});
   backend_->finish_loading();
@@ -144,9 +156,11 @@ LocalExecutor::LocalExecutor(std::unique_ptr<Backend> backend, const Checkpoint&
 
   const bool uses_graphs = !backend_->is_host() || options.graphs_on_host;
   limits_ = {
-      .step = {options.backend.max_rows, most.step_tokens, context_tokens},
+      .step = {options.backend.max_rows, most.step_tokens, context_tokens,
+               drafter ? options.speculation->largest.positions() : 1},
       .vocabulary = model_->vocabulary(),
       .graph_rows = uses_graphs ? std::min(options.max_graph_rows, most.step_rows) : 0,
+      .samples = drafter ? most.logit_rows : most.step_rows,
   };
   resources_ = std::make_unique<StepResources>(
       StepResources{assembly_, *step_ops_, backend_->activation_dtype()});
@@ -156,7 +170,11 @@ LocalExecutor::LocalExecutor(std::unique_ptr<Backend> backend, const Checkpoint&
   runner_ = std::make_unique<Runner>(*backend_, *model_, *resources_, most, memory);
   limits_.state_width = runner_->state_width();
   adjuster_ = std::make_unique<Adjuster>(*backend_, *step_ops_, limits_, memory);
-  allocate_messages(largest_step(most, limits_.state_width), memory);
+  if (drafter) {
+    speculator_ = std::make_unique<Speculator>(*backend_, std::move(*drafter), *options.speculation,
+                                               limits_, *runner_, *adjuster_, *resources_, memory);
+  }
+  allocate_messages(largest_step(most, limits_.state_width, limits_.samples), memory);
 }
 
 LocalExecutor::~LocalExecutor() {
@@ -210,10 +228,13 @@ void LocalExecutor::start(const ExecutorOptions& options) {
   log_info("memory: {}", memory_->summary());
   allocate_cache(options);
   std::vector<PageBinding> spare_pages;
+  const int padded_tokens = std::min(limits().max_advance, limits().context_tokens);
   for (const CacheGroup& group : layout().groups) {
-    const int index = spare_pages.size();
+    const auto index = static_cast<int>(&group - layout().groups.data());
     const Pool& pool = pools_[index];
-    spare_pages.push_back({index, limits_.spare_slot(), 0, pool.spare_page()});
+    for (int entry = 0; entry * layout().page_tokens < padded_tokens; ++entry) {
+      spare_pages.push_back({index, limits_.spare_slot(), entry, pool.spare_page()});
+    }
     log_info("cache: {} pages of {} tokens for {}, {}", pool.pages(), layout().page_tokens,
              describe(group.retention), format_bytes(Pool::bytes(group, pool.pages())));
   }
@@ -221,6 +242,9 @@ void LocalExecutor::start(const ExecutorOptions& options) {
     resources_->planes.push_back(pools_[claim.group].view(claim.plane, claim.layer));
   }
   bind_ahead(flights_.front(), spare_pages);
+  if (speculator_) {
+    speculator_->start();
+  }
 }
 
 int64_t LocalExecutor::cache_tokens() const {
@@ -238,7 +262,7 @@ DeviceCache LocalExecutor::device_cache() {
   for (const Pool& pool : pools_) {
     cache.planes.push_back(pool.planes());
   }
-  for (const auto& [group, plane, layer] : assembly_.claims) {
+  for (const auto& [group, plane, layer, heads] : assembly_.claims) {
     cache.layers.push_back({group, plane, layer});
   }
   return cache;
@@ -258,7 +282,8 @@ std::span<uint32_t> LocalExecutor::launch(const StepPlan& plan) {
   }
 
   copy_pages(plan.copies_before);
-  const Upload upload = send(flight, plan, bindings);
+  const Upload upload =
+      send(flight, plan, bindings, speculator_ ? speculator_->choose(plan) : RoundShape());
   if (plan.rows.empty()) {
     runner_->bind_pages(flight.packed.sizes(), upload);
   } else {
@@ -286,13 +311,17 @@ StepResult LocalExecutor::collect() {
   Flight& flight = flights_[collected_++ % kMaxStepsInFlight];
   SAPWOOD_CHECK(&flight != awaiting_masks_);
   flight.fence->wait();
-  return flight.packed.unpack(flight.download.arena());
+  StepResult result = flight.packed.unpack(flight.download.arena());
+  if (speculator_) {
+    speculator_->learn(result);
+  }
+  return result;
 }
 
 // Returns the upload as it will lie on the device.
 Upload LocalExecutor::send(Flight& flight, const StepPlan& plan,
-                           std::span<const PageBinding> bindings) {
-  flight.packed.pack(plan, bindings, flight.upload.arena());
+                           std::span<const PageBinding> bindings, const RoundShape& round) {
+  flight.packed.pack(plan, bindings, flight.upload.arena(), round);
   const Upload upload(upload_.arena(), flight.packed.sizes());
   backend_->upload(flight.upload.buffer.get(), upload_.buffer.get(), upload.bytes);
   return upload;
@@ -309,7 +338,9 @@ void LocalExecutor::bind_ahead(Flight& flight, std::span<const PageBinding> bind
 void LocalExecutor::run(const Flight& flight, const Upload& upload) {
   const StepSizes& sizes = flight.packed.sizes();
   const Download download(download_.arena(), sizes);
-  if (flight.packed.fits_graph()) {
+  if (sizes.round.depth > 0) {
+    speculator_->run(flight.packed, upload, download);
+  } else if (flight.packed.fits_graph()) {
     runner_->replay(sizes, upload, download);
   } else {
     runner_->run(sizes, upload, download);
@@ -319,7 +350,12 @@ void LocalExecutor::run(const Flight& flight, const Upload& upload) {
 void LocalExecutor::finish(Flight& flight) {
   const StepSizes& sizes = flight.packed.sizes();
   const Download download(download_.arena(), sizes);
-  runner_->finish(sizes, Upload(upload_.arena(), sizes), download, *adjuster_);
+  const Upload upload(upload_.arena(), sizes);
+  if (speculator_) {
+    speculator_->finish(flight.packed, upload, download);
+  } else {
+    runner_->finish(sizes, upload, download, *adjuster_);
+  }
   if (download.bytes > 0) {
     backend_->download(download_.buffer.get(), flight.download.buffer.get(), download.bytes);
   }

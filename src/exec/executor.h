@@ -11,6 +11,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "exec/footprint.h"
+#include "exec/speculation/options.h"
 #include "format/cache_layout.h"
 #include "layers/model.h"
 #include "ops/backend.h"
@@ -27,6 +28,7 @@ struct ExecutorOptions {
   std::optional<int64_t> max_cache_tokens;  // --max-total-tokens
   int max_graph_rows = 256;                 // --cuda-graph-max-bs; 0: no graphs
   bool graphs_on_host = false;              // pads and replays on a host too, for tests
+  std::optional<SpeculationOptions> speculation{};
 };
 
 class Executor {
@@ -64,6 +66,9 @@ class Executor {
   // earlier steps, and may launch none. Bit t % 32 of a mask's word t / 32 allows token t.
   virtual std::span<uint32_t> launch(const StepPlan& plan) = 0;
   virtual void resume() = 0;
+  // If that step verifies drafts, waits for each masked row's tree. Each of their tokens then has a
+  // mask, for what may follow it.
+  virtual std::vector<DraftedToken> masked_trees() { return {}; }
 
   // Waits for the oldest step in flight.
   virtual StepResult collect() = 0;

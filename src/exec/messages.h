@@ -6,6 +6,7 @@
 
 #include "layers/arena.h"
 #include "ops/batch.h"
+#include "ops/speculation/round.h"
 
 namespace sapwood {
 
@@ -13,14 +14,16 @@ struct StepSizes {
   BatchShape shape;
   int bindings = 0;
   int scored_tokens = 0;  // of prompts
-  // The run of sampled rows that spans all whose logprobs are wanted.
+  // The run of samples that spans all whose logprobs are wanted.
   int first_scored_sample = 0;
   int scored_samples = 0;
   int top_count = 0;         // the most that any row wants
   int watched_count = 0;     // likewise
   int state_width = 0;       // 0: no row wants its hidden state
   bool is_adjusted = false;  // some row is, so sampling is left to the Adjuster
+  RoundShape round{};        // each sampled row has `width` rows of logits, and as many samples
 
+  int samples() const { return shape.sampled_rows * round.width; }
   int64_t candidates(int scores) const { return int64_t{scores} * (1 + top_count); }
   // Scores of samples come first, then those of prompts.
   int64_t watched(int scores) const { return int64_t{scores} * watched_count; }
@@ -35,6 +38,7 @@ struct Upload {
         rows(arena.allocate<BatchRow>(sizes.shape.rows)),
         sampled(arena.allocate<SampledRow>(sizes.shape.sampled_rows)),
         fed_tokens(arena.allocate<TokenId>(sizes.shape.tokens)),
+        next_tokens(arena.allocate<TokenId>(sizes.shape.rows)),
         scored_rows(arena.allocate<int32_t>(sizes.scored_tokens)),
         scored_targets(arena.allocate<TokenId>(sizes.scored_tokens)),
         bindings(arena.allocate<PageBinding>(sizes.bindings)),
@@ -45,6 +49,7 @@ struct Upload {
   BatchRow* rows;
   SampledRow* sampled;
   TokenId* fed_tokens;
+  TokenId* next_tokens;     // after each row's last; -1 if it samples
   int32_t* scored_rows;     // of activations
   TokenId* scored_targets;  // the prompt token that each of those predicts
   PageBinding* bindings;
@@ -55,14 +60,16 @@ struct Upload {
 // Each score is its token's candidate, then the top ones.
 struct Download {
   Download(Arena arena, const StepSizes& sizes)
-      : tokens(arena.allocate<TokenId>(sizes.shape.sampled_rows)),
-        states(arena.allocate(DType::kF32, sizes.shape.sampled_rows, sizes.state_width)),
+      : tokens(arena.allocate<TokenId>(sizes.samples())),
+        paths(arena.allocate<int32_t>(sizes.round.depth > 0 ? sizes.samples() : 0)),
+        states(arena.allocate(DType::kF32, sizes.samples(), sizes.state_width)),
         sample_scores(arena.allocate<Candidate>(sizes.candidates(sizes.scored_samples))),
         prompt_scores(arena.allocate<Candidate>(sizes.candidates(sizes.scored_tokens))),
         watched(arena.allocate<float>(sizes.all_watched())),
         bytes(arena.used_bytes()) {}
 
   TokenId* tokens;
+  int32_t* paths;  // of a round: which of each row's samples count, then -1
   Tensor states;
   Candidate* sample_scores;
   Candidate* prompt_scores;

@@ -30,9 +30,10 @@ int graph_bucket(int rows, int most_rows) {
   return std::min(round_up(rows, spacing), most_rows);
 }
 
-void PackedStep::pack(const StepPlan& plan, std::span<const PageBinding> bindings, Arena staging) {
+void PackedStep::pack(const StepPlan& plan, std::span<const PageBinding> bindings, Arena staging,
+                      const RoundShape& round) {
   id_ = plan.id;
-  sizes_ = {.bindings = static_cast<int>(bindings.size())};
+  sizes_ = {.bindings = static_cast<int>(bindings.size()), .round = round};
   order_rows(plan);
   count(plan);
   pad();
@@ -105,9 +106,9 @@ void PackedStep::count(const StepPlan& plan) {
     }
     if (receipt.wants_logprob) {
       if (sizes_.scored_samples == 0) {
-        sizes_.first_scored_sample = receipt.sample;
+        sizes_.first_scored_sample = first_sample(receipt);
       }
-      sizes_.scored_samples = shape.sampled_rows - sizes_.first_scored_sample;
+      sizes_.scored_samples = sizes_.samples() - sizes_.first_scored_sample;
     }
     receipt.first_score = sizes_.scored_tokens;
     sizes_.scored_tokens += row.scored_count;
@@ -145,6 +146,7 @@ void PackedStep::write_rows(const StepPlan& plan, const Upload& upload) const {
     const int start = row.token_count == 0 ? BatchRow::kContinues : row.start;
     upload.rows[batch_row] = {row.slot.value, token, fed_count(row), start};
     std::copy_n(fed, row.token_count, upload.fed_tokens + token);
+    upload.next_tokens[batch_row] = row.samples ? -1 : row.next_prompt_token;
     if (row.samples) {
       upload.sampled[receipt.sample] = {batch_row, row.sampling};
     }
@@ -159,6 +161,7 @@ void PackedStep::write_rows(const StepPlan& plan, const Upload& upload) const {
     upload.rows[batch_row] = {limits_.spare_slot().value, batch_row, /*token_count=*/1,
                               /*start=*/0};
     upload.fed_tokens[batch_row] = 0;
+    upload.next_tokens[batch_row] = 0;
     if (fits_graph_) {
       upload.sampled[batch_row] = {batch_row, {.temperature = 0}};
     }
@@ -176,8 +179,8 @@ void PackedStep::write_watched(const StepPlan& plan, const Upload& upload) const
     for (int index = 0; index < receipt.scored_count; ++index) {
       write(prompt_score(receipt, index));
     }
-    if (receipt.wants_logprob) {
-      write(sample_score(receipt));
+    for (int node = 0; receipt.wants_logprob && node < sizes_.round.width; ++node) {
+      write(sample_score(first_sample(receipt) + node));
     }
   }
 }
@@ -195,6 +198,21 @@ TokenScore PackedStep::read_score(const Download& download, const Receipt& recei
           .watched = {watched, watched + receipt.watched_count}};
 }
 
+// Adds it to the result's last row.
+void PackedStep::read_sample(const Download& download, const Receipt& receipt, int sample,
+                             StepResult& result) const {
+  RowResult& row = result.rows.back();
+  row.token_count += 1;
+  result.tokens.push_back(download.tokens[sample]);
+  if (receipt.wants_logprob) {
+    row.output.push_back(read_score(download, receipt, sample_score(sample)));
+  }
+  if (receipt.wants_state) {
+    const auto* state = download.states.row<float>(sample);
+    row.states.insert(row.states.end(), state, state + sizes_.state_width);
+  }
+}
+
 StepResult PackedStep::unpack(Arena staging) const {
   const Download download(staging, sizes_);
   StepResult result{.id = id_};
@@ -205,17 +223,13 @@ StepResult PackedStep::unpack(Arena staging) const {
     for (int score = 0; score < receipt.scored_count; ++score) {
       row.prompt.push_back(read_score(download, receipt, prompt_score(receipt, score)));
     }
-    if (receipt.sample >= 0) {
-      row.token_count = 1;
-      result.tokens.push_back(download.tokens[receipt.sample]);
+    const int first = first_sample(receipt);
+    for (int index = 0; receipt.sample >= 0 && index < sizes_.round.width; ++index) {
+      if (const int node = index == 0 ? 0 : download.paths[first + index]; node >= 0) {
+        read_sample(download, receipt, first + node, result);
+      }
     }
-    if (receipt.wants_logprob) {
-      row.output.push_back(read_score(download, receipt, sample_score(receipt)));
-    }
-    if (receipt.wants_state) {
-      const auto* state = download.states.row<float>(receipt.sample);
-      row.states.assign(state, state + sizes_.state_width);
-    }
+    row.drafted_tokens = sizes_.round.width - 1;
   }
   return result;
 }

@@ -21,6 +21,7 @@ struct PackingLimits {
   int vocabulary = 0;
   int graph_rows = 0;  // 0: no graphs
   int state_width = 0;
+  int samples = 0;  // in a step
 
   SlotId spare_slot() const { return SlotId(step.slots); }
 };
@@ -32,13 +33,15 @@ class PackedStep {
 
   // Writes the upload into `staging`. The bindings stand in for the plan's own. A plan with no rows
   // becomes one padding row that samples nothing. Aborts if the plan exceeds the limits.
-  void pack(const StepPlan& plan, std::span<const PageBinding> bindings, Arena staging);
+  void pack(const StepPlan& plan, std::span<const PageBinding> bindings, Arena staging,
+            const RoundShape& round = {});
 
   const StepSizes& sizes() const { return sizes_; }
   // Whether every row feeds one token and samples, and the rows are padded to a bucket.
   bool fits_graph() const { return fits_graph_; }
-  // The row of logits of a plan's row that samples.
-  int sample_of(int plan_row) const { return receipts_[plan_row].sample; }
+  bool has_rows() const { return !receipts_.empty(); }
+  // The first row of logits of a plan's row that samples.
+  int sample_of(int plan_row) const { return first_sample(receipts_[plan_row]); }
 
   StepResult unpack(Arena staging) const;
 
@@ -48,7 +51,7 @@ class PackedStep {
     SlotId slot;
     uint32_t generation = 0;
     int32_t first_plan_token = 0;
-    int32_t sample = -1;  // its row of logits, if it has one
+    int32_t sample = -1;  // its place among the sampled rows, if it is one
     int32_t first_score = 0;
     int32_t scored_count = 0;
     int32_t top_count = 0;
@@ -64,14 +67,15 @@ class PackedStep {
   void pad();
   void write_rows(const StepPlan& plan, const Upload& upload) const;
   void write_watched(const StepPlan& plan, const Upload& upload) const;
+  int first_sample(const Receipt& receipt) const { return receipt.sample * sizes_.round.width; }
   // Scores are numbered as in StepSizes.
-  int sample_score(const Receipt& receipt) const {
-    return receipt.sample - sizes_.first_scored_sample;
-  }
+  int sample_score(int sample) const { return sample - sizes_.first_scored_sample; }
   int prompt_score(const Receipt& receipt, int index) const {
     return sizes_.scored_samples + receipt.first_score + index;
   }
   TokenScore read_score(const Download& download, const Receipt& receipt, int score) const;
+  void read_sample(const Download& download, const Receipt& receipt, int sample,
+                   StepResult& result) const;
 
   const PackingLimits& limits_;
   StepId id_;

@@ -105,6 +105,11 @@ void Runner::finish(const StepSizes& sizes, const Upload& upload, const Download
   if (sizes.is_adjusted) {
     adjuster.sample(batch_for(sizes.shape, upload), logits_, download.tokens);
   }
+  score_samples(sizes, upload, download);
+}
+
+void Runner::score_samples(const StepSizes& sizes, const Upload& upload,
+                           const Download& download) const {
   if (sizes.scored_samples > 0) {
     const Tensor logits = logits_.row_range(sizes.first_scored_sample, sizes.scored_samples);
     resources_.ops.score(logits, download.tokens + sizes.first_scored_sample, sizes.top_count,

@@ -40,15 +40,22 @@ class Runner {
   // Applies the bindings, and leaves the model out.
   void bind_pages(const StepSizes& sizes, const Upload& upload) const;
 
+  // The parts that speculation builds its own passes from.
+  const Model& model() const { return model_; }
+  const RunnerLimits& limits() const { return limits_; }
+  Arena activations() const { return activations_.arena(); }
+  Tensor logits(int rows) const { return logits_.row_range(0, rows); }
+  Batch batch_for(const BatchShape& shape, const Upload& upload) const;
+  Tensor head(Step& step, Tensor hidden) const;
+  void score_samples(const StepSizes& sizes, const Upload& upload, const Download& download) const;
+
  private:
   Batch lay_out_state(Arena& arena) const;
   void allocate_activations(MemoryPlan& memory);
-  Batch batch_for(const BatchShape& shape, const Upload& upload) const;
 
   void score_prompts(Step& step, Tensor hidden, const StepSizes& sizes, const Upload& upload,
                      const Download& download) const;
   Tensor gather(Tensor hidden, const int32_t* rows, int count) const;
-  Tensor head(Step& step, Tensor hidden) const;
   void score_watched(Tensor logits, const Candidate* scores, int first_score,
                      const StepSizes& sizes, const Upload& upload, const Download& download) const;
 

@@ -22,6 +22,7 @@ struct Assembly {
     int group = 0;
     int plane = 0;
     int layer = 0;
+    int heads = 0;  // if not 0, a page is [heads, page_tokens] rows, and its op can mask a tree
   };
 
   struct Rotary {

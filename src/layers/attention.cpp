@@ -41,7 +41,7 @@ Linear load_projections(const Builder& builder, const AttentionSettings& setting
   }
   return {builder,
           {.modules = settings.qkv_modules,
-           .inputs = settings.width,
+           .inputs = settings.input_width > 0 ? settings.input_width : settings.width,
            .outputs = {queries, keys, keys},
            .sharding = Sharding::by_outputs(settings.head_size),
            .bias = settings.qkv_bias}};
@@ -69,8 +69,9 @@ Attention::Attention(const Builder& builder, const AttentionSettings& settings)
                                                : Retention{});
   const std::vector<Plane> planes = op_->planes();
   SAPWOOD_CHECK(planes.size() == 2);
-  keys_ = builder.claim(group_, planes[0]);
-  values_ = builder.claim(group_, planes[1]);
+  const int heads = spec.chunks ? 0 : spec.kv_heads;
+  keys_ = builder.claim(group_, planes[0], heads);
+  values_ = builder.claim(group_, planes[1], heads);
 }
 
 PendingProduct Attention::operator()(Step& step, const Normed& input) const {

@@ -27,6 +27,7 @@ struct AttentionSettings {
   bool sinks = false;
   bool output_gate = false;  // `q_proj` follows each head with the logits of its sigmoid gate
   std::vector<std::string> qkv_modules = {"q_proj", "k_proj", "v_proj"};
+  int input_width = 0;  // if it is not `width`
 
   int query_width() const { return query_heads * head_size; }
   int kv_width() const { return kv_heads * head_size; }

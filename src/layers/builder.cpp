@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/check.h"
+#include "base/error.h"
 #include "base/strings.h"
 #include "format/weight_views.h"
 #include "layers/mixed_formats.h"
@@ -19,6 +20,12 @@ Builder Builder::at(std::string_view child) const {
   Builder nested = *this;
   nested.prefix_.append(child).push_back('.');
   return nested;
+}
+
+Builder Builder::for_draft(const Checkpoint* checkpoint) const {
+  Builder draft(backend_, checkpoint != nullptr ? *checkpoint : checkpoint_, limits_, assembly_);
+  draft.plane_prefix_ = "draft ";
+  return draft;
 }
 
 bool Builder::has(std::string_view name) const {
@@ -120,7 +127,9 @@ Tensor Builder::selection(int columns) const {
         backend_.allocate(int64_t{limits_.step_tokens} * columns * element_bytes(DType::kI32));
     assembly_.selection_columns = columns;
   }
-  SAPWOOD_CHECK(columns == assembly_.selection_columns);
+  if (columns != assembly_.selection_columns) {
+    throw StartupError("config.json: all sparse attention must have the same index_topk");
+  }
   return Tensor::dense(assembly_.selection_memory.get(), DType::kI32, limits_.step_tokens, columns);
 }
 
@@ -162,16 +171,18 @@ int Builder::cache_group(const Retention& retention) const {
   return found - groups.begin();
 }
 
-ClaimId Builder::claim(int group, const Plane& plane) const {
+ClaimId Builder::claim(int group, const Plane& plane, int heads) const {
+  const std::string name = std::string(plane_prefix_) + plane.name;
   std::vector<Plane>& planes = assembly_.layout.groups[group].planes;
   auto found = std::ranges::find_if(planes, [&](const Plane& known) {
-    return known.name == plane.name && known.format == plane.format &&
+    return known.name == name && known.format == plane.format &&
            known.page_bytes == plane.page_bytes;
   });
   if (found == planes.end()) {
-    found = planes.insert(found, {plane.name, plane.format, plane.page_bytes});
+    found = planes.insert(found, {name, plane.format, plane.page_bytes});
   }
-  assembly_.claims.push_back({group, static_cast<int>(found - planes.begin()), found->layers++});
+  assembly_.claims.push_back(
+      {group, static_cast<int>(found - planes.begin()), found->layers++, heads});
   return ClaimId(assembly_.claims.size() - 1);
 }
 

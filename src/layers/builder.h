@@ -45,6 +45,8 @@ class Builder {
 
   // A builder whose names start with "<child>."
   Builder at(std::string_view child) const;
+  // One for a draft model, whose planes get names of their own. Null: it is in this checkpoint.
+  Builder for_draft(const Checkpoint* checkpoint) const;
   const BuildLimits& limits() const { return limits_; }
 
   bool has(std::string_view name) const;
@@ -82,7 +84,7 @@ class Builder {
 
   // Layers with equal retention share a group, and so their page ids.
   int cache_group(const Retention& retention) const;
-  ClaimId claim(int group, const Plane& plane) const;
+  ClaimId claim(int group, const Plane& plane, int heads = 0) const;
   // Where an indexer leaves its choice for its own and later layers: int32 [step_tokens, columns].
   Tensor selection(int columns) const;
 
@@ -98,6 +100,7 @@ class Builder {
   BuildLimits limits_;
   Assembly& assembly_;
   std::string prefix_;
+  std::string_view plane_prefix_;
 };
 
 }  // namespace sapwood

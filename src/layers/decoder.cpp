@@ -79,16 +79,24 @@ void Decoder::load_embedding_and_head(const Builder& builder, const std::string&
       format("lm_head {} -> {}", settings_.width, settings_.vocabulary));
 }
 
-Tensor Decoder::forward(Step& step) const {
+Tensor Decoder::embed(Step& step) const {
   const Tensor embedded = step.floats(settings_.width);
   step.run(*embed_tokens_, step.batch().tokens, embedded);
+  return embedded;
+}
 
+Tensor Decoder::forward(Step& step) const {
+  const Tensor embedded = embed(step);
   Residual stream(
       step, mix_ ? mix_streams(step, copying_weights_, embedded, settings_.streams) : embedded);
-  for (const std::unique_ptr<Block>& block : layers_) {
-    block->forward(step, stream);
+  for (int layer = 0; layer < settings_.layers; ++layer) {
+    step.show(layer, stream.rows());
+    layers_[layer]->forward(step, stream);
   }
-  return mix_ ? mix_streams(step, averaging_weights_, stream.rows(), 1) : stream.rows();
+  const Tensor hidden =
+      mix_ ? mix_streams(step, averaging_weights_, stream.rows(), 1) : stream.rows();
+  step.show(settings_.layers, hidden);
+  return hidden;
 }
 
 // All tokens share the weights, which are only read.
@@ -104,7 +112,11 @@ Tensor Decoder::mix_streams(Step& step, const float* weights, Tensor rows,
 }
 
 void Decoder::head(Step& step, Tensor hidden, Tensor logits) const {
-  step.run(*lm_head_, LinearArguments{.input = hidden, .norm = norm_, .output = logits});
+  project(step, {hidden, norm_}, logits);
+}
+
+void Decoder::project(Step& step, const Normed& input, Tensor logits) const {
+  step.run(*lm_head_, LinearArguments{.input = input.rows, .norm = input.norm, .output = logits});
   if (settings_.logit_cap > 0) {
     step.soft_cap(logits, settings_.logit_cap);
   }

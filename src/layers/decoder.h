@@ -52,6 +52,11 @@ class Decoder final : public Model {
   void head(Step& step, Tensor hidden, Tensor logits) const override;
   void last_states(Step& step, Tensor hidden, Tensor states) const override;
 
+  // For draft heads, which share both ends of their target.
+  const DecoderSettings& settings() const { return settings_; }
+  Tensor embed(Step& step) const;
+  void project(Step& step, const Normed& input, Tensor logits) const;
+
  private:
   void load_embedding_and_head(const Builder& builder, const std::string& embedding_name);
   Tensor mix_streams(Step& step, const float* weights, Tensor rows, int output_streams) const;

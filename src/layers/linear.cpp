@@ -113,8 +113,12 @@ void Linear::bind(const Builder& builder, const MatrixSpec& matrix, const std::v
 
 Tensor Linear::operator()(Step& step, const Normed& input) const {
   const Tensor output = step.activations(outputs_);
-  step.run(*op_, LinearArguments{.input = input.rows, .norm = input.norm, .output = output});
+  write(step, input, output);
   return output;
+}
+
+void Linear::write(Step& step, const Normed& input, Tensor output) const {
+  step.run(*op_, LinearArguments{.input = input.rows, .norm = input.norm, .output = output});
 }
 
 }  // namespace sapwood

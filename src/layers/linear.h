@@ -61,6 +61,9 @@ class Linear {
   // Opens a sublayer. Returns the projections side by side, or their gated product.
   Tensor operator()(Step& step, const Normed& input) const;
 
+  // The same, into `output`.
+  void write(Step& step, const Normed& input, Tensor output) const;
+
   // Closes a sublayer.
   PendingProduct deferred(Tensor input) const { return {*op_, input}; }
 

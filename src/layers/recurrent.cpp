@@ -142,7 +142,7 @@ Recurrent::Recurrent(const Builder& builder, const RecurrentSettings& settings,
 }
 
 PendingProduct Recurrent::operator()(Step& step, const Normed& input) const {
-  const Tensor projected = in_proj_(step, input);
+  const Tensor projected = step.lasting([&] { return in_proj_(step, input); });
   int taken = 0;
   const auto take = [&](int columns) {
     taken += columns;
@@ -159,11 +159,14 @@ PendingProduct Recurrent::operator()(Step& step, const Normed& input) const {
       .tails = step.plane(tails_),
       .states = step.plane(states_),
       .qkv = qkv,
-      .steps = expand(step_proj_, spec_.step_width()),
+      .steps = step.lasting([&] { return expand(step_proj_, spec_.step_width()); }),
       .strengths = take(spec_.is_delta() ? spec_.value_heads : 0),
       .output = step.activations(spec_.value_width()),
   };
   step.run(*op_, arguments);
+  step.defer([this, all = arguments](const Batch& kept) {
+    op_->run({kept, group_, all.tails, all.states, all.qkv, all.steps, all.strengths, all.output});
+  });
   step.run(*gate_, arguments.output, gates);
   return out_proj_.deferred(arguments.output);
 }

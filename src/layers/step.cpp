@@ -1,15 +1,21 @@
 #include "layers/step.h"
 
+#include <utility>
+
 namespace sapwood {
 
-Step::Step(const StepResources& resources, const Batch& batch, Arena& arena)
-    : resources_(resources), batch_(batch), arena_(arena) {
+Step::Step(const StepResources& resources, const Batch& batch, Arena& arena, Ledger* ledger)
+    : resources_(resources), batch_(batch), arena_(arena), ledger_(ledger) {
   if (!is_dry_run()) {
     resources.ops.begin(batch);
   }
+  Batch rotated = batch;
+  if (batch.tree_positions != nullptr) {
+    rotated.positions = const_cast<int32_t*>(batch.tree_positions);  // it is only read
+  }
   for (const Assembly::Rotary& rotary : resources.assembly.rotaries) {
     angles_.push_back(floats(rotary.spec.columns()));
-    run(*rotary.op, batch, angles_.back());
+    run(*rotary.op, rotated, angles_.back());
   }
 }
 
@@ -29,6 +35,32 @@ PlaneView Step::plane(ClaimId claim) const {
 void Step::soft_cap(Tensor logits, float cap) const {
   if (!is_dry_run()) {
     resources_.ops.soft_cap(logits, cap);
+  }
+}
+
+void Step::copy(Tensor input, Tensor output) const {
+  if (!is_dry_run()) {
+    resources_.ops.gather(input, nullptr, output);
+  }
+}
+
+void Step::show(int layer, Tensor rows) {
+  if (resources_.observer != nullptr) {
+    resources_.observer->observe(*this, layer, rows);
+  }
+}
+
+Tensor Step::lasting(const std::function<Tensor()>& compute) {
+  Arena& lasting = ledger_ != nullptr ? ledger_->arena : arena_;
+  std::swap(arena_, lasting);
+  const Tensor result = compute();
+  std::swap(arena_, lasting);
+  return result;
+}
+
+void Step::defer(const Ledger::Commit& commit) {
+  if (ledger_ != nullptr) {
+    ledger_->commits.push_back(commit);
   }
 }
 

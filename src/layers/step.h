@@ -5,6 +5,7 @@
 // memory is also the code that sizes it.
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "layers/arena.h"
@@ -15,6 +16,25 @@
 
 namespace sapwood {
 
+class Step;
+
+// Sees the residual stream of the served model before each layer, and at last as layer `layers`.
+class LayerObserver {
+ public:
+  virtual void observe(Step& step, int layer, Tensor rows) const = 0;
+
+ protected:
+  ~LayerObserver() = default;
+};
+
+// What a tentative step leaves undone until it is known which of its tokens stay.
+struct Ledger {
+  using Commit = std::function<void(const Batch& kept)>;  // takes the rows, cut to those tokens
+
+  Arena arena;
+  std::vector<Commit> commits{};
+};
+
 // What is the same in every step.
 struct StepResources {
   const Assembly& assembly;
@@ -22,12 +42,13 @@ struct StepResources {
   DType activation_dtype = DType::kF32;
   std::vector<PlaneView> planes;  // by ClaimId; a dry run needs none
   mutable Arrivals arrivals{};    // by ClaimId
+  const LayerObserver* observer = nullptr;
 };
 
 class Step {
  public:
   // Enqueues what comes before any layer: the batch's derived arrays and the rotary angles.
-  Step(const StepResources& resources, const Batch& batch, Arena& arena);
+  Step(const StepResources& resources, const Batch& batch, Arena& arena, Ledger* ledger = nullptr);
 
   const Batch& batch() const { return batch_; }
   Arena& arena() { return arena_; }
@@ -48,6 +69,13 @@ class Step {
   }
 
   void soft_cap(Tensor logits, float cap) const;
+  // From float32, to that or the activation type.
+  void copy(Tensor input, Tensor output) const;
+  void show(int layer, Tensor rows);
+
+  // Both matter only in a step with a ledger. What `compute` allocates lasts until the commits.
+  Tensor lasting(const std::function<Tensor()>& compute);
+  void defer(const Ledger::Commit& commit);
 
  private:
   bool is_dry_run() const { return arena_.only_measures(); }
@@ -55,6 +83,7 @@ class Step {
   const StepResources& resources_;
   const Batch& batch_;
   Arena& arena_;
+  Ledger* ledger_;
   std::vector<Tensor> angles_;  // by RotaryId
 };
 

@@ -1,6 +1,5 @@
 // DeepSeek-V2, V3 and V3.2, and the families built like them: Kimi K2, GLM-4.7-Flash and GLM-5.
-// A block is latent attention, then experts or, in the first layers, a dense network. The layers
-// for multi-token prediction, which checkpoints store after the last block, are not read.
+// A block is latent attention, then experts or, in the first layers, a dense network.
 #include <string>
 #include <utility>
 #include <variant>
@@ -9,6 +8,7 @@
 #include "base/error.h"
 #include "layers/moe.h"
 #include "models/dense.h"
+#include "models/drafts/drafts.h"
 #include "models/latent.h"
 
 namespace sapwood {
@@ -112,7 +112,8 @@ Blueprint blueprint_of(const DeepseekSettings& settings) {
     };
     return std::make_unique<Decoder>(root, settings.dense.decoder, make_block);
   };
-  return {settings.dense.decoder.vocabulary, settings.dense.context_tokens, build};
+  return {settings.dense.decoder.vocabulary, settings.dense.context_tokens, build,
+          drafts::predictor({.attention = settings.attention_of(0), .mlp = settings.moe})};
 }
 
 Blueprint like_v3(const Config& config) {

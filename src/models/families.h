@@ -3,6 +3,7 @@
 #pragma once
 
 #include "checkpoint/config.h"
+#include "layers/draft_model.h"
 #include "layers/model.h"
 
 namespace sapwood {
@@ -11,6 +12,7 @@ struct Blueprint {
   int vocabulary = 0;
   int context_tokens = 0;
   ModelFactory build;
+  DraftFactory predictor{};  // if the family's checkpoints may have one for multi-token prediction
 };
 
 namespace families {

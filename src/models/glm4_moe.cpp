@@ -1,4 +1,5 @@
 // GLM-4.5 to 4.7: Llama's attention, rotating half of each head, with DeepSeek-V3's experts.
+#include "models/drafts/drafts.h"
 #include "models/llama.h"
 
 namespace sapwood {
@@ -19,7 +20,10 @@ Blueprint families::glm4_moe(const Config& file) {
   const int dense_layers = config.integer("first_k_dense_replace", 1);
   settings.use_experts(read_deepseek_v3_moe(config),
                        [&](int layer) { return layer >= dense_layers; });
-  return llama_blueprint(settings);
+  Blueprint blueprint = llama_blueprint(settings);
+  blueprint.predictor =
+      drafts::predictor({.attention = settings.attention.back(), .mlp = *settings.moe});
+  return blueprint;
 }
 
 }  // namespace sapwood

@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "layers/feed_forward.h"
 #include "layers/hyper_connection.h"
+#include "models/drafts/drafts.h"
 #include "models/hybrid.h"
 #include "models/latent.h"
 
@@ -150,8 +151,16 @@ Blueprint families::glm5_next(const Config& file) {
       .attention = read_attention(config, decoder),
       .mlp = read_mlp(config, decoder),
   };
-  return hybrid_blueprint<GlmHybridBlock>(settings, decoder,
-                                          config.size("max_position_embeddings"));
+  Blueprint blueprint =
+      hybrid_blueprint<GlmHybridBlock>(settings, decoder, config.size("max_position_embeddings"));
+  // Its block has a plain residual, and attends as any other that does.
+  for (const std::optional<LatentAttentionSettings>& attention : settings.attention) {
+    if (attention) {
+      blueprint.predictor =
+          drafts::predictor({.attention = *attention, .mlp = settings.mlp.back()});
+    }
+  }
+  return blueprint;
 }
 
 }  // namespace sapwood

@@ -1,6 +1,7 @@
 // Qwen3-Next and the text side of Qwen3.5: three gated delta layers to each layer of gated
 // attention, with norms whose weights are kept around zero. Text has one position for all three
 // axes of Qwen3.5's M-RoPE, which makes that plain RoPE.
+#include "models/drafts/drafts.h"
 #include "models/hybrid.h"
 
 namespace sapwood {
@@ -78,8 +79,11 @@ QwenHybridSettings read_settings(const Config& file) {
 }
 
 Blueprint blueprint(const QwenHybridSettings& settings) {
-  return hybrid_blueprint<QwenHybridBlock>(settings, settings.dense.decoder,
-                                           settings.dense.context_tokens);
+  const DenseSettings& dense = settings.dense;
+  Blueprint made = hybrid_blueprint<QwenHybridBlock>(settings, dense.decoder, dense.context_tokens);
+  made.predictor = drafts::predictor(
+      {drafts::PredictorSettings::Layout::kQwen, dense.attention[0], dense.feed_forward(0)});
+  return made;
 }
 
 }  // namespace

@@ -105,6 +105,7 @@ ModelDescription describe_model(const Config& config) {
       .context_tokens = limit_dual_chunk_context(config, blueprint.context_tokens),
       .build = std::move(blueprint.build),
       .quantization = config.json()["quantization_config"],
+      .predictor = std::move(blueprint.predictor),
   };
 }
 

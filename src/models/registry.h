@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "checkpoint/config.h"
+#include "layers/draft_model.h"
 #include "layers/model.h"
 
 namespace sapwood {
@@ -14,9 +15,10 @@ struct ModelDescription {
   std::string model_type;
   std::vector<std::string> architectures;
   int vocabulary = 0;
-  int context_tokens = 0;  // what it was trained for, or what its RoPE scaling extends that to
-  ModelFactory build;      // does not refer to the config
-  Json quantization;       // its `quantization_config`, or null
+  int context_tokens = 0;    // what it was trained for, or what its RoPE scaling extends that to
+  ModelFactory build;        // does not refer to the config
+  Json quantization;         // its `quantization_config`, or null
+  DraftFactory predictor{};  // as in Blueprint
 };
 
 // Throws a StartupError that lists the supported families if the config names none of them.

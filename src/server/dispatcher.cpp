@@ -76,6 +76,7 @@ void count_chunk(Choice& choice, const Chunk& chunk) {
     choice.tier_hits = chunk.tier_hits;
   }
   choice.retractions = std::max(choice.retractions, chunk.retractions);
+  choice.acceptance += chunk.acceptance;
 }
 
 }  // namespace

@@ -40,6 +40,7 @@ struct Choice {
   int cached_tokens = 0;
   TierHits tier_hits;
   int retractions = 0;
+  Acceptance acceptance;
 
   const Request& request() const { return prompt->generation.request; }
   bool is_first_chunk() const { return chunks == 1; }

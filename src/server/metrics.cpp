@@ -84,6 +84,17 @@ class Metrics::Page {
     }
   }
 
+  void add_acceptance(const std::string& labels, const Acceptance& all, const Acceptance& recent) {
+    family("spec_accept_length", "gauge", "Tokens that recent steps gave each request.")
+        .add(labels, recent.tokens_per_step());
+    family("spec_accept_rate", "gauge", "The accepted share of recent drafts.")
+        .add(labels, recent.rate());
+    family("spec_drafted_tokens_total", "counter", "Drafts that were verified.")
+        .add(labels, all.drafted_tokens);
+    family("spec_accepted_tokens_total", "counter", "Those of them that were accepted.")
+        .add(labels, all.accepted_tokens);
+  }
+
   void add_http(const decltype(responses_)& responses) {
     std::map<std::string, int64_t> requests;
     family("http_responses_total", "counter", "HTTP responses.");
@@ -131,6 +142,11 @@ int64_t Metrics::chunks() const {
 Metrics::Clock::time_point Metrics::last_chunk_time() const {
   const std::lock_guard lock(mutex_);
   return last_chunk_time_;
+}
+
+Acceptance Metrics::acceptance() const {
+  const std::lock_guard lock(mutex_);
+  return acceptance_;
 }
 
 Activity Metrics::activity() const {
@@ -187,6 +203,7 @@ std::string Metrics::render(std::string_view model_name, const EngineLoad& load,
       .add(model, prompt_lengths_);
   page.family("generation_tokens_histogram", "histogram", "Lengths of outputs.")
       .add(model, output_lengths_);
+  page.add_acceptance(rank, acceptance_, recent_acceptance_);
   page.add_http(responses_);
   return std::move(page.text);
 }
@@ -239,6 +256,8 @@ void Metrics::Meter::count(const Chunk& chunk) {
   output_tokens_ += tokens;
   totals.output_tokens += tokens;
   second.output_tokens += tokens;
+  all.acceptance_ += chunk.acceptance;
+  (all.recent_acceptance_ += chunk.acceptance).fade();
   if (chunk.retractions > retractions_) {
     second.retractions += chunk.retractions - retractions_;
     retractions_ = chunk.retractions;

@@ -40,6 +40,7 @@ class Metrics {
   int64_t chunks() const;
   Clock::time_point last_chunk_time() const;
   Activity activity() const;
+  Acceptance acceptance() const;  // since the start
 
   std::string render(std::string_view model_name, const EngineLoad& load,
                      int64_t cache_tokens) const;
@@ -89,6 +90,8 @@ class Metrics {
   int64_t storage_hit_tokens_ = 0;
   int64_t aborted_requests_ = 0;
   Histogram queue_seconds_;
+  Acceptance acceptance_;
+  Acceptance recent_acceptance_;
   Histogram token_gap_seconds_;
   Histogram prompt_lengths_;
   Histogram output_lengths_;

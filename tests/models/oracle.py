@@ -35,10 +35,14 @@ def _picks_cuda():
         return running.get("/server_info").json()["device"] == "cuda"
 
 
-def launch(folder, target, *flags):
-    device, dtype = target
+def require(device):
     if device == "cuda" and not _picks_cuda():
         pytest.skip("needs a GPU and a build with CUDA")
+
+
+def launch(folder, target, *flags):
+    device, dtype = target
+    require(device)
     limits = ["--max-total-tokens", 4096]  # leaves the GPU to the tests that run alongside
     return server.launch(folder, "--device", device, "--dtype", dtype, *limits, *flags)
 
@@ -80,6 +84,19 @@ class Oracle:
             assert len(reply["output_ids"]) == new_tokens
             self._check_reply(tokens, reply, start)
         return replies
+
+    def check_sampled(self, tokens, reply):
+        """Judges the output's logprobs, top ones included, however its tokens were drawn."""
+        info, inputs = reply["meta_info"], (tokens + reply["output_ids"])[:-1]
+        rows = zip(info["output_token_logprobs"], info["output_top_logprobs"], strict=True)
+        entries = torch.tensor([[entry[:2] for entry in (own, *top)] for own, top in rows])
+        truth = self._logprobs(self._exact, inputs)[len(tokens) - 1 :]
+        error = (entries[..., 0] - truth.gather(1, entries[..., 1].long())).abs()
+        if self._rounded is None:
+            assert error.max() <= FLOAT32_TOLERANCE
+            return
+        theirs = (self._logprobs(self._rounded, inputs)[len(tokens) - 1 :] - truth).abs().mean()
+        assert error.mean() <= BFLOAT16_ALLOWANCE * theirs
 
     def _check_reply(self, tokens, reply, start):
         info, output = reply["meta_info"], reply["output_ids"]

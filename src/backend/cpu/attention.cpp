@@ -9,6 +9,7 @@
 #include <span>
 
 #include "backend/cpu/ops.h"
+#include "backend/cpu/tree_rows.h"
 #include "base/error.h"
 
 namespace sapwood::cpu {
@@ -49,7 +50,7 @@ class Attention final : public AttentionOp {
     const int64_t max_pieces = single_pieces + options.max_tokens / piece_tokens();
     pieces_bytes_ = round_up(max_pieces * sizeof(Piece), kLineBytes);
     workers.shared.reserve(pieces_bytes_ + single_pieces * partial_floats() * sizeof(float));
-    workers.own.reserve(AttentionTask::kScratchBytes);
+    workers.own.reserve(AttentionTask::kScratchBytes + sizeof(int32_t) * options.context_tokens);
   }
 
   std::string kernels() const override {
@@ -71,6 +72,14 @@ class Attention final : public AttentionOp {
       workers_.kernels.cache_token(spec_, arguments.qkv.row<float>(token), angles,
                                    cached_head(arguments, token, 0), batch.positions[token]);
     });
+
+    if (batch.skipped != nullptr) {
+      workers_.pool.run(batch.shape.tokens * spec_.kv_heads, [&](int task, int thread) {
+        const Piece piece{task % batch.shape.tokens, 1, 0, 0, /*decodes=*/true};
+        attend(arguments, piece, 0, task / batch.shape.tokens, workers_.scratch_of(thread));
+      });
+      return;
+    }
 
     const std::span<const Piece> pieces = cut(batch);
     const int count = static_cast<int>(pieces.size());
@@ -167,6 +176,10 @@ class Attention final : public AttentionOp {
         .output = heads_of(arguments.output)};
     if (spec_.chunks) {
       task.angles = arguments.angles.row_range(piece.first_token, piece.token_count);
+    }
+    if (arguments.batch.skipped != nullptr) {
+      mask_tree(TreeMask::of(arguments.batch, piece.first_token),
+                reinterpret_cast<int32_t*>(scratch + AttentionTask::kScratchBytes), task);
     }
     if (piece.splits > 1) {
       task.output.data = partial_outputs(index) + first_head * spec_.head_size;

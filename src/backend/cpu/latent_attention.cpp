@@ -7,6 +7,7 @@
 #include <span>
 
 #include "backend/cpu/latent.h"
+#include "backend/cpu/tree_rows.h"
 #include "backend/ref/latent.h"
 #include "base/strings.h"
 
@@ -34,7 +35,8 @@ class LatentAttention final : public LatentAttentionOp {
         page_tokens_(options.page_tokens),
         deterministic_(options.deterministic) {
     workers.own.reserve(AttentionTask::kScratchBytes +
-                        sizeof(float) * kMaxQueries * spec.row_size());
+                        sizeof(float) * kMaxQueries * spec.row_size() +
+                        sizeof(int32_t) * options.context_tokens);
   }
 
   std::string kernels() const override {
@@ -70,7 +72,7 @@ class LatentAttention final : public LatentAttentionOp {
     const int heads = std::min(spec_.heads, kMaxQueries);
     for (const BatchRow& row : std::span(batch.rows, batch.shape.rows).subspan(singles)) {
       attend_tokens(arguments, row.first_token, row.token_count,
-                    spec_.sparsity ? 1 : kMaxQueries / heads, heads);
+                    spec_.sparsity || batch.skipped != nullptr ? 1 : kMaxQueries / heads, heads);
     }
   }
 
@@ -156,13 +158,17 @@ class LatentAttention final : public LatentAttentionOp {
     const AttentionSpec plain = as_plain(piece.heads);
     const int own_entry = spec_.sparsity.attended(batch.positions[piece.first_token]) - 1;
     const bool decodes = piece.first_token < batch.shape.single_rows && !deterministic_;
-    (decodes ? workers_.kernels.decode : workers_.kernels.prefill)({.spec = plain,
-                                                                    .cache = cache,
-                                                                    .queries = queries,
-                                                                    .query_position = own_entry,
-                                                                    .end = own_entry + piece.tokens,
-                                                                    .output = queries},
-                                                                   scratch);
+    AttentionTask task{.spec = plain,
+                       .cache = cache,
+                       .queries = queries,
+                       .query_position = own_entry,
+                       .end = own_entry + piece.tokens,
+                       .output = queries};
+    if (batch.skipped != nullptr) {
+      mask_tree(TreeMask::of(batch, piece.first_token),
+                reinterpret_cast<int32_t*>(queries.row<float>(0) + kMaxQueries * size), task);
+    }
+    (decodes ? workers_.kernels.decode : workers_.kernels.prefill)(task, scratch);
     for_each_query([&](const float* output, float* latent, const float* /*rotary*/) {
       std::copy_n(output, spec_.latent_size, latent);
     });

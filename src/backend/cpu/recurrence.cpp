@@ -14,6 +14,7 @@ class Recurrence final : public RecurrenceOp {
   Recurrence(Workers& workers, const RecurrenceSpec& spec, const BackendOptions& options)
       : workers_(workers), spec_(spec), strips_(ceil_div(spec.value_size, kStripColumns)) {
     workers.shared.reserve(int64_t{4} * options.max_tokens * prepared_width());
+    workers.own.reserve(4 * strip_size());
   }
 
   std::string kernels() const override { return "convolution, scan by strips"; }
@@ -34,8 +35,8 @@ class Recurrence final : public RecurrenceOp {
 
     // Rows are innermost, so that each thread gets its share of the long ones.
     const int row_tasks = spec_.value_heads * strips_;
-    workers_.pool.run(row_tasks * shape.rows, [&](int task, int /*thread*/) {
-      scan(arguments, ref::RecurrentRow(arguments, task % shape.rows), task / shape.rows);
+    workers_.pool.run(row_tasks * shape.rows, [&](int task, int thread) {
+      scan(arguments, ref::RecurrentRow(arguments, task % shape.rows), task / shape.rows, thread);
     });
   }
 
@@ -78,13 +79,20 @@ class Recurrence final : public RecurrenceOp {
     }
   }
 
-  void scan(const RecurrenceArguments& arguments, const ref::RecurrentRow& row, int strip) const {
+  void scan(const RecurrenceArguments& arguments, const ref::RecurrentRow& row, int strip,
+            int thread) const {
+    float* state = row.state() + strip * strip_size();
+    if (row.is_tentative()) {
+      auto* trial = reinterpret_cast<float*>(workers_.scratch_of(thread));
+      std::copy_n(state, strip_size(), trial);
+      state = trial;
+    }
     const Tensor tokens = prepared(row.first_token(), row.token_count());
     const ScanTask task{
         .spec = spec_,
         .head = strip / strips_,
         .first_column = strip % strips_ * kStripColumns,
-        .strip = row.state() + strip * strip_size(),
+        .strip = state,
         .qkv = tokens,
         .decays = tokens.column_range(spec_.channels(), spec_.step_width()),
         .strengths = tokens.column_range(spec_.channels() + spec_.step_width(), spec_.value_heads),

@@ -1,6 +1,7 @@
 // Binds rotation and attention to their kernels.
 #include "backend/cuda/kernels/attention.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "backend/cuda/context.h"
@@ -43,11 +44,12 @@ class Attention : public AttentionOp {
     }
     spec_.scale *= spec_.key_scale;
     const int64_t rows = context.options.max_rows;
-    const int64_t part_heads =
-        int64_t{decode_part_count(context.options.max_rows)} * spec.query_heads;
+    const int64_t draft_places = draft_workspace_places(context.queue());
+    const int64_t part_heads = std::max(
+        int64_t{decode_part_count(context.options.max_rows)} * spec.query_heads, draft_places);
     outputs_.require(part_heads * spec.head_size * sizeof(float));
     log_masses_.require(part_heads * sizeof(float));
-    arrivals_.require(rows * spec.query_heads * sizeof(int32_t));
+    arrivals_.require(std::max(rows * spec.query_heads, draft_places) * sizeof(int32_t));
   }
 
   std::string kernels() const override {
@@ -77,6 +79,13 @@ class Attention : public AttentionOp {
         .output = arguments.output,
         .codec = {code_, spec_},
     };
+    const DecodeWorkspace workspace{context_.decode_parts.data<DecodePart>(),
+                                    outputs_.data<float>(), log_masses_.data<float>(),
+                                    arrivals_.data<int32_t>()};
+    if (draft_attention_takes(queue, problem)) {
+      attend_drafts(queue, problem, workspace);
+      return;
+    }
     BatchShape& shape = problem.batch.shape;
     shape.single_rows = splits_ ? shape.single_rows : 0;
     if (shape.rows > shape.single_rows) {
@@ -84,9 +93,7 @@ class Attention : public AttentionOp {
       (uses_hopper_ ? attend_long_rows_hopper : attend_long_rows)(queue, problem);
     }
     if (shape.single_rows > 0) {
-      attend_single_rows(queue, problem,
-                         {context_.decode_parts.data<DecodePart>(), outputs_.data<float>(),
-                          log_masses_.data<float>(), arrivals_.data<int32_t>()});
+      attend_single_rows(queue, problem, workspace);
     }
   }
 

@@ -69,12 +69,13 @@ class LatentAttention : public LatentAttentionOp {
   }
 
   void run(const LatentAttentionArguments& arguments) const override {
-    attend_latents(
-        context_.queue(),
-        {paged(context_, arguments.batch, arguments.group, packed_), spec_, arguments.plane.data,
-         arguments.rotary_queries, arguments.selection, arguments.latents},
-        {context_.decode_parts.data<DecodePart>(), pieces_.data<LatentPieces>(),
-         outputs_.data<float>(), log_masses_.data<float>()});
+    Batch batch = arguments.batch;
+    batch.shape.single_rows = split_tokens(batch.shape, context_.options.max_rows);
+    attend_latents(context_.queue(),
+                   {paged(context_, batch, arguments.group, packed_), spec_, arguments.plane.data,
+                    arguments.rotary_queries, arguments.selection, arguments.latents},
+                   {context_.decode_parts.data<DecodePart>(), pieces_.data<LatentPieces>(),
+                    outputs_.data<float>(), log_masses_.data<float>()});
   }
 
  private:

@@ -15,7 +15,8 @@ class DeviceStepOps : public StepOps {
   std::string kernels() const override { return "histogram threshold, Gumbel draw"; }
 
   void begin(const Batch& batch) const override {
-    begin_step(context_.queue(), batch, context_.decode_parts.data<DecodePart>());
+    begin_step(context_.queue(), batch, split_tokens(batch.shape, context_.options.max_rows),
+               context_.decode_parts.data<DecodePart>());
   }
 
   void gather(Tensor input, const int32_t* indices, Tensor output) const override {

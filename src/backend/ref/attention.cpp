@@ -6,6 +6,7 @@
 
 #include "backend/ref/ops.h"
 #include "base/strings.h"
+#include "ops/tree_mask.h"
 
 namespace sapwood::ref {
 namespace {
@@ -112,7 +113,8 @@ class Attention final : public AttentionOp {
   void attend(const AttentionArguments& arguments, int token, int head) const {
     const int kv_head = head / (spec_.query_heads / spec_.kv_heads);
     const int last = arguments.batch.positions[token];
-    const int first = spec_.window > 0 ? std::max(0, last - spec_.window + 1) : 0;
+    const TreeMask mask = TreeMask::of(arguments.batch, token);
+    const int first = mask.first_visible(spec_.window);
     std::vector<float> query(spec_.head_size);
     std::vector<float> entry(spec_.head_size);
 
@@ -126,7 +128,8 @@ class Attention final : public AttentionOp {
       const double logit =
           std::transform_reduce(query.begin(), query.end(), entry.begin(), 0.0) * spec_.scale;
       const double cap = spec_.soft_cap;
-      weights.push_back(cap > 0 ? cap * std::tanh(logit / cap) : logit);
+      const double capped = cap > 0 ? cap * std::tanh(logit / cap) : logit;
+      weights.push_back(mask.sees(position) ? capped : -INFINITY);
     }
     if (spec_.sinks != nullptr) {
       weights.push_back(spec_.sinks[head]);

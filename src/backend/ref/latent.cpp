@@ -12,6 +12,7 @@
 #include "backend/ref/ops.h"
 #include "base/error.h"
 #include "base/strings.h"
+#include "ops/tree_mask.h"
 
 namespace sapwood::ref {
 namespace {
@@ -111,9 +112,12 @@ class LatentAttention final : public LatentAttentionOp {
     const CacheRows all = cache_rows(arguments.batch, arguments.group, token, page_tokens_);
     std::vector rows(spec_.sparsity.attended(arguments.batch.positions[token]),
                      std::vector<float>(spec_.row_size()));
-    for (int entry = 0; entry < std::ssize(rows); ++entry) {
+    for (int entry = static_cast<int>(rows.size()) - 1; entry >= 0; --entry) {
       const int row = spec_.sparsity ? arguments.selection.row<int32_t>(token)[entry] : all[entry];
       read(arguments.plane.data + row * row_bytes(), rows[entry]);
+      if (!TreeMask::of(arguments.batch, token).sees(entry)) {
+        rows.erase(rows.begin() + entry);
+      }
     }
     return rows;
   }

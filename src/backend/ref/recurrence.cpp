@@ -39,10 +39,12 @@ class Recurrence final : public RecurrenceOp {
       if (row.is_fresh()) {
         std::fill_n(row.state(), state_size(), 0.0F);
       }
+      std::vector<float> trial(row.state(), row.state() + (row.is_tentative() ? state_size() : 0));
+      float* states = row.is_tentative() ? trial.data() : row.state();
       for (int offset = 0; offset < row.token_count(); ++offset) {
         const std::vector<double> qkv = convolve(row, offset);
         for (int head = 0; head < spec_.value_heads; ++head) {
-          float* state = row.state() + int64_t{head} * spec_.value_size * spec_.key_size;
+          float* state = states + int64_t{head} * spec_.value_size * spec_.key_size;
           advance(arguments, row.first_token() + offset, head, qkv, state);
         }
       }
@@ -163,7 +165,7 @@ void RecurrentRow::clear_fresh_tail() const {
 }
 
 void RecurrentRow::advance_tail() const {
-  for (int offset = -kTailTokens; offset < 0; ++offset) {
+  for (int offset = -kTailTokens; offset < 0 && !is_tentative(); ++offset) {
     std::copy_n(input(offset + row_.token_count), arguments_.qkv.columns, input(offset));
   }
 }

@@ -17,6 +17,7 @@ class RecurrentRow {
   int first_token() const { return row_.first_token; }
   int token_count() const { return row_.token_count; }
   bool is_fresh() const { return arguments_.batch.positions[row_.first_token] == 0; }
+  bool is_tentative() const { return arguments_.batch.shape.tentative; }
   float* state() const { return page(arguments_.states); }
 
   // The convolution's input at this offset from the first token. The tail has those before it.

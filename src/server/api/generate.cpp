@@ -40,6 +40,7 @@ class GenerateWriter final : public ReplyWriter {
   GenerateWriter(Call& call, bool is_list)
       : is_list_(is_list),
         is_incremental_(call.service.options.incremental_streaming_output),
+        speculates_(call.model().speculates),
         has_prompt_ids_(call.fields.flag("return_prompt_token_ids").value_or(false)) {
     if (call.fields.flag("return_text_in_logprobs").value_or(false) &&
         require_tokenizer(call, "return_text_in_logprobs")) {
@@ -172,6 +173,11 @@ class GenerateWriter final : public ReplyWriter {
     }
     if (chunk.finish) {
       write_finish(json.key("finish_reason"), *chunk.finish, choice);
+      if (const Acceptance& acceptance = choice.acceptance; speculates_ && acceptance.steps > 0) {
+        json.field("spec_verify_ct", acceptance.steps).field("spec_accept_rate", acceptance.rate());
+        json.field("spec_accept_length",
+                   static_cast<double>(choice.completion_tokens) / acceptance.steps);
+      }
       json.field("e2e_latency", std::chrono::duration<float>(Clock::now() - started_).count());
     } else {
       json.field("finish_reason", nullptr);
@@ -199,6 +205,7 @@ class GenerateWriter final : public ReplyWriter {
 
   bool is_list_;
   bool is_incremental_;
+  bool speculates_;
   bool has_prompt_ids_;
   const Tokenizer* tokenizer_ = nullptr;  // only if entries carry their text
   std::vector<Output> outputs_;           // for each choice

@@ -123,6 +123,11 @@ Result<HttpResponse> routes::server_info(Call& call) {
   const ModelInfo& model = call.model();
   const ServerOptions& options = call.service.options;
   const auto redacted = [](const std::string& key) { return key.empty() ? Json() : "<redacted>"; };
+  Json state = current_load(call);
+  if (model.speculates) {
+    state.set("avg_spec_accept_length",
+              call.service.dispatcher.metrics().acceptance().tokens_per_step());
+  }
   const Json::Object resolved = {{"api_key", redacted(options.api_key)},
                                  {"admin_api_key", redacted(options.admin_api_key)},
                                  {"port", options.port},
@@ -138,7 +143,7 @@ Result<HttpResponse> routes::server_info(Call& call) {
                                  {"max_req_input_len", model.max_prompt_tokens},
                                  {"status", "ready"},
                                  {"version", version()},
-                                 {"internal_states", Json::array({current_load(call)})}};
+                                 {"internal_states", Json::array({state})}};
   Json info = options.flags;
   resolve_limits(info, model);
   for (const auto& [name, value] : resolved) {

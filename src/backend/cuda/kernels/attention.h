@@ -56,6 +56,13 @@ struct DecodeWorkspace {
 void attend_single_rows(const Queue& queue, const AttentionProblem& problem,
                         const DecodeWorkspace& workspace);
 
+// The whole op for a tentative batch. The workspace needs no parts, and has a row of outputs for
+// each place.
+int draft_workspace_places(const Queue& queue);
+bool draft_attention_takes(const Queue& queue, const AttentionProblem& problem);
+void attend_drafts(const Queue& queue, const AttentionProblem& problem,
+                   const DecodeWorkspace& workspace);
+
 // For the other rows: first their keys and values enter the cache, then one of two kernels attends.
 // Both take keys in tiles that start at fixed positions, so a query's result does not depend on the
 // queries beside it.

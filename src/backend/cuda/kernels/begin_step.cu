@@ -23,9 +23,11 @@ __device__ void place_rows(const Batch& batch) {
     batch.row_lengths[index] = start + row.token_count;
     batch.state.lengths[row.slot] = start + row.token_count;
   }
-  for (int index = batch.shape.single_rows; index < batch.shape.rows; ++index) {
+  const int team = batch.shape.tentative ? 4 : kThreads;  // of the threads that share a row
+  for (int index = batch.shape.single_rows + threadIdx.x / team; index < batch.shape.rows;
+       index += kThreads / team) {
     const BatchRow row = batch.rows[index];
-    for (int offset = 1 + threadIdx.x; offset < row.token_count; offset += kThreads) {
+    for (int offset = 1 + threadIdx.x % team; offset < row.token_count; offset += team) {
       batch.tokens[row.first_token + offset] = batch.fed_tokens[row.first_token + offset];
       batch.positions[row.first_token + offset] = row.start + offset;
       batch.token_slots[row.first_token + offset] = row.slot;
@@ -34,25 +36,25 @@ __device__ void place_rows(const Batch& batch) {
 }
 
 // Parts may land in any order, since a row's result does not depend on where its parts are listed.
-__device__ void plan_decoding(const Batch& batch, DecodePart* parts) {
+__device__ void plan_decoding(const Batch& batch, int rows, DecodePart* parts) {
   __shared__ int listed;
   if (threadIdx.x == 0) {
     listed = 0;
   }
-  const int rows = batch.shape.single_rows;
+  __syncthreads();
   int total_tokens = 0;
   for (int row = threadIdx.x; row < rows; row += kThreads) {
-    total_tokens += batch.row_lengths[row];
+    total_tokens += batch.positions[row] + 1;
   }
   total_tokens = block_reduce(total_tokens, Sum{});
   const int capacity = decode_part_count(rows);
   const int part_tokens = max(kLeastPartTokens, ceil_div(total_tokens, capacity - rows));
   for (int row = threadIdx.x; row < rows; row += kThreads) {
-    const int length = batch.row_lengths[row];
+    const int length = batch.positions[row] + 1;
     const auto count = static_cast<int16_t>(ceil_div(length, part_tokens));
     const int first = atomicAdd(&listed, count);
     for (int16_t index = 0; index < count; ++index) {
-      parts[first + index] = {row, batch.rows[row].slot, length, index, count};
+      parts[first + index] = {row, batch.token_slots[row], length, index, count};
     }
   }
   __syncthreads();
@@ -63,7 +65,7 @@ __device__ void plan_decoding(const Batch& batch, DecodePart* parts) {
 
 // Never releases early, and fences at its end, because attention reads the plan before it waits.
 __global__ void __launch_bounds__(kThreads)
-    begin_step_kernel(const __grid_constant__ Batch batch, DecodePart* parts) {
+    begin_step_kernel(const __grid_constant__ Batch batch, int split_tokens, DecodePart* parts) {
   await_inputs();
   const int binding_count = *batch.binding_count;
   place_rows(batch);
@@ -75,8 +77,8 @@ __global__ void __launch_bounds__(kThreads)
     const BatchRow row = batch.rows[batch.sampled[index].row];
     batch.sampled_tokens[index] = row.first_token + row.token_count - 1;
   }
-  if (batch.shape.single_rows > 0) {
-    plan_decoding(batch, parts);
+  if (split_tokens > 0) {
+    plan_decoding(batch, split_tokens, parts);
   }
   __threadfence();
 }
@@ -99,8 +101,8 @@ __global__ void rotary_angles_kernel(const int32_t* positions, const float* freq
 
 }  // namespace
 
-void begin_step(const Queue& queue, const Batch& batch, DecodePart* parts) {
-  launch(queue, begin_step_kernel, {dim3(1), kThreads}, batch, parts);
+void begin_step(const Queue& queue, const Batch& batch, int split_tokens, DecodePart* parts) {
+  launch(queue, begin_step_kernel, {dim3(1), kThreads}, batch, split_tokens, parts);
 }
 
 void rotary_angles(const Queue& queue, const Batch& batch, const float* frequencies,

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "backend/cuda/kernels/latent.cuh"
+#include "ops/tree_mask.h"
 
 namespace sapwood::cuda {
 
@@ -243,7 +244,10 @@ class RowFetch<kCount, true> {
 class LatentSoftmax {
  public:
   __device__ LatentSoftmax(const LatentProblem& problem, const LatentShare& share, int first_query)
-      : factor_(problem.spec.scale * kLog2E) {
+      : problem_(problem),
+        share_(share),
+        first_query_(first_query),
+        factor_(problem.spec.scale * kLog2E) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       ends_[half] =
@@ -255,6 +259,9 @@ class LatentSoftmax {
   // product with the values. Returns what the outputs so far must be multiplied by.
   template <int kTiles>
   __device__ float2 weigh(float (&scores)[kTiles][4], int start, uint4 (&weights)[kTiles / 2]) {
+    if (problem_.batch.skipped != nullptr) {
+      mask_tree(scores, start);
+    }
     float decay[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -304,6 +311,25 @@ class LatentSoftmax {
   }
 
  private:
+  template <int kTiles>
+  __device__ void mask_tree(float (&scores)[kTiles][4], int start) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int query = min(first_query_ + lane_index() / 4 + 8 * half, share_.queries - 1);
+      const TreeMask mask =
+          TreeMask::of(problem_.batch, (share_.first_query + query) / problem_.spec.heads);
+#pragma unroll
+      for (int index = 0; index < 2 * kTiles; ++index) {
+        float& score = scores[index / 2][2 * half + index % 2];
+        score =
+            mask.sees(start + index / 2 * 8 + lane_index() % 4 * 2 + index % 2) ? score : -INFINITY;
+      }
+    }
+  }
+
+  const LatentProblem& problem_;
+  const LatentShare& share_;
+  int first_query_;
   float factor_;
   int ends_[2];
   float peaks_[2] = {kNoScore, kNoScore};

@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int index = -kTailTokens; index < kTokens; ++index) {
     inputs[kTailTokens + index] = index < count ? input(chunk.offset + index) : uint4{};
   }
-  if (chunk.offset == 0 && writes) {
+  if (chunk.offset == 0 && writes && !problem.batch.shape.tentative) {
     uint4 last[kTailTokens];
 #pragma unroll
     for (int index = 0; index < kTailTokens; ++index) {

@@ -26,8 +26,15 @@ constexpr int decode_part_count(int single_rows) {
   return single_rows + std::min(32 * single_rows, 128);
 }
 
-// Also plans decoding attention for all layers, in `parts`.
-void begin_step(const Queue& queue, const Batch& batch, DecodePart* parts);
+// The tokens that get parts of their own: those of single rows, or else a few drafts, for which
+// latent attention would otherwise leave most of the GPU idle.
+constexpr int split_tokens(const BatchShape& shape, int max_rows) {
+  return shape.tentative && shape.tokens <= std::min(max_rows, 32) ? shape.tokens
+                                                                   : shape.single_rows;
+}
+
+// Also plans decoding attention for all layers, in `parts`, for the first `split_tokens`.
+void begin_step(const Queue& queue, const Batch& batch, int split_tokens, DecodePart* parts);
 
 void rotary_angles(const Queue& queue, const Batch& batch, const float* frequencies,
                    float magnitude, const DualChunk& chunks, Tensor angles);
