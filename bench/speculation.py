@@ -166,10 +166,14 @@ def print_cpu_table(binary: Path, model: str, draft: str, rounds: int) -> None:
         "chatting": ["--speculative-algorithm", "STANDALONE", "--speculative-draft-model", draft],
     }
     common = ["--device", "cpu", "--max-total-tokens", 1024]
-    print("| Task | Algorithm | Tokens/s | Plain | Ratio | Tokens a step |\n|---|---|--:|--:|--:|--:|")
+    print(
+        "| Task | Algorithm | Tokens/s | Plain | Ratio | Tokens a step |\n|---|---|--:|--:|--:|--:|"
+    )
     for name, flags in servers.items():
         with ExitStack() as stack:
-            urls = [stack.enter_context(serving(binary, model, *common, *own)) for own in ([], flags)]
+            urls = [
+                stack.enter_context(serving(binary, model, *common, *own)) for own in ([], flags)
+            ]
             generate(urls[0], dict(text=[as_chat(TASKS[name])]), max_new_tokens=1)
             reply_to(urls[1], TASKS[name])  # both have now cached the prompt
             pairs = [[reply_to(url, TASKS[name]) for url in urls] for _ in range(rounds)]

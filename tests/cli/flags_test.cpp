@@ -84,7 +84,7 @@ TEST_F(Flags, EachMistakeIsNamed) {
        "--kv-cache-dtype must be one of auto, bfloat16, fp8_e4m3, not 'fp8_e5m2'"},
       {"--cpu-offload-gb -1", "--cpu-offload-gb must be a number from 0"},
       {"--torchao-config int8wo", "--torchao-config is refused"},
-      {"--speculative-num-steps 3", "--speculative-num-steps is refused"},
+      {"--speculative-token-map x", "--speculative-token-map is refused"},
       {"--hicache-ratio 0", "--hicache-ratio must be a number from"},
       {"--disaggregation-mode decode", "--disaggregation-mode decode is refused"},
   };

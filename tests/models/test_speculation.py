@@ -56,7 +56,9 @@ def ask(running, prompts, settings, new_tokens=36, **extras):
     shared = dict(max_new_tokens=new_tokens, ignore_eos=True)
     return running.generate(
         input_ids=prompts,
-        sampling_params=[shared | dict(sampling_seed=seed) | one for seed, one in enumerate(settings)],
+        sampling_params=[
+            shared | dict(sampling_seed=seed) | one for seed, one in enumerate(settings)
+        ],
         **extras,
     )
 
@@ -73,8 +75,7 @@ def numbers(reply):
     lists = (info[f"output_{key}_logprobs"] for key in ("token", "top", "token_ids"))
     return torch.tensor(
         [
-            [entry[0] for entry in (own, *top, *watched)]
-            + torch.tensor(state).flatten().tolist()
+            [entry[0] for entry in (own, *top, *watched)] + torch.tensor(state).flatten().tolist()
             for own, top, watched, state in zip(*lists, info["hidden_states"], strict=True)
         ]
     )
@@ -159,7 +160,9 @@ def test_acceptance_is_reported():
     pair = pairs.named("standalone")
     with oracle.launch(pair.target, CPU, "--enable-metrics", *pair.flags()) as running:
         [reply] = ask(running, [prompt(9)], [HOT])
-        metrics = dict(re.findall(r"^sglang:(spec_\w+)\S* (\S+)", running.get("/metrics").text, re.M))
+        metrics = dict(
+            re.findall(r"^sglang:(spec_\w+)\S* (\S+)", running.get("/metrics").text, re.M)
+        )
         [state] = running.get("/server_info").json()["internal_states"]
     info = reply["meta_info"]
     steps = info["spec_verify_ct"]
@@ -181,7 +184,9 @@ def next_token_odds(model, stem):
     for _ in range(LENGTH):
         for output in outputs:
             top = model.logits_after(stem, list(output)).topk(CHOICES)
-            odds[output] = dict(zip(top.indices.tolist(), top.values.softmax(0).tolist(), strict=True))
+            odds[output] = dict(
+                zip(top.indices.tolist(), top.values.softmax(0).tolist(), strict=True)
+            )
         outputs = [(*output, token) for output in outputs for token in odds[output]]
     return odds, outputs
 
@@ -214,7 +219,9 @@ def sample_with_a_classic_mistake(odds, draft, stem):
 
 
 @on([CPU, GPU])
-@pytest.mark.parametrize("shape", [dict(steps=2), dict(steps=2, top_k=2, tokens=4)], ids=["chain", "tree"])
+@pytest.mark.parametrize(
+    "shape", [dict(steps=2), dict(steps=2, top_k=2, tokens=4)], ids=["chain", "tree"]
+)
 def test_sampled_output_has_the_targets_distribution(tmp_path, shape, target):
     folder = pairs.named("standalone").target
     pair = pairs.Pair(folder, "STANDALONE", drafts.perturb(folder, tmp_path / "draft", 0.25))
@@ -236,7 +243,11 @@ def test_a_draft_that_does_not_fit_is_refused_with_the_reason(tmp_path):
     wordy = checkpoints.make("llama", tmp_path / "wordy", vocab_size=400)
     for reason, pair, shape in [
         ("vocab_size is 400", pairs.Pair(llama.target, "STANDALONE", wordy), {}),
-        ("hidden_size is 64", pairs.Pair(llama.target, "EAGLE", drafts.make_eagle(tmp_path, 64)), {}),
+        (
+            "hidden_size is 64",
+            pairs.Pair(llama.target, "EAGLE", drafts.make_eagle(tmp_path, 64)),
+            {},
+        ),
         ("head for EAGLE3", pairs.Pair(eagle3.target, "EAGLE", eagle3.draft), {}),
         ("the target has 2 layers", pairs.Pair(llama.target, "EAGLE3", eagle3.draft), {}),
         ("fc.weight is missing", pairs.Pair(llama.target, "EAGLE", llama.draft), {}),

@@ -78,7 +78,9 @@ def recite(running):
 
 
 @on([("cpu", "bfloat16"), ("cuda", "bfloat16")])
-@pytest.mark.parametrize("shape", [dict(steps=3), dict(steps=5, top_k=4, tokens=8)], ids=["chain", "tree"])
+@pytest.mark.parametrize(
+    "shape", [dict(steps=3), dict(steps=5, top_k=4, tokens=8)], ids=["chain", "tree"]
+)
 def test_acceptance_is_high_and_the_same_after_a_prefix_hit(pair, shape, target):
     with oracle.launch(pair.target, target, *pair.flags(**shape)) as running:
         cold, warm = recite(running), recite(running)
