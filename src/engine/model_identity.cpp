@@ -29,11 +29,6 @@ std::string describe_settings(const EngineOptions& options, const ModelFiles& fi
   if (backend.deterministic) {
     settings.set("deterministic", true);
   }
-  if (const std::optional<SpeculationOptions>& draft = setup.executor.speculation) {
-    settings.set("draft config", draft->config);
-    settings.set("draft cache code",
-                 static_cast<int>(draft->cache_code.value_or(backend.cache_code)));
-  }
   return settings.dump();
 }
 
