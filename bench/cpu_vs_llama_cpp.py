@@ -1,6 +1,6 @@
 """Sapwood against llama.cpp on this CPU, with the same model, weight type and threads.
 
-    python bench/cpu_vs_llama_cpp.py [--model HuggingFaceTB/SmolLM2-360M-Instruct] [--weights q4_k_m]
+    python bench/cpu_vs_llama_cpp.py [--model HUB_ID] [--weights q4_k_m]
 
 The first run fetches llama.cpp's source from PyPI, builds it for this processor and converts the
 model, all under --cache. That needs pip, CMake, torch and transformers. Quantized weights
