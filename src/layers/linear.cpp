@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/strings.h"
+#include "ops/handover.h"
 
 namespace sapwood {
 namespace {
@@ -109,6 +110,10 @@ void Linear::bind(const Builder& builder, const MatrixSpec& matrix, const std::v
           .max_rows = builder.limits().step_tokens,
       },
       format("{} {} -> {}", join(modules, "+"), matrix.inputs(), outputs_));
+}
+
+void Linear::feed_only(Linear& next) {
+  offer_handover(*op_, *next.op_);
 }
 
 Tensor Linear::operator()(Step& step, const Normed& input) const {

@@ -67,6 +67,9 @@ class Linear {
   // Closes a sublayer.
   PendingProduct deferred(Tensor input) const { return {*op_, input}; }
 
+  // Promises that each output goes straight to `next`, and to nothing else.
+  void feed_only(Linear& next);
+
  private:
   void bind(const Builder& builder, const MatrixSpec& matrix, const std::vector<float>& bias,
             const std::vector<std::string>& modules);

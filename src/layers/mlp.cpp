@@ -24,7 +24,11 @@ Mlp::Mlp(const Builder& builder, const MlpSettings& settings)
                            .inputs = settings.inner_width,
                            .outputs = {settings.width},
                            .sharding = Sharding::by_inputs()}),
-      inner_width_(settings.inner_width) {}
+      inner_width_(settings.inner_width) {
+  if (!activation_) {
+    gate_up_proj_.feed_only(down_proj_);
+  }
+}
 
 PendingProduct Mlp::operator()(Step& step, const Normed& input) const {
   const Tensor projected = gate_up_proj_(step, input);

@@ -6,6 +6,7 @@
 #include "backend/cuda/kernels/rows.h"
 #include "backend/cuda/latent.h"
 #include "backend/cuda/moe.h"
+#include "backend/cuda/quantized.h"
 #include "backend/cuda/recurrence.h"
 #include "ops/speculation/tasks.h"
 
@@ -93,14 +94,14 @@ class CudaBackend : public Backend {
     return context_.load_floats(values);
   }
   std::shared_ptr<const Matrix> load_matrix(const MatrixSpec& spec) override {
-    return cuda::load_matrix(context_, spec);
+    return quantized_or_plain(load_quantized_matrix, cuda::load_matrix, spec);
   }
   std::unique_ptr<EmbeddingOp> bind_embedding(const EmbeddingSpec& spec) override {
-    return cuda::bind_embedding(context_, spec);
+    return quantized_or_plain(bind_quantized_embedding, cuda::bind_embedding, spec);
   }
   std::unique_ptr<NormOp> bind_norm(int width) override { return cuda::bind_norm(context_, width); }
   std::unique_ptr<LinearOp> bind_linear(const LinearSpec& spec) override {
-    return cuda::bind_linear(context_, spec);
+    return quantized_or_plain(bind_quantized_linear, cuda::bind_linear, spec);
   }
   std::unique_ptr<RotaryOp> bind_rotary(const RotarySpec& spec) override {
     return cuda::bind_rotary(context_, spec);
@@ -115,10 +116,10 @@ class CudaBackend : public Backend {
     return cuda::bind_route(context_, spec);
   }
   std::unique_ptr<ExpertsOp> bind_experts(const ExpertsSpec& spec) override {
-    return cuda::bind_experts(context_, spec);
+    return quantized_or_plain(bind_quantized_experts, cuda::bind_experts, spec);
   }
   std::unique_ptr<HeadProductOp> bind_head_product(const MatrixSpec& spec) override {
-    return cuda::bind_head_product(context_, spec);
+    return quantized_or_plain(bind_quantized_head_product, cuda::bind_head_product, spec);
   }
   std::unique_ptr<LatentAttentionOp> bind_latent_attention(
       const LatentAttentionSpec& spec) override {
@@ -152,6 +153,13 @@ class CudaBackend : public Backend {
   void finish_loading() override { context_.finish_loading(); }
 
  private:
+  template <class Result, class Spec>
+  Result quantized_or_plain(Result (*quantized)(Context&, const Spec&),
+                            Result (*plain)(Context&, const Spec&), const Spec& spec) {
+    Result result = quantized(context_, spec);
+    return result ? std::move(result) : plain(context_, spec);
+  }
+
   Context context_;
 };
 

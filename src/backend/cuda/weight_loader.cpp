@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "backend/cuda/kernels/rows.h"
+#include "base/error.h"
 
 namespace sapwood::cuda {
 namespace {
@@ -12,9 +13,12 @@ namespace {
 // Pinning is slow, and a small buffer is still in the processor's cache when the GPU reads it.
 constexpr int64_t kPieceBytes = 2 << 20;
 constexpr unsigned kMaxWorkers = 12;
+constexpr int kFieldAlignment = 16;
+
+}  // namespace
 
 // A pinned buffer, and the stream that empties it.
-class Lane {
+class WeightLoader::Lane {
  public:
   explicit Lane(const Device& device) : buffer_(device.allocate_pinned(kPieceBytes)) {
     check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "creating a stream");
@@ -23,6 +27,7 @@ class Lane {
   Lane& operator=(const Lane&) = delete;
   ~Lane() {
     drain();
+    cudaFree(fields_);
     cudaStreamDestroy(stream_);
   }
 
@@ -39,14 +44,33 @@ class Lane {
           "uploading weights");
   }
 
+  void send(const QuantizedWeight& weight, int first_row, int rows, const TilePlace& target) {
+    drain();
+    if (fields_ == nullptr && cudaMalloc(&fields_, kPieceBytes) != cudaSuccess) {
+      throw StartupError("the GPU ran out of memory while loading weights; use a smaller model");
+    }
+    FieldPointers on_host;
+    FieldPointers on_gpu;
+    int64_t bytes = 0;
+    for (const Field field : kFields) {
+      on_host[field] = reinterpret_cast<uint8_t*>(buffer_.get()) + bytes;
+      on_gpu[field] = static_cast<uint8_t*>(fields_) + bytes;
+      bytes +=
+          round_up(rows * weight.format.row_bytes(field, target.matrix.inputs), kFieldAlignment);
+    }
+    weight.read(first_row, rows, on_host);
+    check(cudaMemcpyAsync(fields_, buffer_.get(), bytes, cudaMemcpyHostToDevice, stream_),
+          "uploading weights");
+    pack_tiles({.stream = stream_}, weight.format, on_gpu, rows, target);
+  }
+
  private:
   void drain() { check(cudaStreamSynchronize(stream_), "uploading weights"); }
 
   Buffer buffer_;
+  void* fields_ = nullptr;  // on the GPU, once a quantized piece has come
   cudaStream_t stream_ = nullptr;
 };
-
-}  // namespace
 
 WeightLoader::~WeightLoader() {
   {
@@ -64,13 +88,37 @@ void WeightLoader::load(const WeightSource& source, Tensor target, const Buffer&
     fill_noise(device_.queue(), *source.noise, target);
     return;
   }
-  const auto shared = std::make_shared<const WeightSource>(source);
-  const int piece_rows = static_cast<int>(kPieceBytes / 2 / target.columns);
+  enqueue(target.rows, int64_t{2} * target.columns,
+          [shared = std::make_shared<const WeightSource>(source), target, owner](
+              Lane& lane, int first_row, int rows) {
+            lane.send(*shared, first_row, target.row_range(first_row, rows));
+          });
+}
+
+void WeightLoader::load(const WeightSource& source, const TilePlace& target, const Buffer& owner) {
+  if (device_.only_plans()) {
+    return;
+  }
+  int64_t row_bytes = 0;
+  for (const Field field : kFields) {
+    row_bytes +=
+        round_up(source.quantized->format.row_bytes(field, source.columns()), kFieldAlignment);
+  }
+  enqueue(static_cast<int>(source.rows()), row_bytes,
+          [weight = source.quantized, target, owner](Lane& lane, int first_row, int rows) {
+            lane.send(*weight, first_row, rows, target.skip(first_row));
+          });
+}
+
+template <class Send>
+void WeightLoader::enqueue(int rows, int64_t row_bytes, Send send) {
+  // Readers that transpose like whole bands.
+  const int fitting = static_cast<int>(kPieceBytes / row_bytes);
+  const int piece_rows = fitting < kBandRows ? fitting : fitting / kBandRows * kBandRows;
   SAPWOOD_CHECK(piece_rows > 0);
   const std::lock_guard lock(mutex_);
-  for (int row = 0; row < target.rows; row += piece_rows) {
-    pieces_.push_back(
-        {shared, row, target.row_range(row, std::min(piece_rows, target.rows - row)), owner});
+  for (int row = 0; row < rows; row += piece_rows) {
+    pieces_.emplace_back([=](Lane& lane) { send(lane, row, std::min(piece_rows, rows - row)); });
   }
   const size_t most_workers = std::clamp(std::thread::hardware_concurrency(), 1U, kMaxWorkers);
   while (workers_.size() < std::min(most_workers, pieces_.size())) {
@@ -110,10 +158,10 @@ bool WeightLoader::take(Piece& piece) {
 
 void WeightLoader::work() {
   try {
-    Piece piece{};
+    Piece piece;
     std::array lanes{Lane(device_), Lane(device_)};
     for (size_t turn = 0; take(piece); ++turn) {
-      lanes[turn % lanes.size()].send(*piece.source, piece.first_row, piece.target);
+      piece(lanes[turn % lanes.size()]);
     }
   } catch (...) {
     const std::lock_guard lock(mutex_);

@@ -5,12 +5,14 @@
 #include <condition_variable>
 #include <deque>
 #include <exception>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
 
 #include "backend/cuda/device.h"
+#include "backend/cuda/kernels/tiles.h"
 #include "format/tensor.h"
 #include "format/weight.h"
 
@@ -25,18 +27,19 @@ class WeightLoader {
 
   // Starts to fill `target`, which is bfloat16 and lies in `owner`, on the GPU or offloaded.
   void load(const WeightSource& source, Tensor target, const Buffer& owner);
+  // The same for the codes and scales of a quantized source, which the GPU packs into tiles.
+  void load(const WeightSource& source, const TilePlace& target, const Buffer& owner);
 
   // Waits for all weights, and throws what reading them threw.
   void finish();
 
  private:
-  struct Piece {
-    std::shared_ptr<const WeightSource> source;
-    int first_row;
-    Tensor target;
-    Buffer owner;
-  };
+  class Lane;
+  using Piece = std::function<void(Lane&)>;
 
+  // Cuts `rows` into pieces, and has a worker call `send(lane, first_row, rows)` for each.
+  template <class Send>
+  void enqueue(int rows, int64_t row_bytes, Send send);
   void work();
   bool take(Piece& piece);
   void join();

@@ -9,9 +9,10 @@
 #include <algorithm>
 
 #include "backend/cuda/kernels/gate.cuh"
+#include "backend/cuda/kernels/gemm_hopper.cuh"
 #include "backend/cuda/kernels/gemm_hopper.h"
-#include "backend/cuda/kernels/hopper.cuh"
 #include "backend/cuda/kernels/launch.cuh"
+#include "backend/cuda/kernels/tile_order.cuh"
 
 // Other GPUs get an empty kernel, which leaves some member functions unused.
 #pragma nv_diag_suppress declared_but_not_referenced
@@ -23,11 +24,7 @@ constexpr int kThreads = 3 * kWarpgroupSize;
 constexpr int kBlockRows = 128;
 constexpr int kTileSize = 256;
 constexpr int kStagedColumns = kTileSize / 2;
-
-struct Stage {
-  Panel<kBlockRows> input;
-  Panel<kTileSize> weights;
-};
+constexpr int kConsumingWarps = 8;
 
 // A warp's 16 rows of bfloat16 output, on their way to stores of whole lines.
 struct Staging {
@@ -38,15 +35,7 @@ struct Staging {
   }
 };
 
-struct Shared {
-  Ring<Stage, 4> ring;
-  Staging staging[8];
-};
-
-// Tiles are taken in bands of rows, so that those in progress share operands in L2.
 struct Tiling {
-  static constexpr int kBandTiles = 8;
-
   int row_tiles;
   int column_tiles;
 
@@ -58,10 +47,8 @@ struct Tiling {
 
   // The first input row and the first weight row.
   __device__ int2 corner(int tile) const {
-    const int band_start = tile / (kBandTiles * column_tiles) * kBandTiles;
-    const int height = min(int{kBandTiles}, row_tiles - band_start);
-    const int within = tile - band_start * column_tiles;
-    return {(band_start + within % height) * kTileSize, within / height * kTileSize};
+    const auto [row_tile, column_tile] = place_in_strips(tile, row_tiles, column_tiles, 8);
+    return {row_tile * kTileSize, column_tile * kTileSize};
   }
 };
 
@@ -97,10 +84,6 @@ __device__ void store_gated(const Sums& sums, const Tensor& output, int2 corner,
   flush(staging, output, corner.x, corner.y / 2);
 }
 
-__device__ void sync_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
 #endif
 
 __global__ void __launch_bounds__(kThreads, 1)
@@ -109,62 +92,32 @@ __global__ void __launch_bounds__(kThreads, 1)
                        const __grid_constant__ CUtensorMap weight_map) {
 #ifdef SAPWOOD_HOPPER
   extern __shared__ __align__(kPanelAlignment) uint4 memory[];
-  auto& [ring, staging] = *reinterpret_cast<Shared*>(memory);
+  Pipeline pipeline(memory, panel_pipeline(), true);
+  auto* staging = reinterpret_cast<Staging*>(memory + panel_pipeline().bytes() / sizeof(uint4));
   const int block_row = blockIdx.x % 2 * kBlockRows;
   const int steps = ceil_div(product.weights.columns, kPanelColumns);
-  if (threadIdx.x == 0) {
-    ring.reset(4);  // both consumers of both blocks
-  }
-  sync_cluster();
+  pipeline.open(kConsumingWarps);
   take_turn();
-  unsigned use = 0;
   if (const int warpgroup = warpgroup_index(); warpgroup == 0) {
     become_producer();
     for (int tile = blockIdx.x / 2; threadIdx.x == 0 && tile < tiling.count();
          tile += gridDim.x / 2) {
       const int2 corner = tiling.corner(tile);
-      for (int step = 0; step < steps; ++step, ++use) {
-        Stage& stage = ring.await_empty(use);
-        Barrier& filled = ring.fill_of(use);
-        filled.arrive_expecting(sizeof(Stage));
+      for (int step = 0; step < steps; ++step, pipeline.advance()) {
+        auto& stage = *reinterpret_cast<PanelStage*>(pipeline.await_empty(sizeof(PanelStage)));
+        Barrier& filled = pipeline.filled();
         copy_box(&stage.input, input_map, corner.x + block_row, step * kPanelColumns, filled);
         copy_box_to_both(stage.weights.vectors[block_row], weight_map, corner.y + block_row,
                          step * kPanelColumns, filled);
       }
     }
-    __syncwarp();
-    sync_cluster();  // neither block may end while the other can still signal it
+    pipeline.close();
   } else {
     become_consumer();
     const int warp = warp_index() - 4;
-    const auto release = [&](unsigned used) {
-      if (const int thread = threadIdx.x % kWarpgroupSize; thread < 2) {
-        ring.drain_of(used).arrive_at(thread);
-      }
-    };
     for (int tile = blockIdx.x / 2; tile < tiling.count(); tile += gridDim.x / 2) {
       Sums sums;
-      __builtin_assume(steps > 0);
-#pragma unroll 1
-      for (int step = 0; step < steps; ++step, ++use) {
-        const Stage& stage = ring.await_full(use);
-        const uint64_t input = describe_operand(stage.input.vectors[64 * (warpgroup - 1)]);
-        const uint64_t weights = describe_operand(&stage.weights);
-        begin_products();
-#pragma unroll
-        for (int part = 0; part < kPanelColumns / 16; ++part) {
-          multiply_panels(sums, input + part * kNextColumns, weights + part * kNextColumns,
-                          step > 0 || part > 0);
-        }
-        commit_products();
-        await_products<1>();
-        if (step > 0) {
-          release(use - 1);
-        }
-      }
-      await_products<0>();
-      pin(sums);
-      release(use - 1);
+      sum_panels(pipeline, steps, 64 * (warpgroup - 1), sums);
       const int2 corner = tiling.corner(tile);
       const int2 own_corner{corner.x + block_row + 16 * warp, corner.y};
       if (product.gate == Gate::kSilu) {
@@ -173,7 +126,7 @@ __global__ void __launch_bounds__(kThreads, 1)
         store_gated<Gate::kGeluTanh>(sums, product.output, own_corner, staging[warp]);
       }
     }
-    sync_cluster();
+    pipeline.close();
   }
 #endif
 }
@@ -199,7 +152,7 @@ void hopper_gemm(const Queue& queue, const Product& product) {
   const Grid grid{
       .blocks = dim3(2 * std::min(tiling.count(), queue.multiprocessors / 2)),
       .threads = kThreads,
-      .shared_bytes = sizeof(Shared),
+      .shared_bytes = panel_pipeline().bytes() + kConsumingWarps * sizeof(Staging),
       .cluster_blocks = 2,
   };
   launch(queue, hopper_gemm_kernel, grid, product, tiling, map_of(product.input),

@@ -8,7 +8,7 @@
 // an epilogue. It copies only those boxes of the input that hold rows of the tile.
 #include <algorithm>
 
-#include "backend/cuda/kernels/hopper.cuh"
+#include "backend/cuda/kernels/gemm_hopper.cuh"
 #include "backend/cuda/kernels/launch.cuh"
 #include "backend/cuda/kernels/moe.cuh"
 
@@ -20,11 +20,7 @@ constexpr int kRows = kHopperTile.rows;
 constexpr int kWeightRows = kHopperTile.weight_rows;
 constexpr int kHalfRows = kWeightRows / 2;
 
-struct Stage {
-  Panel<kRows> input;
-  Panel<kWeightRows> weights;
-};
-using Stages = Ring<Stage, 4>;
+static_assert(sizeof(PanelStage) == sizeof(Panel<kRows + kWeightRows>));
 
 struct Operands {
   CUtensorMap input;
@@ -38,13 +34,13 @@ struct Operands {
 constexpr int kHalfFragments = kHalfRows / 8;
 using Sums = float[2 * kHalfFragments][4];
 
-__device__ void produce(Stages& ring, unsigned& use, const GroupedProduct& product,
-                        const Operands& operands, const OutputTile& tile) {
+__device__ void produce(Pipeline& pipeline, const GroupedProduct& product, const Operands& operands,
+                        const OutputTile& tile) {
   const int input_bytes = round_up(tile.rows, operands.box_rows) * sizeof(Panel<1>);
-  for (int column = 0; column < product.inputs(); column += kPanelColumns, ++use) {
-    Stage& stage = ring.await_empty(use);
-    Barrier& filled = ring.fill_of(use);
-    filled.arrive_expecting(input_bytes + sizeof(stage.weights));
+  for (int column = 0; column < product.inputs(); column += kPanelColumns, pipeline.advance()) {
+    auto& stage = *reinterpret_cast<PanelStage*>(
+        pipeline.await_empty(input_bytes + sizeof(PanelStage::weights)));
+    Barrier& filled = pipeline.filled();
     for (int half = 0; half < 2; ++half) {
       copy_box(stage.weights.vectors[half * kHalfRows], operands.weights,
                tile.weight_row(product, {kRows, kWeightRows}, half), column, filled);
@@ -53,60 +49,6 @@ __device__ void produce(Stages& ring, unsigned& use, const GroupedProduct& produ
       copy_box(stage.input.vectors[row], operands.input, tile.first_row + row, column, filled);
     }
   }
-}
-
-__device__ void release(Stages& ring, unsigned use) {
-  if (threadIdx.x % kWarpgroupSize == 0) {
-    ring.drain_of(use).arrive();
-  }
-}
-
-__device__ void consume(Stages& ring, unsigned& use, int steps, int first_row, Sums& sums) {
-  __builtin_assume(steps > 0);
-#pragma unroll 1
-  for (int step = 0; step < steps; ++step, ++use) {
-    const Stage& stage = ring.await_full(use);
-    const uint64_t input = describe_operand(stage.input.vectors[first_row]);
-    const uint64_t weights = describe_operand(&stage.weights);
-    begin_products();
-#pragma unroll
-    for (int part = 0; part < kPanelColumns / 16; ++part) {
-      multiply_panels(sums, input + part * kNextColumns, weights + part * kNextColumns,
-                      step > 0 || part > 0);
-    }
-    commit_products();
-    await_products<1>();
-    if (step > 0) {
-      release(ring, use - 1);
-    }
-  }
-  await_products<0>();
-  pin(sums);
-  release(ring, use - 1);
-}
-
-// All warps of the warpgroup keep pace, because one that fell two phases behind would never wake.
-__device__ void sit_out(Stages& ring, unsigned& use, int steps, int warpgroup) {
-  for (int step = 0; step < steps; ++step, ++use) {
-    ring.await_full(use);
-    asm volatile("bar.sync %0, %1;" ::"r"(warpgroup), "n"(kWarpgroupSize) : "memory");
-    release(ring, use);
-  }
-}
-
-// Four lanes each hold a word of four fragments. Returns all words of fragment `lane % 4`.
-__device__ uint4 transpose_quad(uint4 words) {
-  const auto trade = [](uint32_t& low, uint32_t& high, int bit) {
-    const bool upper = (lane_index() & bit) != 0;
-    const uint32_t received = __shfl_xor_sync(kAllLanes, upper ? low : high, bit);
-    low = upper ? received : low;
-    high = upper ? high : received;
-  };
-  trade(words.x, words.y, 1);
-  trade(words.z, words.w, 1);
-  trade(words.x, words.z, 2);
-  trade(words.y, words.w, 2);
-  return words;
 }
 
 template <int kFragments, class Outputs>
@@ -151,22 +93,18 @@ __global__ void __launch_bounds__(kThreads, 1)
                                const __grid_constant__ Operands operands) {
 #ifdef SAPWOOD_HOPPER
   extern __shared__ __align__(kPanelAlignment) uint4 memory[];
-  Stages& ring = *reinterpret_cast<Stages*>(memory);
-  if (threadIdx.x == 0) {
-    ring.reset(2);
-  }
-  __syncthreads();
+  Pipeline pipeline(memory, panel_pipeline(), false);
+  pipeline.open(2 * kWarpgroupSize / kWarpSize);
   take_turn();
   const int row_tiles = __shfl_sync(kAllLanes, *product.sorted.tile_count, 0);
   const int items = row_tiles * operands.column_tiles;
   const auto tile_of = [&](int item) {
     return find_tile(product, {kRows, kWeightRows}, row_tiles, item);
   };
-  unsigned use = 0;
   if (const int warpgroup = warpgroup_index(); warpgroup == 0) {
     become_producer();
     for (int item = blockIdx.x; threadIdx.x == 0 && item < items; item += gridDim.x) {
-      produce(ring, use, product, operands, tile_of(item));
+      produce(pipeline, product, operands, tile_of(item));
     }
   } else {
     become_consumer();
@@ -175,11 +113,11 @@ __global__ void __launch_bounds__(kThreads, 1)
     for (int item = blockIdx.x; item < items; item += gridDim.x) {
       const OutputTile tile = tile_of(item);
       if (__shfl_sync(kAllLanes, tile.rows, 0) <= first_row) {
-        sit_out(ring, use, steps, warpgroup);
+        pipeline.sit_out(steps);
         continue;
       }
       Sums sums;
-      consume(ring, use, steps, first_row, sums);
+      sum_panels(pipeline, steps, first_row, sums);
       finish(product, tile, first_row + warp_index() % 4 * 16, sums);
     }
   }
@@ -197,8 +135,8 @@ void hopper_grouped_gemm(const Queue& queue, const GroupedProduct& product) {
                           box_rows, ceil_div(product.outputs, kHopperTile.outputs(product))};
   const int blocks =
       std::min(product.sorted.max_tiles() * operands.column_tiles, queue.multiprocessors);
-  launch(queue, hopper_grouped_gemm_kernel, {dim3(blocks), kThreads, sizeof(Stages)}, product,
-         operands);
+  launch(queue, hopper_grouped_gemm_kernel, {dim3(blocks), kThreads, panel_pipeline().bytes()},
+         product, operands);
 }
 
 }  // namespace sapwood::cuda

@@ -3,6 +3,7 @@
 
 #include "backend/cuda/kernels/moe.h"
 #include "backend/cuda/kernels/primitives.cuh"
+#include "backend/cuda/kernels/tile_order.cuh"
 
 namespace sapwood::cuda {
 
@@ -31,17 +32,11 @@ struct OutputTile : RowTile {
   }
 };
 
-// Neighboring work items take a band of row tiles through all columns, and so share both operands
-// in L2.
 __device__ inline OutputTile find_tile(const GroupedProduct& product, TileSize size, int row_tiles,
                                        int item) {
-  constexpr int kBandTiles = 8;
-  const int column_tiles = ceil_div(product.outputs, size.outputs(product));
-  const int band_start = item / (kBandTiles * column_tiles) * kBandTiles;
-  const int height = min(kBandTiles, row_tiles - band_start);
-  const int within = item - band_start * column_tiles;
-  return {product.sorted.tiles[band_start + within % height],
-          within / height * size.outputs(product)};
+  const auto [row_tile, column_tile] =
+      place_in_strips(item, row_tiles, ceil_div(product.outputs, size.outputs(product)), 8);
+  return {product.sorted.tiles[row_tile], column_tile * size.outputs(product)};
 }
 
 // Adds the bias to the sums of `multiply_add` whose first weight row is `weight_row`.

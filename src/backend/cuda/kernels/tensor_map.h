@@ -1,4 +1,4 @@
-// Describes a bfloat16 matrix to Hopper's copy engine.
+// Describes a matrix to Hopper's copy engine.
 #pragma once
 
 #include <cuda.h>
@@ -7,9 +7,12 @@
 
 namespace sapwood::cuda {
 
-// A copy brings `box_rows` rows of 64 columns, in the 128-byte swizzle that the matrix instructions
-// read. What lies outside the matrix arrives as zeros.
+// A copy brings `box_rows` rows of 64 bfloat16 columns, in the 128-byte swizzle that the matrix
+// instructions read. What lies outside the matrix arrives as zeros.
 CUtensorMap make_tensor_map(const void* data, int64_t rows, int columns, int64_t stride,
                             int box_rows);
+
+// The same for dense rows of 8-byte words, which a copy leaves in their order.
+CUtensorMap make_word_map(const void* data, int64_t rows, int words, int box_rows, int box_words);
 
 }  // namespace sapwood::cuda

@@ -1,0 +1,223 @@
+// A layer's experts with quantized weights. One of its two products may have plain ones.
+#include <algorithm>
+#include <cmath>
+
+#include "backend/cuda/kernels/tile_product.h"
+#include "backend/cuda/quantized.h"
+#include "backend/cuda/tiled_weights.h"
+#include "base/strings.h"
+
+namespace sapwood::cuda {
+namespace {
+
+// One of the two products, for all experts.
+class Stage {
+ public:
+  // `shape` has no weights yet.
+  Stage(Context& context, std::vector<WeightSource> parts, int experts, const ExpertProduct& shape)
+      : plain_(shape),
+        tiled_(load_tiles(context, parts, {experts, shape.gated(), MatrixKind::kExperts})) {
+    if (!tiled_) {
+      matrix_ =
+          std::static_pointer_cast<const DeviceMatrix>(load_matrix(context, {std::move(parts)}));
+      plain_.weights = matrix_->weights;
+    }
+  }
+
+  const TiledWeights* tiled() const { return tiled_.get(); }
+  std::string description() const { return tiled_ ? tiled_->description() : "bfloat16"; }
+  bool can_round() const { return tiled_ && tiled_->tiles.format.rounded_inputs != Element::kNone; }
+
+  RoundedRows rounded_rows(const Scratch& room, int rows) const {
+    return {tiled_->tiles.format.rounded_inputs, room.data<uint8_t>(), rows, tiled_->tiles.steps()};
+  }
+
+  TileProduct product(const LinearArguments& arguments) const {
+    const Nonlinearity nonlinearity = plain_.gated()     ? Nonlinearity::kSwiglu
+                                      : plain_.activates ? Nonlinearity::kRelu2
+                                                         : Nonlinearity::kNone;
+    return {arguments, tiled_->tiles, plain_.bias, nullptr, nonlinearity, plain_.activation};
+  }
+
+  // Of bfloat16 rows.
+  void multiply(const Queue& queue, const SortedPairs& sorted, Tensor input, Tensor output) const {
+    const bool hopper = queue.generation == 9;
+    if (!tiled_) {
+      const GroupedProduct grouped{plain_, sorted, input, output};
+      hopper ? hopper_grouped_gemm(queue, grouped) : grouped_gemm(queue, grouped, kLargeTile);
+    } else if (hopper) {
+      hopper_tile_gemm(queue, product({input, {}, output}), work_of(sorted, kLargestHopperWork));
+    } else {
+      tile_gemm(queue, product({input, {}, output}), work_of(sorted, kLargestPortableWork));
+    }
+  }
+
+  static TileWork work_of(const SortedPairs& sorted, const TileWork& largest) {
+    return {sorted.tile_rows, largest.tile_bands, 1,
+            sorted.tiles,     sorted.tile_count,  sorted.max_tiles()};
+  }
+
+ private:
+  ExpertProduct plain_;
+  std::shared_ptr<const TiledWeights> tiled_;
+  std::shared_ptr<const DeviceMatrix> matrix_;
+};
+
+std::vector<WeightSource> all_projections(const ExpertsSpec& spec) {
+  std::vector<WeightSource> parts;
+  for (const ExpertWeights& expert : spec.experts) {
+    parts.insert(parts.end(), expert.projections.begin(), expert.projections.end());
+  }
+  return parts;
+}
+
+std::vector<WeightSource> all_downs(const ExpertsSpec& spec) {
+  std::vector<WeightSource> parts(spec.experts.size());
+  std::ranges::transform(spec.experts, parts.begin(), &ExpertWeights::down);
+  return parts;
+}
+
+enum class Method : uint8_t { kGemv, kFewRows, kManyRows, kRounded };
+
+class Experts : public ExpertsOp {
+ public:
+  Experts(Context& context, const ExpertsSpec& spec)
+      : context_(context),
+        experts_(static_cast<int>(spec.experts.size())),
+        slots_(spec.slots),
+        width_(spec.width()),
+        inner_width_(spec.inner_width()),
+        up_(context, all_projections(spec), experts_,
+            {{}, spec.projection_bias, inner_width_, true, spec.activation}),
+        down_(context, all_downs(spec), experts_, {{}, spec.down_bias, width_}) {
+    const SortedPairs most{
+        .pairs = spec.max_tokens * slots_, .experts = experts_, .tile_rows = kFewRows};
+    outer_rows_.require(int64_t{2} * most.pairs * width_);
+    inner_rows_.require(int64_t{2} * most.pairs * inner_width_);
+    pair_rows_.require((1 + most.pairs) * sizeof(int32_t));
+    row_tiles_.require(most.max_tiles() * sizeof(RowTile));
+    if (can_round()) {
+      outer_rows_.require(up_.rounded_rows(outer_rows_, most.pairs).bytes());
+      rounded_inner_rows_.require(down_.rounded_rows(rounded_inner_rows_, most.pairs).bytes());
+    }
+  }
+
+  std::string kernels() const override {
+    const std::string up = up_.description();
+    const std::string down = down_.description();
+    return sapwood::format("{}: gemv for few tokens, then grouped {}{}",
+                           up == down ? up : up + " and " + down,
+                           context_.queue().generation == 9 ? "wgmma" : "mma",
+                           can_round() ? ", on 8-bit inputs for large batches" : "");
+  }
+
+  void run(const ExpertsArguments& arguments) const override {
+    const Queue& queue = context_.queue();
+    const int pairs = arguments.input.rows * slots_;
+    const Tensor inner = Tensor::dense(inner_rows_.data(), DType::kBF16, pairs, inner_width_);
+    const Method method = choose_method(arguments.input.rows);
+    if (method == Method::kGemv) {
+      tile_gemv(queue, up_.product({arguments.input, arguments.norm, inner}),
+                down_.product({inner, {}, arguments.output, arguments.accumulate}),
+                arguments.routing, slots_);
+      return;
+    }
+    // The same rows hold the input on the way up, and the output on the way down.
+    const Tensor outer = Tensor::dense(outer_rows_.data(), DType::kBF16, pairs, width_);
+    const TileWork& largest = queue.generation == 9 ? kLargestHopperWork : kLargestPortableWork;
+    const SortedPairs sorted{
+        .rows = pair_rows_.data<int32_t>() + 1,
+        .tiles = row_tiles_.data<RowTile>(),
+        .tile_count = pair_rows_.data<int32_t>(),
+        .pairs = pairs,
+        .experts = experts_,
+        .tile_rows = method == Method::kFewRows ? kFewRows : largest.tile_rows};
+    sort_pairs(queue, arguments.routing, sorted);
+    if (method == Method::kRounded) {
+      multiply_rounded(arguments, sorted, inner, outer);
+    } else {
+      dispatch(queue, arguments, sorted, outer);
+      up_.multiply(queue, sorted, outer, inner);
+      down_.multiply(queue, sorted, inner, outer);
+    }
+    combine(queue, arguments, sorted, outer);
+  }
+
+ private:
+  static constexpr int kFewRows = 32;
+
+  bool can_round() const {
+    return context_.queue().generation == 9 && up_.can_round() && down_.can_round();
+  }
+
+  bool gemv_wins(int tokens) const {
+    constexpr double kSortingBytes = 45e6;  // what could be read during the three more launches
+    if (up_.tiled() == nullptr || down_.tiled() == nullptr) {
+      return false;
+    }
+    const TiledMatrix& up = up_.tiled()->tiles;
+    const TiledMatrix& down = down_.tiled()->tiles;
+    const double in_use =
+        experts_ * (1 - std::pow(1 - static_cast<double>(slots_) / experts_, tokens));
+    const double read_again =
+        (tokens * slots_ - in_use) * static_cast<double>(up.member_bytes() + down.member_bytes());
+    return read_again <= kSortingBytes &&
+           tile_gemv_fits(context_.queue(), up, down, tokens, slots_);
+  }
+
+  Method choose_method(int tokens) const {
+    if (context_.options.deterministic) {
+      return Method::kManyRows;
+    }
+    if (gemv_wins(tokens)) {
+      return Method::kGemv;
+    }
+    const int mean_rows = tokens * slots_ / experts_;
+    if (tokens <= kFewRows || mean_rows <= kFewRows / 3) {
+      return Method::kFewRows;
+    }
+    return can_round() ? Method::kRounded : Method::kManyRows;
+  }
+
+  // Dispatch rounds the inputs, and a gate the inner rows.
+  void multiply_rounded(const ExpertsArguments& arguments, const SortedPairs& sorted, Tensor inner,
+                        Tensor outer) const {
+    const Queue& queue = context_.queue();
+    const TileWork work = Stage::work_of(sorted, kLargestHopperWork);
+    const RoundedRows rounded_outer = up_.rounded_rows(outer_rows_, sorted.pairs);
+    const RoundedRows rounded_inner = down_.rounded_rows(rounded_inner_rows_, sorted.pairs);
+    round_inputs(queue, arguments.input, arguments.norm, sorted.rows, rounded_outer);
+    if (const TileProduct up = up_.product({outer, {}, inner}); up.weights.gated) {
+      byte_gemm(queue, up, work, rounded_outer, rounded_inner);
+    } else {
+      byte_gemm(queue, up, work, rounded_outer);
+      round_inputs(queue, inner, {}, nullptr, rounded_inner);
+    }
+    byte_gemm(queue, down_.product({inner, {}, outer}), work, rounded_inner);
+  }
+
+  Context& context_;
+  int experts_;
+  int slots_;
+  int width_;
+  int inner_width_;
+  Stage up_;
+  Stage down_;
+  Scratch& outer_rows_ = context_.scratch["experts' outer rows"];
+  Scratch& inner_rows_ = context_.scratch["experts' inner rows"];
+  Scratch& rounded_inner_rows_ = context_.scratch["rounded gate outputs"];
+  Scratch& pair_rows_ = context_.scratch["experts' sorted pairs"];  // after the count of tiles
+  Scratch& row_tiles_ = context_.scratch["experts' row tiles"];
+};
+
+}  // namespace
+
+std::unique_ptr<ExpertsOp> bind_quantized_experts(Context& context, const ExpertsSpec& spec) {
+  const ExpertWeights& first = spec.experts.front();
+  if (!first.projections.front().quantized && !first.down.quantized) {
+    return nullptr;
+  }
+  return std::make_unique<Experts>(context, spec);
+}
+
+}  // namespace sapwood::cuda

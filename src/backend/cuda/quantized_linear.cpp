@@ -1,0 +1,219 @@
+// Dense products and lookups with quantized weights.
+#include "backend/cuda/kernels/tile_product.h"
+#include "backend/cuda/product_costs.h"
+#include "backend/cuda/quantized.h"
+#include "backend/cuda/tiled_weights.h"
+#include "base/strings.h"
+#include "ops/handover.h"
+
+namespace sapwood::cuda {
+namespace {
+
+using Weights = std::shared_ptr<const TiledWeights>;
+
+class Embedding : public EmbeddingOp {
+ public:
+  Embedding(Context& context, Weights table, float scale)
+      : context_(context), table_(std::move(table)), scale_(scale) {}
+
+  std::string kernels() const override { return "embed from " + table_->description(); }
+
+  void run(const TokenId* tokens, Tensor output) const override {
+    embed_tiles(context_.queue(), table_->tiles, table_->input_order, scale_, tokens, output);
+  }
+
+ private:
+  Context& context_;
+  Weights table_;
+  float scale_;
+};
+
+class Linear : public LinearOp, public Handover {
+ public:
+  Linear(Context& context, Weights weights, const LinearSpec& spec)
+      : context_(context),
+        weights_(std::move(weights)),
+        bias_(spec.bias),
+        max_rows_(spec.max_rows) {
+    const TiledMatrix& tiles = weights_->tiles;
+    prepared_rows_.require(int64_t{2} * spec.max_rows * tiles.inputs);
+    split_sums_.require(split_sum_bytes(tiles, spec.max_rows));
+    if (rounds_inputs()) {
+      prepared_rows_.require(rounded_rows(prepared_rows_, spec.max_rows).bytes());
+    }
+  }
+
+  std::string kernels() const override {
+    return sapwood::format("{}: {}{}{}", weights_->description(),
+                           context_.options.deterministic ? "" : "gemv, then ",
+                           context_.queue().generation == 9 ? "wgmma" : "mma",
+                           rounds_inputs() ? ", on 8-bit inputs for large batches" : "");
+  }
+
+  void hand_over_to(LinearOp& consumer) override {
+    auto* next = dynamic_cast<Linear*>(&consumer);
+    if (next != nullptr && weights_->tiles.gated && rounds_inputs() && next->rounds_inputs()) {
+      consumer_ = next;
+      next->producer_ = this;
+      handed_rows_.require(next->rounded_rows(handed_rows_, max_rows_).bytes());
+    }
+  }
+
+  void run(const LinearArguments& arguments) const override {
+    const Queue& queue = context_.queue();
+    TileProduct product = product_of(arguments);
+    const ProductPlan plan = plan_for(arguments.output);
+    if (plan.kernel == TileKernel::kGemv) {
+      tile_gemv(queue, product);
+      return;
+    }
+    const int rows = product.input.rows;
+    RoundedRows rounded;
+    if (producer_ != nullptr && producer_->hands_over(arguments.input)) {
+      SAPWOOD_CHECK(plan.kernel == TileKernel::kBytes);
+      rounded = rounded_rows(handed_rows_, rows);
+    } else if (plan.kernel == TileKernel::kBytes) {
+      rounded = rounded_rows(prepared_rows_, rows);
+      round_inputs(queue, product.input, product.norm, nullptr, rounded);
+    } else if (product.norm || product.input_order != nullptr) {
+      const Tensor arranged =
+          Tensor::dense(prepared_rows_.data(), DType::kBF16, rows, product.input.columns);
+      arrange_inputs(queue, product, arranged);
+      product.input = arranged;
+    }
+    if (plan.work.splits == 1) {
+      multiply(product, plan, rounded);
+      return;
+    }
+    const TileProduct bare = bare_sums(product, plan.work.splits);
+    multiply(bare, plan, rounded);
+    join_splits(queue, product, bare.output);
+  }
+
+ private:
+  bool rounds_inputs() const {
+    return context_.queue().generation == 9 && !context_.options.deterministic &&
+           weights_->tiles.format.rounded_inputs != Element::kNone;
+  }
+
+  RoundedRows rounded_rows(const Scratch& room, int rows) const {
+    const TiledMatrix& tiles = weights_->tiles;
+    return {tiles.format.rounded_inputs, room.data<uint8_t>(), rows, tiles.steps()};
+  }
+
+  TileProduct product_of(const LinearArguments& arguments) const {
+    const Nonlinearity nonlinearity = weights_->gate == Gate::kSilu       ? Nonlinearity::kSwiglu
+                                      : weights_->gate == Gate::kGeluTanh ? Nonlinearity::kGeluTanh
+                                                                          : Nonlinearity::kNone;
+    return {arguments, weights_->tiles, bias_, weights_->input_order, nonlinearity};
+  }
+
+  ProductPlan plan_for(const Tensor& output) const {
+    const bool vectors = has_vector_output(weights_->tiles, output);
+    return context_.options.deterministic
+               ? plan_ordered_product(context_.queue(), output.rows, vectors)
+               : plan_product(context_.queue(), weights_->tiles, output.rows, vectors);
+  }
+
+  // Whether this op leaves its output rounded for its consumer, in place of writing it.
+  bool hands_over(const Tensor& output) const {
+    if (consumer_ == nullptr) {
+      return false;
+    }
+    const auto [kernel, work] = plan_for(output);
+    const TiledMatrix& next = consumer_->weights_->tiles;
+    return kernel == TileKernel::kBytes && work.tile_bands == 16 && work.splits == 1 &&
+           next.outputs % 8 == 0 &&
+           plan_product(context_.queue(), next, output.rows, true).kernel == kernel;
+  }
+
+  // The same product, up to the sums of its splits.
+  TileProduct bare_sums(const TileProduct& product, int splits) const {
+    TileProduct bare{.weights = product.weights};
+    bare.weights.outputs = product.weights.bands() * kBandRows;
+    bare.weights.gated = false;
+    bare.weights.row_scales = nullptr;
+    bare.input = product.input;
+    bare.output = Tensor::dense(split_sums_.data(), DType::kF32, splits * product.input.rows,
+                                bare.weights.outputs);
+    return bare;
+  }
+
+  void multiply(const TileProduct& product, const ProductPlan& plan,
+                const RoundedRows& input) const {
+    const Queue& queue = context_.queue();
+    if (plan.kernel == TileKernel::kPortable) {
+      tile_gemm(queue, product, plan.work);
+    } else if (plan.kernel == TileKernel::kHopper) {
+      hopper_tile_gemm(queue, product, plan.work);
+    } else if (plan.work.splits == 1 && hands_over(product.output)) {
+      byte_gemm(queue, product, plan.work, input,
+                consumer_->rounded_rows(handed_rows_, input.rows));
+    } else {
+      byte_gemm(queue, product, plan.work, input);
+    }
+  }
+
+  Context& context_;
+  Weights weights_;
+  const float* bias_;
+  int max_rows_;
+  const Linear* producer_ = nullptr;
+  const Linear* consumer_ = nullptr;
+  Scratch& prepared_rows_ = context_.scratch["normalized rows"];
+  Scratch& handed_rows_ = context_.scratch["rounded gate outputs"];
+  Scratch& split_sums_ = context_.scratch["split sums"];
+};
+
+class HeadProduct : public HeadProductOp {
+ public:
+  HeadProduct(Context& context, Weights weights)
+      : context_(context), weights_(std::move(weights)) {}
+
+  std::string kernels() const override { return weights_->description() + ": mma"; }
+
+  void run(Tensor input, Tensor output) const override {
+    TileWork work = kLargestPortableWork;
+    work.tile_rows = std::min(work.tile_rows, round_up(input.rows, 16));
+    tile_gemm(context_.queue(), {{.input = input, .output = output}, weights_->tiles}, work);
+  }
+
+ private:
+  Context& context_;
+  Weights weights_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Matrix> load_quantized_matrix(Context& context, const MatrixSpec& spec) {
+  std::shared_ptr<TiledWeights> weights =
+      load_tiles(context, spec.parts, {.gated = spec.gate != Gate::kNone});
+  if (weights) {
+    weights->gate = spec.gate;
+  }
+  return weights;
+}
+
+std::unique_ptr<EmbeddingOp> bind_quantized_embedding(Context& context, const EmbeddingSpec& spec) {
+  const Weights table = std::dynamic_pointer_cast<const TiledWeights>(spec.matrix);
+  return table ? std::make_unique<Embedding>(context, table, spec.scale) : nullptr;
+}
+
+std::unique_ptr<LinearOp> bind_quantized_linear(Context& context, const LinearSpec& spec) {
+  const Weights weights = std::dynamic_pointer_cast<const TiledWeights>(spec.matrix);
+  return weights ? std::make_unique<Linear>(context, weights, spec) : nullptr;
+}
+
+std::unique_ptr<HeadProductOp> bind_quantized_head_product(Context& context,
+                                                           const MatrixSpec& spec) {
+  const WeightSource& head = spec.parts.front();
+  if (head.quantized && !head.quantized->input_order.empty()) {
+    return nullptr;
+  }
+  const Weights weights =
+      load_tiles(context, spec.parts,
+                 {.members = static_cast<int>(spec.parts.size()), .allows_column_scales = true});
+  return weights ? std::make_unique<HeadProduct>(context, weights) : nullptr;
+}
+
+}  // namespace sapwood::cuda
