@@ -3,7 +3,8 @@
 //
 //   bench_gpu_kernels GB/S TFLOP/S HIDDEN,INNER,HEADS,KV_HEADS,HEAD,LAYERS,VOCABULARY BATCH...
 //
-// A batch is ROWS,TOKENS,CACHED: so many rows, each feeding TOKENS after CACHED positions.
+// A batch is ROWS,TOKENS,CACHED: so many rows, each feeding TOKENS after CACHED positions. Among
+// the batches, `fp8-cache` and `deterministic` turn those options on for the ones that follow.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
@@ -46,14 +47,16 @@ struct Layer {
 
 class Bench {
  public:
-  Bench(Ceilings ceilings, ModelShape model, BatchSize size)
+  Bench(Ceilings ceilings, ModelShape model, BatchSize size, const BackendOptions& options)
       : ceilings_(ceilings),
         model_(model),
         size_(size),
         backend_(cuda::make_backend({.page_tokens = kPageTokens,
                                      .max_rows = size.rows,
                                      .max_tokens = size.tokens(),
-                                     .context_tokens = size.cached + size.row_tokens})) {
+                                     .context_tokens = size.cached + size.row_tokens,
+                                     .cache_code = options.cache_code,
+                                     .deterministic = options.deterministic})) {
     load();
     make_batch();
     fill_cache();
@@ -71,7 +74,8 @@ class Bench {
     const std::vector<Part> parts{
         product("norm + qkv", &Layer::qkv, {stream_, norm_, qkv_}),
         {"attention",
-         4.0 * size_.rows * (size_.cached + size_.row_tokens) * model_.kv_heads * model_.head_size,
+         2.0 * size_.rows * (size_.cached + size_.row_tokens) * layers_[0].keys.page_bytes /
+             kPageTokens,
          4 * tokens * seen * attended_.columns, [&](const Layer& layer) { attend(layer, batch_); }},
         product("output + sum", &Layer::output, {attended_, {}, stream_, true}),
         product("norm + gate, up", &Layer::gate_up, {stream_, norm_, inner_}),
@@ -281,10 +285,19 @@ int main(int count, char** arguments) try {
   const Ceilings ceilings{1e9 * std::strtod(arguments[1], nullptr),
                           1e12 * std::strtod(arguments[2], nullptr)};
   const std::vector<int> model = parse_numbers(arguments[3], 7);
+  BackendOptions options;
   for (int index = 4; index < count; ++index) {
+    if (std::string_view(arguments[index]) == "fp8-cache") {
+      options.cache_code = CacheCode::kE4M3;
+      continue;
+    }
+    if (std::string_view(arguments[index]) == "deterministic") {
+      options.deterministic = true;
+      continue;
+    }
     const std::vector<int> batch = parse_numbers(arguments[index], 3);
     Bench(ceilings, {model[0], model[1], model[2], model[3], model[4], model[5], model[6]},
-          {batch[0], batch[1], batch[2]})
+          {batch[0], batch[1], batch[2]}, options)
         .run();
   }
 } catch (const sapwood::StartupError& error) {

@@ -154,6 +154,12 @@ std::span<const Command> commands() {
         scheduling_flags, speculation_flags, http_flags},
        run_plan,
        LogLevel::kWarning},
+      {"tune",
+       "MODEL [FLAGS]",
+       "Measure which kernels run a model's experts fastest on this GPU",
+       {source_flags, loading_flags, device_flags, scheduling_flags},
+       run_tune,
+       LogLevel::kWarning},
   };
   return kCommands;
 }

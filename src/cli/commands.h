@@ -35,5 +35,6 @@ void run_batch(const Settings& settings);
 void run_render(const Settings& settings);
 void run_bench(const Settings& settings);
 void run_plan(const Settings& settings);
+void run_tune(const Settings& settings);
 
 }  // namespace sapwood::cli

@@ -72,7 +72,6 @@ constexpr RefusedFlags kRefused[] = {
      "LoRA"},
     {"is-embedding", "serving embeddings"},
     {"enable-multimodal", "image, audio and video input"},
-    {"enable-deterministic-inference", "batch-invariant arithmetic"},
     {"preferred-sampling-params", "setting sampling defaults by flag"},
     {"kv-events-config", "publishing cache events"},
     {"download-dir", "a download folder other than HF_HOME"},

@@ -1,5 +1,6 @@
 #include "engine/capacity.h"
 
+#include <algorithm>
 #include <vector>
 
 #include "backend/cuda/backend.h"
@@ -75,7 +76,9 @@ std::string CapacityPlan::obstacle() const {
 
 CapacityPlan plan_capacity(const EngineOptions& options, const ModelDescription& model,
                            const PlannedDevice& device) {
-  Setup setup = choose_setup_for(device, options, model.context_tokens);
+  const int longest = std::max(model.context_tokens, model.extended_context_tokens);
+  Setup setup =
+      choose_setup_for(device, options, options.context_tokens ? longest : model.context_tokens);
   setup.executor.speculation = choose_speculation(options, model);
   BackendOptions& backend = setup.executor.backend;
   backend.offloaded_expert_bytes = setup.offload_bytes;

@@ -69,7 +69,9 @@ std::vector<TokenId> collect_eos_tokens(const ModelFiles& files, const Tokenizer
 class RunningEngine final : public Engine {
  public:
   RunningEngine(const EngineOptions& options, const ModelFiles& files)
-      : seed_(options.seed ? *options.seed : std::random_device()()),
+      : seed_(options.seed || options.deterministic ? options.seed.value_or(0)
+                                                    : std::random_device()()),
+        repeats_draws_(options.deterministic),
         mailbox_(options.max_queued_requests),
         thread_(options, files, mailbox_) {
     text_ = TextParts::load(options, files);  // while the thread loads the weights
@@ -130,7 +132,8 @@ class RunningEngine final : public Engine {
     generation.request.id = RequestId(next_id_++);
     // Only requests that draw use up a seed, so that health checks do not disturb a seeded run.
     if (!generation.has_seed && generation.request.sampling.temperature > 0) {
-      generation.request.sampling.seed = random_bits(seed_, next_draw_++);
+      uint64_t& seed = generation.request.sampling.seed;  // so far, it only tells choices apart
+      seed = random_bits(seed_, repeats_draws_ ? seed : next_draw_++);
     }
     normalize_generation(generation, info_, eos_tokens_);
     auto outlet = std::make_unique<Outlet>(generation, tokenizer(), std::move(sink));
@@ -138,6 +141,7 @@ class RunningEngine final : public Engine {
   }
 
   const uint64_t seed_;
+  const bool repeats_draws_;  // so that no request depends on those before it
   std::atomic<int64_t> next_id_ = 0;
   std::atomic<uint64_t> next_draw_ = 0;
   ModelInfo info_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
 
 #include "base/log.h"
 
@@ -53,6 +54,17 @@ int64_t choose_offload_bytes(const EngineOptions& options, bool on_gpu) {
     log_info("--cpu-offload-gb has no effect: on the CPU, all weights are in host memory");
   }
   return on_gpu ? static_cast<int64_t>(options.offload_gib * (1 << 30)) : 0;
+}
+
+std::string choose_tuning_folder(const EngineOptions& options) {
+  if (!options.tuning_path.empty()) {
+    return options.tuning_path;
+  }
+  if (const char* cache = std::getenv("XDG_CACHE_HOME"); cache != nullptr && *cache != '\0') {
+    return format("{}/sapwood/tuning", cache);
+  }
+  const char* home = std::getenv("HOME");
+  return home != nullptr ? format("{}/.cache/sapwood/tuning", home) : "";
 }
 
 int choose_context(const EngineOptions& options, int model_tokens) {
@@ -120,7 +132,8 @@ Setup choose_setup(const EngineOptions& options, int model_context_tokens, const
                                .threads = options.threads,
                                .device_index = options.device_index,
                                .cache_code = choose_cache_code(options),
-                               .deterministic = options.deterministic},
+                               .deterministic = options.deterministic,
+                               .tuning_folder = choose_tuning_folder(options)},
                    .memory_fraction = options.memory_fraction,
                    .max_cache_tokens = options.max_cache_tokens,
                    .max_graph_rows =

@@ -41,7 +41,8 @@ struct Assembly {
   std::vector<LabeledOp> ops;
   std::shared_ptr<std::byte> selection_memory;  // of sparse attention; it outlives a sublayer
   int selection_columns = 0;
-  std::function<void(const ExpertsSpec&)> on_experts;  // if set, sees each layer of experts
+  std::function<void(const ExpertsSpec&, ExpertsOp&)>
+      on_experts;  // if set, sees each layer of experts
 };
 
 }  // namespace sapwood

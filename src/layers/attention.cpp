@@ -1,6 +1,7 @@
 #include "layers/attention.h"
 
 #include "base/check.h"
+#include "layers/cache_scales.h"
 
 namespace sapwood {
 namespace {
@@ -13,6 +14,7 @@ AttentionSpec load_spec(const Builder& builder, const AttentionSettings& setting
     return builder.load(
         builder.weight("sinks", {settings.query_heads}, Sharding::by_outputs()).to_floats());
   };
+  const CacheScales scales = find_cache_scales(builder, settings.kv_heads);
   return {
       .query_heads = settings.query_heads,
       .kv_heads = settings.kv_heads,
@@ -25,6 +27,9 @@ AttentionSpec load_spec(const Builder& builder, const AttentionSettings& setting
       .query_norm = head_norm("q_norm"),
       .key_norm = head_norm("k_norm"),
       .sinks = settings.sinks ? load_sinks() : nullptr,
+      .chunks = settings.rope ? settings.rope->spec.chunks : DualChunk{},
+      .key_scale = scales.keys,
+      .value_scale = scales.values,
   };
 }
 
@@ -58,7 +63,9 @@ Attention::Attention(const Builder& builder, const AttentionSettings& settings)
                         .bias = settings.output_bias}),
       query_width_(settings.query_width()),
       qkv_width_(settings.query_width() + 2 * settings.kv_width()),
-      rotary_(settings.rope ? builder.bind_rotary(settings.rope->spec) : RotaryId()) {
+      rotary_(settings.rope
+                  ? builder.bind_rotary(settings.rope->spec_for(builder.limits().context_tokens))
+                  : RotaryId()) {
   const AttentionSpec spec = load_spec(builder, settings);
   op_ = builder.bind_attention(spec);
   if (settings.output_gate) {

@@ -100,10 +100,11 @@ std::unique_ptr<RouteOp> Builder::bind_route(const RouteSpec& spec, std::string 
 }
 
 std::unique_ptr<ExpertsOp> Builder::bind_experts(const ExpertsSpec& spec, std::string label) const {
+  std::unique_ptr<ExpertsOp> op = backend_.bind_experts(spec);
   if (assembly_.on_experts) {
-    assembly_.on_experts(spec);
+    assembly_.on_experts(spec, *op);
   }
-  return labeled(backend_.bind_experts(spec), std::move(label));
+  return labeled(std::move(op), std::move(label));
 }
 
 std::unique_ptr<HeadProductOp> Builder::bind_head_product(const MatrixSpec& spec,

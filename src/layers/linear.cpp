@@ -71,7 +71,8 @@ std::vector<float> concatenate(const std::vector<WeightSource>& parts) {
 }
 
 void PendingProduct::finish(Step& step, Tensor output, bool accumulate) const {
-  step.run(op_, LinearArguments{.input = input_, .output = output, .accumulate = accumulate});
+  step.run(op_, LinearArguments{
+                    .input = input_, .norm = norm_, .output = output, .accumulate = accumulate});
 }
 
 Linear::Linear(const Builder& builder, const LinearSettings& settings) {

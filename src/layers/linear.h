@@ -43,13 +43,15 @@ std::vector<float> concatenate(const std::vector<WeightSource>& parts);
 
 class PendingProduct final : public Pending {
  public:
-  PendingProduct(const LinearOp& op, Tensor input) : op_(op), input_(input) {}
+  PendingProduct(const LinearOp& op, Tensor input, Norm norm = {})
+      : op_(op), input_(input), norm_(norm) {}
 
   void finish(Step& step, Tensor output, bool accumulate) const override;
 
  private:
   const LinearOp& op_;
   Tensor input_;
+  Norm norm_;
 };
 
 class Linear {
@@ -65,7 +67,7 @@ class Linear {
   void write(Step& step, const Normed& input, Tensor output) const;
 
   // Closes a sublayer.
-  PendingProduct deferred(Tensor input) const { return {*op_, input}; }
+  PendingProduct deferred(Tensor input, Norm norm = {}) const { return {*op_, input, norm}; }
 
   // Promises that each output goes straight to `next`, and to nothing else.
   void feed_only(Linear& next);

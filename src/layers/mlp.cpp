@@ -11,6 +11,7 @@ LinearSettings projections(const MlpSettings& settings) {
       .inputs = settings.width,
       .outputs = std::vector(activation.projections(), settings.inner_width),
       .sharding = Sharding::by_outputs(),
+      .bias = settings.bias,
       .gate = settings.activation ? Gate::kNone : settings.gate,
   };
 }
@@ -23,7 +24,8 @@ Mlp::Mlp(const Builder& builder, const MlpSettings& settings)
       down_proj_(builder, {.modules = {"down_proj"},
                            .inputs = settings.inner_width,
                            .outputs = {settings.width},
-                           .sharding = Sharding::by_inputs()}),
+                           .sharding = Sharding::by_inputs(),
+                           .bias = settings.bias}),
       inner_width_(settings.inner_width) {
   if (!activation_) {
     gate_up_proj_.feed_only(down_proj_);

@@ -16,6 +16,7 @@ struct MlpSettings {
   Gate gate = Gate::kSilu;
   std::optional<Activation> activation;  // in place of `gate`; an ungated one has only `up_proj`
   std::vector<std::string> gate_up_modules = {"gate_proj", "up_proj"};
+  bool bias = false;  // only with an `activation`
 };
 
 class Mlp {

@@ -25,8 +25,9 @@ RouteSpec load_route(const Builder& builder, const MoeSettings& settings, int ex
 
 // The shared expert's gate is one more row of the router.
 std::unique_ptr<LinearOp> bind_router(const Builder& builder, const MoeSettings& settings) {
+  const int width = settings.router_width > 0 ? settings.router_width : settings.width;
   const auto rows_of = [&](std::string_view module, int rows) {
-    return builder.at(module).weight("weight", {rows, settings.width}, Sharding::replicated());
+    return builder.at(module).weight("weight", {rows, width}, Sharding::replicated());
   };
   MatrixSpec matrix{{rows_of(settings.names.router, settings.route.experts)}};
   if (settings.route.shared_gate) {
@@ -35,7 +36,7 @@ std::unique_ptr<LinearOp> bind_router(const Builder& builder, const MoeSettings&
   const float* bias =
       settings.biased_and_transposed ? load_router_vector(builder, settings, "bias") : nullptr;
   return builder.bind_linear({builder.load(matrix), bias, builder.limits().step_tokens},
-                             format("router {} -> {}", settings.width, matrix.rows()));
+                             format("router {} -> {}", width, matrix.rows()));
 }
 
 std::unique_ptr<ExpertsOp> bind_experts(const Builder& builder, const MoeSettings& settings,
@@ -81,7 +82,7 @@ Moe::Moe(const Builder& builder, const MoeSettings& settings) {
   }
 }
 
-PendingExperts Moe::operator()(Step& step, const Normed& input) const {
+PendingExperts Moe::operator()(Step& step, const Normed& input, const Normed& rows) const {
   const Tensor logits = step.floats(route_spec_.logits());
   const auto route = [&](const RouteOp& op, Tensor own_logits, int slots) {
     const int64_t pairs = int64_t{logits.rows} * slots;
@@ -93,7 +94,7 @@ PendingExperts Moe::operator()(Step& step, const Normed& input) const {
   step.run(*router_, LinearArguments{.input = input.rows, .norm = input.norm, .output = logits});
   const Routing routing = route(*route_, logits, route_spec_.slots());
   if (!shared_) {
-    return {*experts_, input, routing};
+    return {*experts_, rows, routing};
   }
   // The first op adds to the rows that the second would normalize.
   Normed kept = input;

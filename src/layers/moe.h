@@ -34,7 +34,11 @@ class Moe {
  public:
   Moe(const Builder& builder, const MoeSettings& settings);
 
-  PendingExperts operator()(Step& step, const Normed& input) const;
+  PendingExperts operator()(Step& step, const Normed& input) const {
+    return (*this)(step, input, input);
+  }
+  // The router reads `input`, and the experts `rows`.
+  PendingExperts operator()(Step& step, const Normed& input, const Normed& rows) const;
 
  private:
   RouteSpec route_spec_;

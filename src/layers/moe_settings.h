@@ -21,6 +21,7 @@ struct MoeNames {
 
 struct MoeSettings {
   int width = 0;
+  int router_width = 0;  // if the router reads other rows than the experts
   int inner_width = 0;   // of a routed expert
   int shared_width = 0;  // of the expert that every token takes; 0: none
   Activation activation;

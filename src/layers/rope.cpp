@@ -115,20 +115,26 @@ Rope yarn(const RopeSettings& rope) {
 }
 
 // Each pair has a factor of its own. Beyond the original context, a second list replaces them
-// for all positions. No cache can follow that, so the context ends there.
+// for all positions. No cache can follow that, so a server keeps to one of the lists.
 Rope longrope(const RopeSettings& rope) {
-  const std::vector<double> factors = rope.scaling.numbers("short_factor");
-  if (factors.size() != rope.rotary_size / 2) {
-    throw StartupError("config.json: RoPE's short_factor has {} entries, but {} pairs rotate",
-                       factors.size(), rope.rotary_size / 2);
-  }
-  const auto frequency_of = [&](int pair) {
-    return 1 / (static_cast<float>(factors[pair]) * rope.period(pair));
+  const auto frequencies_by = [&](std::string_view key) {
+    const std::vector<double> factors = rope.scaling.numbers(key);
+    if (factors.size() != rope.rotary_size / 2) {
+      throw StartupError("config.json: RoPE's {} has {} entries, but {} pairs rotate", key,
+                         factors.size(), rope.rotary_size / 2);
+    }
+    return rope.frequencies(
+        [&](int pair) { return 1 / (static_cast<float>(factors[pair]) * rope.period(pair)); });
   };
   const double growth = std::max(rope.factor_or_ratio(), 1.0);
   const auto magnitude = static_cast<float>(rope.scaling.number(
       "attention_factor", std::sqrt(1 + std::log(growth) / std::log(rope.original_positions))));
-  return {{rope.frequencies(frequency_of), magnitude}, rope.original_positions};
+  Rope scaled{{frequencies_by("short_factor"), magnitude}, rope.original_positions};
+  if (rope.scaling.has("long_factor")) {
+    scaled.long_frequencies = frequencies_by("long_factor");
+    scaled.extended_context_tokens = rope.max_positions;
+  }
+  return scaled;
 }
 
 struct Scaling {
@@ -185,20 +191,46 @@ RopeSettings read_settings(const Config& config, std::string_view layer_type, in
   };
 }
 
+DualChunk read_dual_chunks(const Config& config, bool rotates_whole_heads) {
+  constexpr std::string_view kKey = "dual_chunk_attention_config";
+  if (!config.has(kKey)) {
+    return {};
+  }
+  const Config chunks = config.section(kKey);
+  const int size = chunks.size("chunk_size", 8192);
+  const int local = chunks.integer("local_size", 1024);
+  if (local < 0 || local >= size || size > 1 << 29 || !rotates_whole_heads) {
+    throw StartupError(
+        "config.json: {} needs a local_size below its chunk_size, and heads that rotate whole",
+        kKey);
+  }
+  return {size - local, size, std::max(chunks.integer("original_max_position_embeddings", 0), 0)};
+}
+
 }  // namespace
+
+RotarySpec Rope::spec_for(int served_tokens) const {
+  RotarySpec chosen = spec;
+  if (served_tokens > context_tokens && !long_frequencies.empty()) {
+    chosen.frequencies = long_frequencies;
+  }
+  return chosen;
+}
 
 Rope read_rope(const Config& config, std::string_view layer_type, int head_size) {
   const RopeSettings settings = read_settings(config, layer_type, head_size);
   const std::string type =
       settings.scaling.text("rope_type", settings.scaling.text("type", "default"));
   Rope rope = find_scaling(type).apply(settings);
+  rope.spec.chunks = read_dual_chunks(config, settings.rotary_size == head_size);
   if (const double rate = settings.scaling.number("mscale_all_dim", 0);
       rate != 0 && type != "default") {
     rope.all_dimension_scale = std::pow(yarn_growth(settings.factor_or_ratio(), rate), 2);
   }
 
   const auto is_usable = [](float value) { return std::isfinite(value) && value > 0; };
-  if (!std::ranges::all_of(rope.spec.frequencies, is_usable) || !is_usable(rope.spec.magnitude)) {
+  if (!std::ranges::all_of(rope.spec.frequencies, is_usable) ||
+      !std::ranges::all_of(rope.long_frequencies, is_usable) || !is_usable(rope.spec.magnitude)) {
     throw StartupError(
         "config.json: rope_theta {} and the RoPE scaling {} give rotations that are not finite and "
         "positive",

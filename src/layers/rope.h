@@ -17,7 +17,12 @@ struct Rope {
   int context_tokens = 0;  // what the model was trained for, or what the scaling extends that to
   // What YaRN's `mscale_all_dim` has latent attention multiply whole query-key products by.
   double all_dimension_scale = 1;
+  // With these frequencies at every position, LongRoPE goes on to a longer context.
+  std::vector<float> long_frequencies;
+  int extended_context_tokens = 0;
 
+  // For a server whose sequences have at most this many tokens.
+  RotarySpec spec_for(int served_tokens) const;
   int rotary_size() const { return 2 * static_cast<int>(spec.frequencies.size()); }
 };
 

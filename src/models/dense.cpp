@@ -140,6 +140,7 @@ DenseSettings read_dense_settings(const Config& config, const DenseConventions& 
               .inner_width = bounded_size(config, "intermediate_size", kMaxWidth),
               .gate = read_gate(config, conventions.activation_key)},
       .context_tokens = std::numeric_limits<int>::max(),
+      .extended_context_tokens = std::numeric_limits<int>::max(),
   };
   const AttentionSettings shared = read_attention(config, decoder.width);
   for (const std::string& type : read_layer_types(config, decoder.layers, conventions)) {
@@ -150,6 +151,8 @@ DenseSettings read_dense_settings(const Config& config, const DenseConventions& 
       throw StartupError("config.json: partial_rotary_factor is not supported in this family");
     }
     settings.context_tokens = std::min(settings.context_tokens, attention.rope->context_tokens);
+    settings.extended_context_tokens =
+        std::min(settings.extended_context_tokens, attention.rope->extended_context_tokens);
   }
   return settings;
 }

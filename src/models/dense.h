@@ -21,6 +21,7 @@ struct DenseSettings {
   std::vector<AttentionSettings> attention;  // for each layer
   MlpSettings mlp;
   int context_tokens = 0;
+  int extended_context_tokens = 0;
 
   // Takes the place of the MLP in the layers listed.
   std::optional<MoeSettings> moe;
@@ -59,7 +60,10 @@ Blueprint dense_blueprint(const DenseSettings& settings) {
     };
     return std::make_unique<Decoder>(root, settings.decoder, make_block);
   };
-  return {settings.decoder.vocabulary, settings.context_tokens, build};
+  return {.vocabulary = settings.decoder.vocabulary,
+          .context_tokens = settings.context_tokens,
+          .build = build,
+          .extended_context_tokens = settings.extended_context_tokens};
 }
 
 }  // namespace sapwood

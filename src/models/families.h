@@ -13,6 +13,7 @@ struct Blueprint {
   int context_tokens = 0;
   ModelFactory build;
   DraftFactory predictor{};  // if the family's checkpoints may have one for multi-token prediction
+  int extended_context_tokens = 0;
 };
 
 namespace families {

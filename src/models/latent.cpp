@@ -73,6 +73,9 @@ LatentAttentionSettings read_latent_attention(const Config& config) {
   if (config.integer("qk_rope_head_dim", -1) != 0) {
     const int rotary_size = bounded_size(config, "qk_rope_head_dim", kMaxCount);
     settings.rope = read_rope(config, kFullAttention, rotary_size);
+    if (settings.rope->spec.chunks) {
+      throw StartupError("config.json: latent attention has no dual_chunk_attention_config");
+    }
     if (settings.rotary_size() != rotary_size) {
       throw StartupError("config.json: partial_rotary_factor is not supported in this family");
     }

@@ -1,9 +1,10 @@
 // Nemotron-H and Nemotron 3: each block is one sublayer, which is Mamba-2, attention with no
 // rotation, or a squared-ReLU network, dense or of experts.
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
-#include "layers/moe.h"
+#include "layers/latent_moe.h"
 #include "models/hybrid.h"
 
 namespace sapwood {
@@ -12,7 +13,8 @@ namespace {
 constexpr Activation kSquaredRelu = {.kind = Activation::Kind::kRelu2};
 constexpr double kLongestTime = 1e30;
 
-using MixerSettings = std::variant<RecurrentSettings, AttentionSettings, MlpSettings, MoeSettings>;
+using MixerSettings =
+    std::variant<RecurrentSettings, AttentionSettings, MlpSettings, MoeSettings, LatentMoeSettings>;
 
 struct NemotronSettings {
   NormSettings norm;
@@ -31,7 +33,7 @@ class NemotronBlock final : public Block {
   }
 
  private:
-  using Sublayer = std::variant<Recurrent, Attention, Mlp, Moe>;
+  using Sublayer = std::variant<Recurrent, Attention, Mlp, Moe, LatentMoe>;
 
   static Sublayer load(const Builder& builder, const RecurrentSettings& settings) {
     return Recurrent(builder, settings);
@@ -44,6 +46,9 @@ class NemotronBlock final : public Block {
   }
   static Sublayer load(const Builder& builder, const MoeSettings& settings) {
     return Moe(builder, settings);
+  }
+  static Sublayer load(const Builder& builder, const LatentMoeSettings& settings) {
+    return LatentMoe(builder, settings);
   }
 
   Norm norm_;
@@ -107,13 +112,16 @@ RecurrentSettings read_mamba(const Config& config, const NormSettings& norm) {
   return settings;
 }
 
-MoeSettings read_experts(const Config& config) {
-  if (config.has("moe_latent_size")) {
-    throw StartupError("config.json: moe_latent_size is not supported");
-  }
+MixerSettings read_experts(const Config& config, MlpSettings shared) {
   MoeSettings settings = read_deepseek_v3_moe(config);
   settings.activation = kSquaredRelu;
-  return settings;
+  const int latent_width =
+      config.has("moe_latent_size") ? bounded_size(config, "moe_latent_size", kMaxWidth) : 0;
+  if (latent_width == 0 && !shared.bias) {
+    return settings;
+  }
+  shared.inner_width = std::exchange(settings.shared_width, 0);
+  return LatentMoeSettings{std::move(settings), std::move(shared), latent_width};
 }
 
 }  // namespace
@@ -137,16 +145,18 @@ Blueprint families::nemotron_h(const Config& file) {
       with_values(config, {{"num_hidden_layers", static_cast<int>(pattern.size())},
                            {"rms_norm_eps", config.number("layer_norm_epsilon", 1e-5)},
                            {"attention_bias", false},
+                           {"mlp_bias", false},
                            {"layer_types", Json()}}),
       {.allows_partial_rotary = true});
   dense.decoder.names = {{"backbone", "model"}, "embeddings", "norm_f"};
   dense.attention[0].rope.reset();
   dense.mlp.activation = kSquaredRelu;
+  dense.mlp.bias = config.flag("mlp_bias", false);
 
   NemotronSettings settings{dense.decoder.norm};
   for (const char letter : pattern) {
     settings.mixers.push_back(letter == 'M'   ? MixerSettings(read_mamba(config, settings.norm))
-                              : letter == 'E' ? MixerSettings(read_experts(config))
+                              : letter == 'E' ? read_experts(config, dense.mlp)
                               : letter == '*' ? MixerSettings(dense.attention[0])
                                               : MixerSettings(dense.mlp));
   }

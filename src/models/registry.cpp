@@ -71,38 +71,22 @@ const Family& find_family(const std::string& model_type,
       join(architectures, ", "), model_type, join(supported, ", "));
 }
 
-// Within its first chunk and local window, dual-chunk attention gives every key its true distance,
-// and so is plain attention. Longer sequences would differ, so the context ends there.
-int limit_dual_chunk_context(const Config& config, int context_tokens) {
-  constexpr std::string_view kKey = "dual_chunk_attention_config";
-  if (!config.has(kKey)) {
-    return context_tokens;
-  }
-  const Config chunks = config.section(kKey);
-  int exact_tokens = chunks.size("chunk_size", 8192);
-  if (const int original = chunks.integer("original_max_position_embeddings", 0); original > 0) {
-    exact_tokens = std::min(exact_tokens, original);  // logits are scaled from there on
-  }
-  if (exact_tokens < context_tokens) {
-    log_warning(
-        "config.json: {} is followed only as far as it equals plain attention, so the context is "
-        "{} tokens",
-        kKey, exact_tokens);
-  }
-  return std::min(context_tokens, exact_tokens);
-}
-
 }  // namespace
 
 ModelDescription describe_model(const Config& config) {
   std::vector<std::string> architectures = config.texts("architectures");
   const Family& family = find_family(config.text("model_type", ""), architectures);
+  if (config.section("dual_chunk_attention_config").flag("sparse_attention_enabled", false)) {
+    log_warning(
+        "config.json: sparse_attention_enabled only approximates attention, which is exact here");
+  }
   Blueprint blueprint = family.read(config);
   return {
       .model_type = std::string(family.model_type),
       .architectures = std::move(architectures),
       .vocabulary = blueprint.vocabulary,
-      .context_tokens = limit_dual_chunk_context(config, blueprint.context_tokens),
+      .context_tokens = blueprint.context_tokens,
+      .extended_context_tokens = blueprint.extended_context_tokens,
       .build = std::move(blueprint.build),
       .quantization = config.json()["quantization_config"],
       .predictor = std::move(blueprint.predictor),

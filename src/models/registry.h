@@ -15,10 +15,11 @@ struct ModelDescription {
   std::string model_type;
   std::vector<std::string> architectures;
   int vocabulary = 0;
-  int context_tokens = 0;    // what it was trained for, or what its RoPE scaling extends that to
-  ModelFactory build;        // does not refer to the config
-  Json quantization;         // its `quantization_config`, or null
-  DraftFactory predictor{};  // as in Blueprint
+  int context_tokens = 0;  // what it was trained for, or what its RoPE scaling extends that to
+  int extended_context_tokens = 0;  // if more, how far --context-length may go beyond that
+  ModelFactory build;               // does not refer to the config
+  Json quantization;                // its `quantization_config`, or null
+  DraftFactory predictor{};         // as in Blueprint
 };
 
 // Throws a StartupError that lists the supported families if the config names none of them.

@@ -214,6 +214,14 @@ def test_an_option_is_applied(tmp_path, option):
         Oracle(tmp_path).check(running, [prompt(70)])
 
 
+@on([CPU, ("cuda", "bfloat16")])
+@pytest.mark.parametrize(("latent", "bias"), [(48, False), (48, True), (None, True)])
+def test_nemotrons_latent_experts_and_biases_match(tmp_path, latent, bias, target):
+    make("nemotron_h", tmp_path, moe_latent_size=latent, mlp_bias=bias)
+    with oracle.launch(tmp_path, target) as running:
+        Oracle(tmp_path, target[1]).check(running, [prompt(40)])
+
+
 @pytest.mark.parametrize(
     ("family", "key", "value"),
     [
@@ -223,7 +231,7 @@ def test_an_option_is_applied(tmp_path, option):
         ("nemotron_h", "hybrid_override_pattern", "MX"),
         ("nemotron_h", "time_step_limit", [1, 0]),
         ("nemotron_h", "mamba_hidden_act", "relu"),
-        ("nemotron_h", "moe_latent_size", 32),
+        ("nemotron_h", "moe_latent_size", 0),
         ("glm5_next", "hc_mult", 5),
         ("glm5_next", "mlp_layer_types", ["dense"]),
     ],

@@ -47,6 +47,13 @@ def test_longrope_matches_within_its_original_context(tmp_path, name):
     oracle.check_folder(tmp_path, CPU)
 
 
+@oracle.on([CPU, ("cuda", "bfloat16")])
+def test_a_longer_context_takes_the_long_factors_of_longrope(tmp_path, target):
+    checkpoints.make("phi3", tmp_path, rope_scaling=LONGROPE, original_max_position_embeddings=64)
+    oracle.check_folder(tmp_path, target, "--context-length", CONTEXT)
+    assert "--context-length" in server.refusal(tmp_path, "--context-length", CONTEXT + 1)
+
+
 NEW_LAYOUTS = {
     "llama": dict(rope_parameters=YARN | dict(rope_theta=777.0)),
     "phi3": dict(rope_parameters=dict(rope_type="default", partial_rotary_factor=0.5)),
@@ -129,11 +136,3 @@ def test_too_little_memory_names_the_flags_to_change(tmp_path):
     flags = ["--mem-fraction-static", 0.001, "--chunked-prefill-size", 2**20]
     message = server.refusal(*config_only(tmp_path, "llama"), *flags)
     assert "not enough memory" in message and "--mem-fraction-static" in message
-
-
-def test_a_dual_chunk_model_is_held_to_where_it_equals_plain_attention(tmp_path):
-    chunks = dict(chunk_size=512, local_size=64, original_max_position_embeddings=1024)
-    checkpoints.make("qwen2", tmp_path, dual_chunk_attention_config=chunks)
-    with server.launch(tmp_path, "--device", "cpu") as running:
-        assert running.get("/v1/models").json()["data"][0]["max_model_len"] == 512
-        assert "dual_chunk_attention_config" in running.log()

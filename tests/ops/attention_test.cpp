@@ -69,6 +69,15 @@ std::vector<Sequence> decoding(int count, int stride) {
   return sequences;
 }
 
+// A GPU's block meets tiles that fill both of its halves and tiles that do not, in any order.
+std::vector<Sequence> short_and_long(int count) {
+  std::vector<Sequence> sequences(count);
+  for (int index = 0; index < count; ++index) {
+    sequences[index] = {index % 7 == 0 ? 270 : index, index % 5 == 0 ? 66 : 2};
+  }
+  return sequences;
+}
+
 const std::vector<AttentionCase> kAttentionCases = {
     {"first_token", 4, 2, 64, {{0, 1}}},
     {"group_1", 3, 3, 64, kMixed},
@@ -147,6 +156,7 @@ const std::vector<AttentionCase> kAttentionCases = {
     {"deterministic_many_rows", 4, 1, 64, decoding(70, 37), {.deterministic = true}},
     // More tiles of queries than a GPU has multiprocessors.
     {"prefill_many_rows", 16, 8, 64, std::vector<Sequence>(14, {60, 70})},
+    {"prefill_short_and_long_tiles", 8, 8, 64, short_and_long(60)},
     {"no_rotation", 4, 2, 64, kMixed, {.rotary_size = 0}},
     {"everything",
      6,

@@ -5,12 +5,14 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
 #include "backend/cuda/blas.h"
 #include "backend/cuda/device.h"
 #include "backend/cuda/weight_loader.h"
+#include "format/kernel_table.h"
 #include "ops/backend.h"
 
 namespace sapwood::cuda {
@@ -27,7 +29,8 @@ struct Context {
   Blas blas;
   WeightLoader loader;
   std::vector<Buffer> constants;
-  std::vector<MemoryUse> workspaces;  // once loading has finished
+  std::vector<MemoryUse> workspaces;                               // once loading has finished
+  std::map<std::string, std::optional<KernelTable>> tuned_tables;  // by key, as looked for so far
 
   // By purpose. Ops run one at a time, so all that ask for the same name share the memory.
   std::map<std::string, Scratch> scratch;

@@ -3,8 +3,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
+#include "backend/cuda/shipped_tables.h"
 #include "base/arithmetic.h"
+#include "base/strings.h"
 
 namespace sapwood::cuda {
 namespace {
@@ -51,9 +54,7 @@ double grouped_microseconds(const Queue& queue, const ExpertLayer& layer, int to
   return total;
 }
 
-}  // namespace
-
-std::optional<TileSize> choose_tile(const Queue& queue, const ExpertLayer& layer, int tokens) {
+std::optional<TileSize> cheapest_tile(const Queue& queue, const ExpertLayer& layer, int tokens) {
   const Kernel& large = queue.generation == 9 ? kHopper : kLarge;
   const double small_time = grouped_microseconds(queue, layer, tokens, kSmall);
   const double large_time = grouped_microseconds(queue, layer, tokens, large);
@@ -63,6 +64,83 @@ std::optional<TileSize> choose_tile(const Queue& queue, const ExpertLayer& layer
     return std::nullopt;
   }
   return small_time < large_time ? kSmall.size : large.size;
+}
+
+std::string name_of(const std::optional<TileSize>& size) {
+  return size ? sapwood::format("{}x{}", size->rows, size->weight_rows) : "gemv";
+}
+
+}  // namespace
+
+ExpertShape ExpertShape::of(const ExpertsSpec& spec, std::string weight_format) {
+  return {std::move(weight_format),
+          static_cast<int>(spec.experts.size()),
+          spec.slots,
+          spec.width(),
+          spec.inner_width(),
+          spec.activation.gated()};
+}
+
+std::string ExpertShape::key() const {
+  return sapwood::format("{}-{}of{}-{}x{}-{}", weight_format, slots, experts, width, inner_width,
+                         gated ? "gated" : "ungated");
+}
+
+ExpertTable::ExpertTable(Context& context, const ExpertShape& shape) : key_(shape.key()) {
+  if (context.device.only_plans()) {
+    return;
+  }
+  const auto [tuned, is_new] = context.tuned_tables.try_emplace(key_);
+  if (is_new) {
+    tuned->second = KernelTable::find(context.options.tuning_folder, context.device.name(), key_);
+  }
+  table_ = tuned->second ? tuned->second : find_shipped_table(context.device.name(), key_);
+  if (table_) {
+    origin_ = tuned->second ? "tuned" : "shipped";
+  }
+}
+
+void ExpertTable::force(const std::string& kernel) {
+  table_ = KernelTable{.rows = {{1, kernel}}};
+}
+
+const std::string* ExpertTable::listed_kernel(int tokens) const {
+  return table_ ? &table_->kernel_for(tokens) : nullptr;
+}
+
+TileChoice::TileChoice(Context& context, const ExpertsSpec& spec, const ExpertLayer& layer)
+    : ExpertTable(context, ExpertShape::of(spec, "bfloat16")), context_(context), layer_(layer) {}
+
+// The kernels sum in different orders, so a deterministic back end has only one.
+std::vector<std::optional<TileSize>> TileChoice::usable(int tokens) const {
+  const Queue& queue = context_.queue();
+  if (context_.options.deterministic) {
+    return {queue.generation == 9 ? kHopperTile : kLargeTile};
+  }
+  std::vector<std::optional<TileSize>> sizes = {kSmallTile, kLargeTile};
+  if (queue.generation == 9) {
+    sizes.emplace_back(kHopperTile);
+  }
+  if (expert_gemv_fits(queue, layer_, tokens)) {
+    sizes.emplace_back();
+  }
+  std::ranges::stable_partition(sizes, [cheapest = cheapest_tile(queue, layer_, tokens)](
+                                           auto size) { return size == cheapest; });
+  return sizes;
+}
+
+std::optional<TileSize> TileChoice::choose(int tokens) const {
+  const std::vector<std::optional<TileSize>> sizes = usable(tokens);
+  const std::string* listed = listed_kernel(tokens);
+  const auto found = listed != nullptr ? std::ranges::find(sizes, *listed, name_of) : sizes.end();
+  return found != sizes.end() ? *found : sizes.front();
+}
+
+std::vector<std::string> TileChoice::candidates(int tokens) const {
+  const std::vector<std::optional<TileSize>> sizes = usable(tokens);
+  std::vector<std::string> names(sizes.size());
+  std::ranges::transform(sizes, names.begin(), name_of);
+  return names;
 }
 
 }  // namespace sapwood::cuda

@@ -71,11 +71,12 @@ class LatentAttention : public LatentAttentionOp {
   void run(const LatentAttentionArguments& arguments) const override {
     Batch batch = arguments.batch;
     batch.shape.single_rows = split_tokens(batch.shape, context_.options.max_rows);
-    attend_latents(context_.queue(),
-                   {paged(context_, batch, arguments.group, packed_), spec_, arguments.plane.data,
-                    arguments.rotary_queries, arguments.selection, arguments.latents},
-                   {context_.decode_parts.data<DecodePart>(), pieces_.data<LatentPieces>(),
-                    outputs_.data<float>(), log_masses_.data<float>()});
+    const auto attend = context_.options.deterministic ? attend_latents_in_order : attend_latents;
+    attend(context_.queue(),
+           {paged(context_, batch, arguments.group, packed_), spec_, arguments.plane.data,
+            arguments.rotary_queries, arguments.selection, arguments.latents},
+           {context_.decode_parts.data<DecodePart>(), pieces_.data<LatentPieces>(),
+            outputs_.data<float>(), log_masses_.data<float>()});
   }
 
  private:
@@ -176,6 +177,11 @@ std::unique_ptr<IndexerOp> bind_indexer(Context& context, const IndexerSpec& spe
         "the CUDA back end needs an index_head_dim of {} and up to {} index_n_heads, not {} and "
         "{}; try --device cpu",
         kIndexHeadSize, kMaxIndexHeads, spec.head_size, spec.heads);
+  }
+  if (context.options.deterministic) {
+    throw StartupError(
+        "--enable-deterministic-inference cannot go with sparse attention on a GPU; try --device "
+        "cpu");
   }
   SAPWOOD_CHECK(spec.rotary_size == kLatentRotarySize || spec.rotary_size == 0);
   return std::make_unique<Indexer>(context, spec);

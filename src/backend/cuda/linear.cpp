@@ -2,6 +2,7 @@
 #include "backend/cuda/context.h"
 #include "backend/cuda/kernels/gemm_hopper.h"
 #include "backend/cuda/kernels/gemv.h"
+#include "backend/cuda/kernels/ordered_product.h"
 #include "backend/cuda/kernels/rows.h"
 #include "base/error.h"
 
@@ -55,7 +56,9 @@ class Linear : public LinearOp {
       : context_(context),
         matrix_(std::static_pointer_cast<const DeviceMatrix>(spec.matrix)),
         bias_(spec.bias),
-        gemv_rows_(gemv_max_rows(context.queue(), matrix_->weights.columns)) {
+        gemv_rows_(context.options.deterministic
+                       ? 0
+                       : gemv_max_rows(context.queue(), matrix_->weights.columns)) {
     normalized_rows_.require(int64_t{2} * spec.max_rows * matrix_->weights.columns);
     if (matrix_->gate != Gate::kNone) {
       gate_pairs_.require(int64_t{2} * spec.max_rows * matrix_->weights.rows);
@@ -63,6 +66,9 @@ class Linear : public LinearOp {
   }
 
   std::string kernels() const override {
+    if (context_.options.deterministic) {
+      return "wgmma in one order";
+    }
     const bool hopper = context_.queue().generation == 9;
     return sapwood::format("gemv up to {} rows, then {}cuBLASLt", gemv_rows_,
                            hopper ? "wgmma or " : "");
@@ -82,7 +88,9 @@ class Linear : public LinearOp {
       normalize(queue, product.norm, arguments.input, product.input, false);
     }
     if (hopper_gemm_wins(queue, product)) {
-      hopper_gemm(queue, product);
+      hopper_gemm(queue, product);  // which sums in the same order as the next
+    } else if (context_.options.deterministic) {
+      ordered_product(queue, product);
     } else {
       run_on_blas(product);
     }
@@ -145,6 +153,9 @@ std::unique_ptr<NormOp> bind_norm(Context& context, int width) {
 }
 
 std::unique_ptr<LinearOp> bind_linear(Context& context, const LinearSpec& spec) {
+  if (context.options.deterministic && context.queue().generation != 9) {
+    throw StartupError("--enable-deterministic-inference needs a Hopper GPU, or --device cpu");
+  }
   return std::make_unique<Linear>(context, spec);
 }
 

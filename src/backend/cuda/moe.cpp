@@ -39,7 +39,8 @@ class Route : public RouteOp {
 
 class Experts : public ExpertsOp {
  public:
-  Experts(Context& context, const ExpertsSpec& spec) : context_(context) {
+  Experts(Context& context, const ExpertsSpec& spec)
+      : context_(context), tiles_(context, spec, layer_) {
     std::vector<const WeightSource*> projections;
     std::vector<const WeightSource*> downs;
     for (const ExpertWeights& expert : spec.experts) {
@@ -62,15 +63,17 @@ class Experts : public ExpertsOp {
   }
 
   std::string kernels() const override {
-    return sapwood::format("gemv for few tokens, then grouped mma{}",
-                           context_.queue().generation == 9 ? " or wgmma" : "");
+    return sapwood::format("gemv for few tokens, then grouped mma{}, as {}",
+                           context_.queue().generation == 9 ? " or wgmma" : "", tiles_.origin());
   }
+
+  Tunable* tunable() override { return &tiles_; }
 
   void run(const ExpertsArguments& arguments) const override {
     const Queue& queue = context_.queue();
     const int pairs = arguments.input.rows * layer_.slots;
     const Tensor inner = Tensor::dense(inner_rows_.data(), DType::kBF16, pairs, layer_.up.outputs);
-    const std::optional<TileSize> size = choose_tile(queue, layer_, arguments.input.rows);
+    const std::optional<TileSize> size = tiles_.choose(arguments.input.rows);
     if (!size) {
       expert_gemv(queue, layer_, arguments, inner);
       return;
@@ -118,6 +121,7 @@ class Experts : public ExpertsOp {
   Context& context_;
   std::vector<Buffer> memory_;
   ExpertLayer layer_;
+  TileChoice tiles_;
   Scratch& outer_rows_ = context_.scratch["experts' outer rows"];
   Scratch& inner_rows_ = context_.scratch["experts' inner rows"];
   Scratch& pair_rows_ = context_.scratch["experts' sorted pairs"];  // after the count of tiles

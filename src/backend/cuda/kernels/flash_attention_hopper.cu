@@ -4,7 +4,8 @@
 // Work: a persistent block takes one QueryTile after another, each of 128 queries, 64 for each of
 // two warpgroups, through tiles of 128 keys. A warpgroup issues one tile's scores together with the
 // previous tile's outputs, and works on the softmax while those and the other warpgroup's products
-// run.
+// run. Tiles of at most 64 queries go to the two in turn, so that one's loads and stores hide
+// behind the other's products.
 //
 // Memory: one more warp feeds rings of keys and values through the copy engine, a lane for each
 // page and panel. It runs ahead into the next QueryTile, and hints its queries into L2. An 8-bit
@@ -102,7 +103,7 @@ __device__ void produce_widened(const AttentionProblem& problem, const QueryTile
   };
   const auto fetch = [&](int plane, int rows) {
     const auto* codes = static_cast<const uint8_t*>(plane == 0 ? problem.keys : problem.values);
-#pragma unroll 2
+#pragma unroll 4
     for (int pass = 0; pass < kLanes; ++pass) {
       const int row = __shfl_sync(kAllLanes, rows, key_of(pass));
       copy_async(&staged[plane][pass][threadIdx.x],
@@ -115,9 +116,13 @@ __device__ void produce_widened(const AttentionProblem& problem, const QueryTile
     await_copies<1>();
     // The second panel's lanes start with their second vector, and so use the other banks.
     const bool swaps = dimension >= kPanelColumns;
-#pragma unroll 2
+    uint4 next_codes = staged[plane][0][threadIdx.x];
+#pragma unroll
     for (int pass = 0; pass < kLanes; ++pass) {
-      const uint4 codes = staged[plane][pass][threadIdx.x];
+      const uint4 codes = next_codes;
+      if (pass + 1 < kLanes) {
+        next_codes = staged[plane][pass + 1][threadIdx.x];
+      }
 #pragma unroll
       for (int turn = 0; turn < 2; ++turn) {
         const bool second = swaps != (turn == 1);
@@ -157,9 +162,30 @@ __device__ void pass_tensor_cores(int consumer) {
   asm volatile("bar.arrive %0, 256;" ::"r"(4 - consumer) : "memory");
 }
 
+// What a consumer knows of its block's progress.
+struct Turns {
+  // A ring's barriers tell only two phases apart. So a consumer that has sat out a tile stays away
+  // from them until the other has seen all of that tile's keys and values arrive.
+  __device__ void catch_up() {
+    if (has_sat_out) {
+      asm volatile("bar.sync %0, 256;" ::"r"(6 + consumer) : "memory");
+    }
+    has_sat_out = false;
+  }
+
+  __device__ void let_other_catch_up() const {
+    asm volatile("bar.arrive %0, 256;" ::"r"(7 - consumer) : "memory");
+  }
+
+  int consumer;
+  bool takes_next_short_tile = consumer == 0;
+  bool has_sat_out = false;
+  int uses = 0;  // of the rings
+};
+
 // Adds a range's keys to the softmax, and its values to the outputs. The queries are in place.
 template <int kHeadSize>
-__device__ void attend_range(KeyRange range, int consumer, OnlineSoftmax& softmax,
+__device__ void attend_range(KeyRange range, int consumer, bool is_alone, OnlineSoftmax& softmax,
                              float (&outputs)[kHeadSize / 8][4], Shared<kHeadSize>& shared) {
   float scores[kTileKeys / 8][4] = {};
   uint4 weights[kTileKeys / 16];
@@ -186,7 +212,7 @@ __device__ void attend_range(KeyRange range, int consumer, OnlineSoftmax& softma
     commit_products();
   };
   const auto release = [&](auto& ring, int use) {
-    if (lane_index() == 0) {
+    if (lane_index() < (is_alone ? 2 : 1)) {
       ring.drain_of(range.first_use + use).arrive();
     }
   };
@@ -209,14 +235,16 @@ __device__ void attend_range(KeyRange range, int consumer, OnlineSoftmax& softma
   pack_weights();
   pin(outputs);
   const int tiles = range.tiles();
-  if (consumer == 1 && tiles > 1) {
+  if (!is_alone && consumer == 1 && tiles > 1) {
     pass_tensor_cores(consumer);
   }
   for (int use = 1; use < tiles; ++use) {
-    await_tensor_cores(consumer);
+    if (!is_alone) {
+      await_tensor_cores(consumer);
+    }
     issue_scores(use);
     issue_outputs(use - 1);
-    if (consumer == 0 || use + 1 < tiles) {
+    if (!is_alone && (consumer == 0 || use + 1 < tiles)) {
       pass_tensor_cores(consumer);
     }
     await_products<1>();
@@ -236,23 +264,36 @@ __device__ void attend_range(KeyRange range, int consumer, OnlineSoftmax& softma
 }
 
 template <int kHeadSize>
-__device__ void consume(const AttentionProblem& problem, const QueryTile& tile, int& uses,
-                        int consumer, Shared<kHeadSize>& shared) {
-  const int first_query = 16 * (warp_index() - 4);
+__device__ void consume(const AttentionProblem& problem, const QueryTile& tile, Turns& turns,
+                        Shared<kHeadSize>& shared) {
+  const bool is_alone = tile.count <= kTileQueries / 2;
+  turns.takes_next_short_tile ^= is_alone;
+  if (is_alone && turns.takes_next_short_tile) {
+    tile.for_each_span(problem.spec, [&](KeySpan span) { turns.uses += KeyRange{span}.tiles(); });
+    turns.has_sat_out = true;
+    return;
+  }
+  const int first_place = 16 * (warp_index() - 4);
+  const int first_query = is_alone ? first_place % (kTileQueries / 2) : first_place;
   const auto place = [&](int index, int dimension) -> uint4& {
-    return shared.queries[dimension / kPanelColumns].at(first_query + index,
+    return shared.queries[dimension / kPanelColumns].at(first_place + index,
                                                         dimension % kPanelColumns);
   };
   OnlineSoftmax softmax(problem.spec, tile, first_query);
   float outputs[kHeadSize / 8][4] = {};
   tile.for_each_span(problem.spec, [&](KeySpan span) {
     load_queries<kHeadSize>(problem, tile, span, first_query, place);
-    asm volatile("fence.proxy.async.shared::cta; bar.sync %0, 128;" ::"r"(1 + consumer) : "memory");
-    const KeyRange range{span, uses};
+    asm volatile("fence.proxy.async.shared::cta; bar.sync %0, 128;" ::"r"(1 + turns.consumer)
+                 : "memory");
+    const KeyRange range{span, turns.uses};
     softmax.enter(tile, span);
-    attend_range(range, consumer, softmax, outputs, shared);
-    uses += range.tiles();
+    turns.catch_up();
+    attend_range(range, turns.consumer, is_alone, softmax, outputs, shared);
+    turns.uses += range.tiles();
   });
+  if (is_alone) {
+    turns.let_other_catch_up();
+  }
   softmax.finish(outputs, place);
   store_outputs<kHeadSize>(problem, tile, first_query, place);
 }
@@ -290,9 +331,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   __syncthreads();
   take_turn();
-  int uses = 0;
   if (const int warpgroup = warpgroup_index(); warpgroup == 0) {
     become_producer();
+    int uses = 0;
     if (kWidens || warp_index() == 0) {
       for_each_tile(problem, [&](const QueryTile& tile) {
         if (warp_index() == 0) {
@@ -311,9 +352,9 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
   } else {
     become_consumer();
-    for_each_tile(problem, [&](const QueryTile& tile) {
-      consume(problem, tile, uses, warpgroup - 1, shared);
-    });
+    Turns turns{warpgroup - 1};
+    for_each_tile(problem, [&](const QueryTile& tile) { consume(problem, tile, turns, shared); });
+    turns.catch_up();
   }
 #endif
 }

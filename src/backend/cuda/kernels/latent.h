@@ -59,6 +59,10 @@ struct LatentWorkspace {
 };
 
 int latent_workspace_places(const Queue& queue, int heads, int max_rows);
+// For dense attention, the first gives a token the same bits in any batch: it has one kernel for
+// all rows, and never divides a row's cache.
+void attend_latents_in_order(const Queue& queue, const LatentProblem& problem,
+                             const LatentWorkspace& workspace);
 void attend_latents(const Queue& queue, const LatentProblem& problem,
                     const LatentWorkspace& workspace);
 

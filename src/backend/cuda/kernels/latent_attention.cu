@@ -253,6 +253,16 @@ int latent_workspace_places(const Queue& queue, int heads, int max_rows) {
   return places;
 }
 
+void attend_latents_in_order(const Queue& queue, const LatentProblem& problem,
+                             const LatentWorkspace& workspace) {
+  LatentPass pass{problem, workspace};
+  BatchShape& shape = pass.problem.batch.shape;
+  shape.single_rows = 0;
+  const int queries = block_queries_for(queue, kWideQueries);
+  launch_pass(queue, pass, queries,
+              dim3(first_dense_block(shape.tokens, shape.rows, problem.spec.heads, queries)));
+}
+
 void attend_latents(const Queue& queue, const LatentProblem& problem,
                     const LatentWorkspace& workspace) {
   const BatchShape& shape = problem.batch.shape;

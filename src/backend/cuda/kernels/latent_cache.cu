@@ -112,7 +112,7 @@ __device__ void rotate_queries(const Tensor& queries, int head_size, const Tenso
 }
 
 template <class Element>
-__global__ void __launch_bounds__(kWarps* kWarpSize, sizeof(Element) == 2 ? 10 : 8)
+__global__ void __launch_bounds__(kWarps* kWarpSize, sizeof(Element) == 2 ? 12 : 8)
     cache_latents_kernel(const __grid_constant__ LatentProblem problem, Tensor rows,
                          Tensor angles) {
   const LatentAttentionSpec& spec = problem.spec;
@@ -133,8 +133,13 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, sizeof(Element) == 2 ? 10 :
     prefetch_to_l2(spec.latent_norm.scale, kLatentSize * sizeof(float));
   }
 
+  release_successor();
+  if (column == 0) {  // only a hint, so it does no harm if the row is still being written
+    prefetch_to_l2(row_at<Element>(rows, token), spec.row_size() * sizeof(Element));
+  }
+
   // Every load is under way before any is waited for.
-  take_turn();
+  await_inputs();
   const bool rotates = spec.rotary_size > 0;
   const Packet<Element> low(rows, token, column);
   const Packet<Element> high(rows, token, kHalf + column);
