@@ -1,7 +1,9 @@
 #include "layers/expert_weights.h"
 
 #include <algorithm>
+#include <atomic>
 
+#include "base/log.h"
 #include "format/weight_views.h"
 #include "layers/mixed_formats.h"
 
@@ -92,6 +94,10 @@ std::vector<ExpertWeights> unified(std::vector<ExpertWeights> experts) {
     unify(*side);
     for (WeightSource* weight : *side) {
       if (weight->quantized && !weight->quantized->input_order.empty()) {
+        if (static std::atomic_flag warned; !warned.test_and_set()) {
+          log_warning("experts with an activation order, such as {}, are dequantized",
+                      weight->name);
+        }
         weight->quantized = nullptr;
       }
     }

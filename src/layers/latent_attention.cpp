@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/strings.h"
+#include "layers/mixed_formats.h"
 #include "layers/rearrange.h"
 
 namespace sapwood {
@@ -187,7 +188,9 @@ void LatentAttention::load_head_products(const Builder& builder) {
     keys.parts = stack("k_b_proj.weight", settings_.latent_size, settings_.content_size);
     values.parts = stack("v_b_proj.weight", settings_.value_size, settings_.latent_size);
   } else {
-    for (const WeightSource& head : stack("kv_b_proj.weight", head_rows, settings_.latent_size)) {
+    // Heads that start within a block of scales would otherwise transpose to different formats.
+    const MatrixSpec heads = unified({stack("kv_b_proj.weight", head_rows, settings_.latent_size)});
+    for (const WeightSource& head : heads.parts) {
       keys.parts.push_back(transposed(slice(head, 0, settings_.content_size)));
       values.parts.push_back(slice(head, settings_.content_size, settings_.value_size));
     }
