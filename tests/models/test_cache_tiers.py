@@ -68,7 +68,7 @@ def warm(running):
 
 def evict(running):
     for seed in range(8):
-        run(running, prompt(700 if seed < 2 else 100, f"other {seed}"))
+        run(running, prompt(700 if seed < 2 else 100), cache_salt=f"other {seed}")
 
 
 def metric(running, name, source=""):
