@@ -27,7 +27,7 @@ FlagGroup tier_flags(Settings& settings) {
      bind::choice(tiers.copies, {{"auto", TierCopies::kAuto},
                                  {"direct", TierCopies::kDirect},
                                  {"kernel", TierCopies::kKernel}}),
-     "Whether the GPU's copy engine or a kernel moves pages. Auto is the faster in each direction."},
+     "Whether the GPU's copy engine or a kernel moves pages. Auto uses a kernel only to restore."},
     {"hicache-mem-layout",
      bind::choice(tiers.order,
                   {{"page_first page_first_direct page_head page_unified", PageOrder::kPageFirst},

@@ -23,11 +23,19 @@ std::string describe_settings(const EngineOptions& options, const ModelFiles& fi
   if (options.load_format == LoadFormat::kDummy) {
     settings.set("dummy seed", options.seed.value_or(0));
   }
+  if (!options.quantization.empty()) {
+    settings.set("quantization", options.quantization);
+  }
   if (backend.cache_code != CacheCode::kNone) {
     settings.set("cache code", static_cast<int>(backend.cache_code));
   }
   if (backend.deterministic) {
     settings.set("deterministic", true);
+  }
+  if (const std::optional<SpeculationOptions>& draft = setup.executor.speculation) {
+    settings.set("draft config", draft->config);
+    settings.set("draft cache code",
+                 static_cast<int>(draft->cache_code.value_or(backend.cache_code)));
   }
   return settings.dump();
 }

@@ -37,7 +37,8 @@ TierHits PagedCache::open(Lease& lease, const Sequence& sequence, int hit_pages,
            .published_pages = hit_pages,
            .covered_pages = hit_pages,
            .branch_position = path.pages() * page_tokens_,
-           .prompt_end_position = (sequence.prompt_tokens - 1) / page_tokens_ * page_tokens_};
+           .repeat_position = (sequence.prompt_tokens - 1) / page_tokens_ * page_tokens_,
+           .prompt_end_position = sequence.prompt_tokens / page_tokens_ * page_tokens_};
   if (hit_pages > 0) {
     lease.tip = path.node_of_page(hit_pages - 1);
     tree_.pin(lease.tip);

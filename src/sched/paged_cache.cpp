@@ -93,7 +93,8 @@ int PagedCache::next_snapshot_position(const Lease& lease, int start) const {
     return kUnlimited;
   }
   int next = round_up(start + 1, snapshot_interval_);
-  for (const int position : {lease.branch_position, lease.prompt_end_position}) {
+  for (const int position :
+       {lease.branch_position, lease.repeat_position, lease.prompt_end_position}) {
     next = position > start ? std::min(next, position) : next;
   }
   return next;

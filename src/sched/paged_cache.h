@@ -46,7 +46,8 @@ struct Lease {
 
   // Positions at which a later prompt is likely to resume.
   int branch_position = 0;
-  int prompt_end_position = 0;
+  int repeat_position = 0;      // the same prompt, which must feed a token
+  int prompt_end_position = 0;  // a longer one; it differs if this one ends with its page
 };
 
 class PagedCache {

@@ -5,6 +5,7 @@ import os
 import shutil
 
 import oracle
+import pairs
 import pytest
 import test_hybrid_families as hybrids
 import test_latent_families as latents
@@ -44,19 +45,19 @@ def with_files(folder):
 
 
 def run(running, tokens, new_tokens=1, **fields):
-    """The scored output, and the hits by tier."""
-    settings = dict(temperature=0, max_new_tokens=new_tokens, ignore_eos=True)
+    """The scored output, and the hits by tier. Noise gets even a random draft accepted."""
+    settings = dict(temperature=3.0, sampling_seed=1, max_new_tokens=new_tokens, ignore_eos=True)
     info = running.generate(
         input_ids=tokens, sampling_params=settings, return_logprob=True, **fields
     )["meta_info"]
     hits = {tier: count for tier, count in info["cached_tokens_details"].items() if count}
     assert sum(hits.values()) == info["cached_tokens"]
-    return info["output_token_logprobs"], hits
+    return (info["output_token_logprobs"], info.get("spec_verify_ct")), hits
 
 
 def probe(running):
-    """Its tail and output fill no page, and with pages of 1 the scores stop the hit."""
-    return run(running, PROBE, 4, logprob_start_len=STEM)
+    """The prompt's scores stop the hit at the stem."""
+    return run(running, PROBE, 16, logprob_start_len=STEM)
 
 
 def warm(running):
@@ -85,12 +86,7 @@ def await_pinning(running):
     server.eventually(lambda: metric(running, "hicache_host_total_tokens") >= 6000)
 
 
-@on(ROUNDED)
-@pytest.mark.parametrize("family", CASES)
-def test_every_kind_of_state_comes_back_from_each_tier(tmp_path, family, target):
-    make, choices = CASES[family]
-    model = make(family, tmp_path / "model")
-    flags = [*with_files(tmp_path / "store"), *choices.split()]
+def check_each_tier(model, target, flags):
     with launch(model, target, *flags) as running:
         await_pinning(running)
         expected = warm(running)
@@ -102,6 +98,29 @@ def test_every_kind_of_state_comes_back_from_each_tier(tmp_path, family, target)
         await_pinning(running)
         assert probe(running) == (expected, {"storage": STEM})
         assert metric(running, "cached_tokens_total", '"storage"') == STEM
+
+
+@on(ROUNDED)
+@pytest.mark.parametrize("family", CASES)
+def test_every_kind_of_state_comes_back_from_each_tier(tmp_path, family, target):
+    make, choices = CASES[family]
+    flags = [*with_files(tmp_path / "store"), *choices.split()]
+    check_each_tier(make(family, tmp_path / "model"), target, flags)
+
+
+@on(ROUNDED)
+@pytest.mark.parametrize(
+    ("name", "choices"),
+    [
+        ("ngram", ""),
+        ("standalone", "--speculative-draft-kv-cache-dtype fp8_e4m3"),
+        ("eagle3-narrow", ""),
+        ("nextn-sparse", "--kv-cache-dtype fp8_e4m3 --speculative-draft-kv-cache-dtype bfloat16"),
+    ],
+)
+def test_draft_planes_come_back_with_the_others(tmp_path, name, choices, target):
+    pair = pairs.named(name)
+    check_each_tier(pair.target, target, [*with_files(tmp_path), *pair.flags(), *choices.split()])
 
 
 @pytest.fixture(scope="module")

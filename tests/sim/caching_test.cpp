@@ -26,6 +26,13 @@ TEST(Caching, AHitIsWholePagesAndLeavesATokenToFeed) {
   EXPECT_EQ(hit_of(rig, prompt_of(90, 1, 47)), 32);
 }
 
+TEST(Caching, APromptThatEndsWithItsPageLeavesStatesForARepeatAndForASequel) {
+  Rig rig(roomy({kKeepAll, snapshot_every(512)}));
+  hit_of(rig, prompt_of(64, 0, 64));
+  EXPECT_EQ(hit_of(rig, prompt_of(64, 0, 64)), 48);
+  EXPECT_EQ(hit_of(rig, prompt_of(90, 1, 64)), 64);
+}
+
 TEST(Caching, AHitStopsWherePromptScoresStart) {
   Rig rig(roomy());
   hit_of(rig, prompt_of(100));
