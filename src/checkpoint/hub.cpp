@@ -16,6 +16,14 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// sentence-transformers keeps what follows a model in folders such as 1_Pooling and 2_Dense.
+bool is_sentence_module(std::string_view name) {
+  const bool is_numbered = name.size() > 2 && name[0] >= '1' && name[0] <= '9' && name[1] == '_';
+  return name == "modules.json" || name == "sentence_bert_config.json" ||
+         name == "config_sentence_transformers.json" ||
+         (is_numbered && (name.ends_with("/config.json") || name.ends_with("/model.safetensors")));
+}
+
 // Whether Sapwood reads a file of this name, other than for weights.
 bool describes_model(std::string_view name) {
   constexpr std::array kNames{
@@ -23,7 +31,7 @@ bool describes_model(std::string_view name) {
       "tokenizer.json",       "tokenizer_config.json",  "special_tokens_map.json",
       "chat_template.jinja",  "chat_template.json",     "tiktoken.model",
       "quantize_config.json", "quant_config.json"};
-  return std::ranges::find(kNames, name) != kNames.end() ||
+  return std::ranges::find(kNames, name) != kNames.end() || is_sentence_module(name) ||
          (name.starts_with("additional_chat_templates/") && name.ends_with(".jinja"));
 }
 

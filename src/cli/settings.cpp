@@ -56,6 +56,8 @@ FlagGroup loading_flags(Settings& settings) {
      "The most tokens in one sequence. Default: the model's own, which only LongRoPE can exceed."},
     {"json-model-override-args", bind::json_object(engine.config_overrides),
      "Keys that replace those of config.json."},
+    {"is-embedding", bind::toggle(engine.is_embedding),
+     "Serve a language model's embeddings, not its text. Encoders and classifiers need no flag."},
     {"skip-tokenizer-init", bind::toggle(engine.skip_tokenizer),
      "Load no tokenizer: prompts and replies are token ids."},
     {"random-seed", bind::integer(engine.seed, 0, kMaxInt64),

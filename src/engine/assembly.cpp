@@ -45,11 +45,13 @@ Quantization quantization_of(const EngineOptions& options, const ModelDescriptio
 
 ModelFiles read_configs(const EngineOptions& options, const std::filesystem::path& folder) {
   const Config config = Config::read(folder, options.config_overrides);
+  const auto embedder = describe_embedder(config, folder, options.is_embedding);
   ModelFiles files{.folder = folder,
-                   .description = describe_model(config),
+                   .description = embedder ? embedder->model : describe_model(config),
                    .generation = GenerationConfig::read(folder, config),
                    .config = config.json()};
   quantization_of(options, files.description);  // refuses a scheme ahead of its download
+  files.embedder = embedder;
   files.tokenizer_folder = find_tokenizer(options, folder);
   return files;
 }
@@ -96,7 +98,9 @@ ModelFiles ModelFiles::open(const EngineOptions& options) {
   ModelFiles checked;
   const auto check = [&](const std::filesystem::path& folder) {
     checked = read_configs(options, folder);
-    checked.setup = choose_fitting_setup(options, checked.description);
+    if (!checked.is_encoder()) {
+      checked.setup = choose_fitting_setup(options, checked.description);
+    }
   };
   const std::filesystem::path folder =
       resolve_model({.path_or_id = options.source.model_path,
@@ -123,6 +127,9 @@ TextParts TextParts::load(const EngineOptions& options, const ModelFiles& files)
 ComputeParts ComputeParts::load(const EngineOptions& options, const ModelFiles& files,
                                 const std::function<void()>& wake) {
   const std::unique_ptr<Checkpoint> weights = open_weights(options, files);
+  if (files.is_encoder()) {
+    return load_encoder(options, files, *weights);
+  }
   Setup setup = files.setup ? *files.setup : choose_fitting_setup(options, files.description);
   const Checkpoint* draft_weights = open_draft_weights(options, setup.executor.speculation);
   Fingerprint fingerprint = identify_model(options, files, setup, {weights.get(), draft_weights});
@@ -141,6 +148,7 @@ ComputeParts ComputeParts::load(const EngineOptions& options, const ModelFiles& 
   auto scheduler =
       std::make_unique<Scheduler>(executor->layout(), executor->limits(), setup.scheduler);
   ModelInfo info = summarize(options, files, setup, *executor, *scheduler);
+  info.readout = load_readout(options, files, *weights);
   if (info.max_prompt_tokens == 0) {
     throw StartupError(
         "a cache of {} tokens is too small for any request; raise --max-total-tokens or "

@@ -6,11 +6,13 @@
 #include <memory>
 #include <optional>
 
+#include "engine/encoder_loop.h"
 #include "engine/engine.h"
 #include "engine/generation_config.h"
 #include "engine/options.h"
 #include "engine/setup.h"
 #include "exec/executor.h"
+#include "models/embedder.h"
 #include "models/registry.h"
 #include "sched/scheduler.h"
 
@@ -32,6 +34,9 @@ struct ModelFiles {
   GenerationConfig generation;
   Json config;                 // with the overrides
   std::optional<Setup> setup;  // if it had to be chosen ahead of a download
+  std::shared_ptr<const Embedder> embedder{};  // null for a model that generates
+
+  bool is_encoder() const { return embedder && embedder->encoder; }
 };
 
 // The next two share nothing, so they may load at the same time.
@@ -47,11 +52,18 @@ struct ComputeParts {
   // `wake` calls the engine's thread from its sleep.
   static ComputeParts load(const EngineOptions& options, const ModelFiles& files,
                            const std::function<void()>& wake);
+  static ComputeParts load_encoder(const EngineOptions& options, const ModelFiles& files,
+                                   const Checkpoint& weights);
 
   std::unique_ptr<Executor> executor;
   std::shared_ptr<TieredCache> tiers;  // null if the cache is on the device alone
   std::unique_ptr<Scheduler> scheduler;
   ModelInfo info;
+  EncoderParts encoder{};  // in place of the executor and the scheduler
 };
+
+// Null for a model that generates.
+std::shared_ptr<const Readout> load_readout(const EngineOptions& options, const ModelFiles& files,
+                                            const Checkpoint& weights);
 
 }  // namespace sapwood

@@ -45,6 +45,10 @@ class EngineThread {
     }
     tiers_ = parts.tiers.get();
     loaded_.set_value(parts.info);
+    if (parts.encoder.executor) {
+      EncoderLoop(mailbox_, parts.encoder).run();
+      return;
+    }
     Loop(mailbox_, *parts.scheduler, *parts.executor, parts.executor->backend().is_host(), tiers_)
         .run();
   }
@@ -137,7 +141,7 @@ class RunningEngine final : public Engine {
     }
     normalize_generation(generation, info_, eos_tokens_);
     auto outlet = std::make_unique<Outlet>(generation, tokenizer(), std::move(sink));
-    return {std::move(generation.request), std::move(outlet)};
+    return {std::move(generation.request), std::move(outlet), std::move(generation.token_types)};
   }
 
   const uint64_t seed_;

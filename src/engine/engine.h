@@ -14,6 +14,7 @@
 namespace sapwood {
 
 struct EngineOptions;
+class Readout;
 class TieredCache;
 
 struct ModelInfo {
@@ -33,6 +34,7 @@ struct ModelInfo {
   int max_running_requests = 0;
   Sampling default_sampling;  // from generation_config.json
   bool speculates = false;
+  std::shared_ptr<const Readout> readout{};  // null unless the model embeds or classifies
 };
 
 // Each goes further than the one before.

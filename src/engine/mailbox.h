@@ -31,6 +31,7 @@ struct Outlet {
 struct Submission {
   Request request;
   std::unique_ptr<Outlet> outlet;
+  std::vector<uint8_t> token_types{};  // as in Generation
 };
 
 // To be handled in the order of its members, so that an abort finds its request.

@@ -31,6 +31,7 @@ struct EngineOptions {
   std::string quantization;  // empty: what the checkpoint says
   Json config_overrides = Json::object();
   bool skip_tokenizer = false;
+  bool is_embedding = false;
   std::optional<int> context_tokens;
   std::optional<int64_t> seed;  // of dummy weights, and of requests that bring none
 

@@ -31,11 +31,15 @@ bool have_equal_bytes(const WeightSource& first, const WeightSource& second) {
   return true;
 }
 
-const std::string& find_trunk(const Builder& builder, const DecoderNames& names) {
+// The prefix of the trunk's names. A checkpoint with no head, such as an embedder's, may have none.
+std::string find_trunk(const Builder& builder, const DecoderNames& names) {
   const auto found = std::ranges::find_if(names.trunks, [&](const std::string& trunk) {
     return builder.at(trunk).at(names.norm).has("weight");
   });
-  return found == names.trunks.end() ? names.trunks.front() : *found;
+  if (found != names.trunks.end()) {
+    return *found + '.';
+  }
+  return builder.at(names.norm).has("weight") ? "" : names.trunks.front() + '.';
 }
 
 }  // namespace
@@ -43,12 +47,12 @@ const std::string& find_trunk(const Builder& builder, const DecoderNames& names)
 Decoder::Decoder(const Builder& builder, const DecoderSettings& settings,
                  const BlockFactory& make_block)
     : settings_(settings) {
-  const std::string& trunk = find_trunk(builder, settings.names);
-  load_embedding_and_head(builder, format("{}.{}.weight", trunk, settings.names.embedding));
+  const std::string trunk = find_trunk(builder, settings.names);
+  load_embedding_and_head(builder, format("{}{}.weight", trunk, settings.names.embedding));
   for (int layer = 0; layer < settings.layers; ++layer) {
-    layers_.push_back(make_block(builder.at(format("{}.layers.{}", trunk, layer)), layer));
+    layers_.push_back(make_block(builder.at(format("{}layers.{}", trunk, layer)), layer));
   }
-  norm_ = load_norm(builder.at(trunk).at(settings.names.norm), settings.norm);
+  norm_ = load_norm(builder.at(trunk + settings.names.norm), settings.norm);
   norm_op_ = builder.bind_norm(settings.width);
   if (const int streams = settings.streams; streams > 1) {
     mix_ = builder.bind_stream_mix(settings.width);

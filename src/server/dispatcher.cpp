@@ -239,6 +239,9 @@ class Dispatcher::OpenJob final : public BodySource {
 
 Result<HttpResponse> Dispatcher::start(Job job, std::unique_ptr<ReplyWriter> writer,
                                        const Wake& wake, Lane lane) {
+  if (engine_.info().readout && !job.only_reads && lane != Lane::kProbe) {
+    return invalid("this server embeds or classifies, and generates no text; see /v1/embeddings");
+  }
   if (const Status fits = check_size(job); !fits) {
     return fits.error();
   }

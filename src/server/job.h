@@ -25,6 +25,7 @@ struct Job {
   std::vector<Prompt> prompts;
   bool streamed = false;
   int stream_interval = 0;  // 0: the server's
+  bool only_reads = false;  // it wants vectors or scores, and no text
 };
 
 // One sample of one prompt. Choices are ordered by prompt, then by sample.

@@ -20,6 +20,13 @@ constexpr Route kRoutes[] = {
     {"/detokenize", "POST", kUser, kJson, routes::detokenize},
     {"/v1/detokenize", "POST", kUser, kJson, routes::detokenize},
 
+    {"/v1/embeddings", "POST", kUser, kJson, routes::embeddings},
+    {"/encode", "POST, PUT", kUser, kJson, routes::encode},
+    {"/classify", "POST, PUT", kUser, kJson, routes::encode},
+    {"/v1/classify", "POST", kUser, kJson, routes::classify},
+    {"/v1/rerank", "POST, PUT", kUser, kJson, routes::rerank},
+    {"/v1/score", "POST", kUser, kJson, routes::score},
+
     {"/v1/files", "POST", kUser, kUpload, routes::upload_file},
     {"/v1/files", "GET", kUser, kBlocking, routes::list_files},
     {"/v1/files/{id}", "GET", kUser, kBlocking, routes::retrieve_file},

@@ -69,6 +69,15 @@ Result<HttpResponse> cancel_response(Call& call);
 Result<HttpResponse> create_message(Call& call);
 Result<HttpResponse> count_message_tokens(Call& call);
 
+// embeddings.cpp
+Result<HttpResponse> embeddings(Call& call);
+Result<HttpResponse> encode(Call& call);
+Result<HttpResponse> classify(Call& call);
+
+// scores.cpp
+Result<HttpResponse> rerank(Call& call);
+Result<HttpResponse> score(Call& call);
+
 // tokenize.cpp
 Result<HttpResponse> tokenize(Call& call);
 Result<HttpResponse> detokenize(Call& call);

@@ -109,7 +109,7 @@ Result<HttpResponse> routes::model_info(Call& call) {
   return json_response(Json::object({{"model_path", model.model_path},
                                      {"served_model_name", call.service.model_name},
                                      {"tokenizer_path", model.tokenizer_path},
-                                     {"is_generation", true},
+                                     {"is_generation", model.readout == nullptr},
                                      {"tool_call_parser", name_of(replies.tools)},
                                      {"reasoning_parser", name_of(replies.reasoning)},
                                      {"has_image_understanding", false},

@@ -13,7 +13,7 @@ namespace {
 constexpr size_t kMaxCustomIdBytes = 512;
 constexpr size_t kMaxProblems = 100;
 constexpr std::string_view kEndpoints[] = {"/v1/chat/completions", "/v1/completions",
-                                           "/v1/responses", "/generate"};
+                                           "/v1/responses", "/generate", "/v1/embeddings"};
 
 Error wrong(std::string param, std::string_view problem) {
   return {.message = sapwood::format("{} {}", param, problem), .param = std::move(param)};

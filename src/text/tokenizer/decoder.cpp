@@ -6,6 +6,7 @@
 #include "text/tokenizer/fields.h"
 #include "text/tokenizer/pattern.h"
 #include "text/tokenizer/pre_tokenizer.h"
+#include "text/tokenizer/word_piece.h"
 
 namespace sapwood::tokenization {
 namespace {
@@ -81,6 +82,8 @@ void Decoder::add_token_step(const Json& step, const std::string& type) {
     steps_.push_back(replace(step));
   } else if (type == "Metaspace") {
     steps_.push_back(metaspace(Metaspace(step)));
+  } else if (type == "WordPiece" && !sees_bytes) {
+    steps_.push_back(join_word_pieces(step));
   } else if (type == "Strip" && !sees_bytes) {
     steps_.push_back(strip(step));
   } else {

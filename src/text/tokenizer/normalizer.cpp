@@ -1,5 +1,7 @@
 #include "text/tokenizer/normalizer.h"
 
+#include "text/tokenizer/bert_normalizer.h"
+#include "text/tokenizer/character_map.h"
 #include "text/tokenizer/fields.h"
 #include "text/tokenizer/pattern.h"
 #include "text/tokenizer/unicode.h"
@@ -75,6 +77,12 @@ Step make_step(const Json& step) {
   }
   if (type == "StripAccents") {
     return strip_accents;
+  }
+  if (type == "BertNormalizer") {
+    return normalize_as_bert(step);
+  }
+  if (type == "Precompiled") {
+    return map_characters(step);
   }
   throw StartupError("the normalizer {} is not supported", type);
 }

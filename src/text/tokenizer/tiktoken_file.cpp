@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "base/base64.h"
 #include "text/tokenizer/byte_level.h"
 #include "text/tokenizer/fields.h"
 #include "text/tokenizer/unicode.h"
@@ -23,27 +24,6 @@ std::string word_pattern() {
       R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]])",  // its upper-case start
       R"([\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]])",        // its lower-case rest
       R"((?i:'s|'t|'re|'ve|'m|'ll|'d)?)");
-}
-
-std::optional<std::string> decode_base64(std::string_view text) {
-  constexpr std::string_view kDigits =
-      "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-  std::string bytes;
-  uint32_t bits = 0;
-  int held_bits = 0;
-  for (const char letter : text.substr(0, text.find_last_not_of('=') + 1)) {
-    const size_t digit = kDigits.find(letter);
-    if (digit == std::string_view::npos) {
-      return std::nullopt;
-    }
-    bits = bits << 6 | digit;
-    held_bits += 6;
-    if (held_bits >= 8) {
-      held_bits -= 8;
-      bytes += static_cast<char>(bits >> held_bits);
-    }
-  }
-  return bytes;
 }
 
 // A line is a token in base64, a space and its rank, which is also its id.

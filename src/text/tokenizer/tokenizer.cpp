@@ -17,6 +17,8 @@
 #include "text/tokenizer/tiktoken_file.h"
 #include "text/tokenizer/tokenizer_file.h"
 #include "text/tokenizer/unicode.h"
+#include "text/tokenizer/unigram.h"
+#include "text/tokenizer/word_piece.h"
 
 namespace sapwood {
 namespace tokenization {
@@ -27,11 +29,22 @@ std::unique_ptr<WordModel> make_model(const TokenizerFile& file, const Vocabular
   if (model.is_null()) {
     throw StartupError("there is no \"model\"");
   }
-  const std::string type = string_field(model, "type", model.find("merges") ? "BPE" : "of no type");
+  // Old files name no type.
+  const char* evident_type = model.find("merges")                     ? "BPE"
+                             : model.find("unk_id")                   ? "Unigram"
+                             : model.find("max_input_chars_per_word") ? "WordPiece"
+                                                                      : "of no type";
+  const std::string type = string_field(model, "type", evident_type);
   if (type == "BPE") {
     return make_bpe(file, vocabulary);
   }
-  throw StartupError("the model {} is not supported; only BPE is", type);
+  if (type == "WordPiece") {
+    return make_word_piece(file, vocabulary);
+  }
+  if (type == "Unigram") {
+    return make_unigram(file, vocabulary);
+  }
+  throw StartupError("the model {} is not supported; BPE, WordPiece and Unigram are", type);
 }
 
 class Pipeline final : public Tokenizer {
@@ -46,7 +59,7 @@ class Pipeline final : public Tokenizer {
         raw_finder_(added_tokens_, /*normalized=*/false),
         normalized_finder_(added_tokens_, /*normalized=*/true) {
     index_tokens();
-    frame_ = read_post_processor(file.components["post_processor"], size());
+    framings_ = read_post_processor(file.components["post_processor"], size());
     eos_token_ = find_token(content_of(config["eos_token"]));
   }
 
@@ -54,18 +67,17 @@ class Pipeline final : public Tokenizer {
     if (valid_bytes(text) < text.size()) {
       return encode(repair_utf8(text), add_special_tokens);
     }
-    std::vector<TokenId> tokens = add_special_tokens ? frame_.before : std::vector<TokenId>();
+    std::vector<TokenId> tokens;
     encode_around(raw_finder_, text, /*starts_input=*/true, tokens, [&](Passage raw) {
       const Passage normal = normalizer_.normalize(std::move(raw));
       encode_around(
           normalized_finder_, normal.text, normal.starts_input, tokens,
           [&](Passage rest) { model_->encode(pre_tokenizer_.split(std::move(rest)), tokens); });
     });
-    if (add_special_tokens) {
-      tokens.insert(tokens.end(), frame_.after.begin(), frame_.after.end());
-    }
-    return tokens;
+    return add_special_tokens ? framings_.single.apply(tokens, {}).tokens : std::move(tokens);
   }
+
+  const Framings& framings() const override { return framings_; }
 
   std::string decode(std::span<const TokenId> tokens, bool skip_special_tokens) const override {
     Detokenizer detokenizer(*this, {}, skip_special_tokens);
@@ -143,7 +155,7 @@ class Pipeline final : public Tokenizer {
   AddedTokenFinder normalized_finder_;
   std::vector<const AddedToken*> added_by_id_;  // has a place for every id
   StringList token_bytes_;                      // by id
-  Frame frame_;
+  Framings framings_;
   std::optional<TokenId> eos_token_;
 };
 

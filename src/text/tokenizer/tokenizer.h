@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/id.h"
+#include "text/tokenizer/framing.h"
 
 namespace sapwood {
 
@@ -37,6 +38,12 @@ class Tokenizer {
   virtual ~Tokenizer() = default;
 
   virtual std::vector<TokenId> encode(std::string_view text, bool add_special_tokens) const = 0;
+
+  // What `add_special_tokens` adds, and its counterpart for a pair of texts.
+  virtual const Framings& framings() const {
+    static const Framings kBare;
+    return kBare;
+  }
 
   // Always valid UTF-8. Ids that the tokenizer lacks decode to nothing.
   virtual std::string decode(std::span<const TokenId> tokens, bool skip_special_tokens) const = 0;

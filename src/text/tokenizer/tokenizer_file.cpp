@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 #include <string>
 
 #include "text/tokenizer/unicode.h"
@@ -78,6 +79,17 @@ class Cursor {
     return id;
   }
 
+  double read_score() {
+    peek();
+    double score = NAN;
+    offset_ = std::from_chars(text_.data() + offset_, text_.data() + text_.size(), score).ptr -
+              text_.data();
+    if (!std::isfinite(score)) {
+      fail("expected a token's score");
+    }
+    return score;
+  }
+
   Json read_any() {
     const size_t start = offset_;
     int depth = 0;
@@ -140,6 +152,20 @@ void read_vocabulary(Cursor& cursor, TokenizerFile& file) {
   });
 }
 
+// Each is ["spelling", score], and its place is its id.
+void read_scored_token(Cursor& cursor, TokenizerFile& file) {
+  cursor.expect('[');
+  const std::string_view spelling = cursor.read_string();
+  if (valid_bytes(spelling) < spelling.size() || std::ssize(file.ids) > kMaxTokenId) {
+    cursor.fail("a token is not valid UTF-8, or is one too many");
+  }
+  file.spellings.push_back(spelling);
+  file.ids.push_back(static_cast<TokenId>(file.ids.size()));
+  cursor.expect(',');
+  file.scores.push_back(cursor.read_score());
+  cursor.expect(']');
+}
+
 // A merge is ["left", "right"], or "left right" in older files.
 void read_merge(Cursor& cursor, StringList& parts) {
   if (cursor.accept('[')) {
@@ -166,6 +192,8 @@ Json read_model(Cursor& cursor, TokenizerFile& file) {
   cursor.read_object([&](std::string_view key) {
     if (key == "vocab" && cursor.peek() == '{') {
       read_vocabulary(cursor, file);
+    } else if (key == "vocab" && cursor.peek() == '[') {
+      cursor.read_list('[', ']', [&] { read_scored_token(cursor, file); });
     } else if (key == "merges") {
       cursor.read_list('[', ']', [&] { read_merge(cursor, file.merge_parts); });
       model.set("merges", Json::array());  // old files have no "type", and are known by this key

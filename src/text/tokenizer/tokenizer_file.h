@@ -17,6 +17,7 @@ struct TokenizerFile {
   std::vector<TokenId> ids;  // of `spellings`
   StringList merge_parts;    // left, right, left, right and so on, best rank first
   MergeRanking merge_ranking = MergeRanking::kAsListed;
+  std::vector<double> scores{};  // of `spellings`, in a Unigram model
 };
 
 TokenizerFile parse_tokenizer_file(std::string_view text);

@@ -1,0 +1,51 @@
+// Builds the computing parts of an engine whose model reads each text in one step.
+#include <algorithm>
+
+#include "backend/cuda/backend.h"
+#include "engine/assembly.h"
+#include "engine/backends.h"
+#include "engine/readout.h"
+
+namespace sapwood {
+
+ComputeParts ComputeParts::load_encoder(const EngineOptions& options, const ModelFiles& files,
+                                        const Checkpoint& weights) {
+  const Embedder& embedder = *files.embedder;
+  Setup setup = choose_setup(options, embedder.model.context_tokens, cuda::probe);
+  BackendOptions& limits = setup.executor.backend;
+  limits.offloaded_dense_bytes = setup.offload_bytes;
+  ComputeParts parts;
+  parts.encoder = {.step_rows = limits.max_rows,
+                   .step_tokens = limits.max_tokens,
+                   .pipeline_depth = setup.scheduler.pipeline_depth};
+  limits.max_tokens = std::max(limits.max_tokens, limits.context_tokens);
+  const BackendChoice backend = backend_for(setup.device);
+  parts.encoder.executor = EncoderExecutor::load(backend.make(limits), weights, embedder.encoder,
+                                                 embedder.poolings, setup.executor);
+  const ModelSource& source = options.source;
+  parts.info = {
+      .model_path = source.model_path,
+      .tokenizer_path = source.tokenizer_path.empty() ? source.model_path : source.tokenizer_path,
+      .model_type = embedder.model.model_type,
+      .architectures = embedder.model.architectures,
+      .device = backend.name,
+      .device_description = parts.encoder.executor->backend().description(),
+      .dtype = std::string(dtype_name(limits.dtype)),
+      .vocabulary = embedder.model.vocabulary,
+      .context_tokens = limits.context_tokens,
+      .max_prompt_tokens = limits.context_tokens,
+      .cache_tokens = int64_t{limits.max_tokens} * parts.encoder.pipeline_depth,
+      .page_tokens = limits.page_tokens,
+      .step_tokens = parts.encoder.step_tokens,
+      .max_running_requests = limits.max_rows * parts.encoder.pipeline_depth,
+      .readout = load_readout(options, files, weights)};
+  return parts;
+}
+
+std::shared_ptr<const Readout> load_readout(const EngineOptions& options, const ModelFiles& files,
+                                            const Checkpoint& weights) {
+  const bool is_dummy = options.load_format == LoadFormat::kDummy;
+  return files.embedder ? std::make_shared<Readout>(*files.embedder, weights, is_dummy) : nullptr;
+}
+
+}  // namespace sapwood
