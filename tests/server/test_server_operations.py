@@ -206,7 +206,11 @@ def test_openapi_describes_every_route_and_its_examples_work(served):
         if media:
             response = served.http.request(method, path, json=media["example"])
             served.reply("/continue_generation")
-            assert response.status_code == (404 if path == "/v1/batches" else 200), response.text
+            if path in ("/v1/embeddings", "/encode", "/classify", "/v1/classify", "/v1/rerank"):
+                assert response.status_code == 400  # they need another kind of model
+            else:
+                status = 404 if path == "/v1/batches" else 200
+                assert response.status_code == status, response.text
 
 
 CONFIG = """\
