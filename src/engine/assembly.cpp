@@ -52,6 +52,7 @@ ModelFiles read_configs(const EngineOptions& options, const std::filesystem::pat
                    .config = config.json()};
   quantization_of(options, files.description);  // refuses a scheme ahead of its download
   files.embedder = embedder;
+  check_embedding_options(options, files);
   files.tokenizer_folder = find_tokenizer(options, folder);
   return files;
 }

@@ -62,6 +62,9 @@ struct ComputeParts {
   EncoderParts encoder{};  // in place of the executor and the scheduler
 };
 
+// Refuses the flags that an embedder or a classifier cannot follow.
+void check_embedding_options(const EngineOptions& options, const ModelFiles& files);
+
 // Null for a model that generates.
 std::shared_ptr<const Readout> load_readout(const EngineOptions& options, const ModelFiles& files,
                                             const Checkpoint& weights);

@@ -1,4 +1,4 @@
-// Builds the computing parts of an engine whose model reads each text in one step.
+// Builds the parts of an engine that only embedders and classifiers have.
 #include <algorithm>
 
 #include "backend/cuda/backend.h"
@@ -40,6 +40,15 @@ ComputeParts ComputeParts::load_encoder(const EngineOptions& options, const Mode
       .max_running_requests = limits.max_rows * parts.encoder.pipeline_depth,
       .readout = load_readout(options, files, weights)};
   return parts;
+}
+
+void check_embedding_options(const EngineOptions& options, const ModelFiles& files) {
+  if (files.embedder && options.speculation.algorithm != DraftAlgorithm::kNone) {
+    throw StartupError("--speculative-algorithm needs a model that generates text");
+  }
+  if (files.is_encoder() && (options.tiers.enabled || !options.tiers.storage.backend.empty())) {
+    throw StartupError("--enable-hierarchical-cache needs a cache, and this model keeps none");
+  }
 }
 
 std::shared_ptr<const Readout> load_readout(const EngineOptions& options, const ModelFiles& files,

@@ -219,6 +219,7 @@ std::optional<Embedder> describe_bert(const Config& config, bool classifies) {
   embedder.model.model_type = model_type;
   embedder.model.vocabulary = settings.vocabulary;
   embedder.model.context_tokens = settings.positions - settings.padding - 1;
+  embedder.model.quantization = config.json()["quantization_config"];
   embedder.encoder = [settings](const Builder& builder) {
     const Builder nested = builder.at(settings.trunk);
     const bool is_nested = nested.has("embeddings.word_embeddings.weight");

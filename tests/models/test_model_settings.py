@@ -97,7 +97,7 @@ def test_the_context_follows_the_scaling(tmp_path, family, changes, context):
 
 REFUSED = [
     ("llama", dict(model_type="unheard_of"), "Qwen3ForCausalLM"),
-    ("qwen2", dict(architectures=["Qwen2ForSequenceClassification"]), "SequenceClassification"),
+    ("qwen2", dict(architectures=["Qwen2ForTokenClassification"]), "TokenClassification"),
     ("llama", dict(quantization_config=dict(quant_method="unheard_of")), "quantization_config"),
     ("llama", dict(hidden_act="relu2"), "relu2"),
     ("llama", dict(mlp_bias=True), "mlp_bias"),

@@ -103,6 +103,10 @@ std::span<const Json> list_inputs(Call& call, std::string_view name) {
 // A decoder's state is the one that its first token would come from.
 Result<HttpResponse> start_reading(Call& call, std::vector<Prompt> prompts, ReadingWriter write) {
   refuse_extensions(call.fields);
+  const std::string model = call.fields.text("model", kMaxNameBytes).value_or("");
+  if (model.starts_with(call.service.model_name + ":")) {
+    call.fields.fail("model", "names a LoRA adapter, which is not supported");
+  }
   Request shared;
   read_request_fields(call.fields, shared);
   for (Prompt& prompt : prompts) {

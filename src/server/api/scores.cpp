@@ -9,11 +9,16 @@
 namespace sapwood {
 namespace {
 
-// The query is copied for every text.
-void check_size(Call& call, size_t query_tokens, size_t texts) {
-  if (query_tokens * texts > kMaxJobPromptTokens) {
-    call.fields.fail("query", sapwood::format("times the number of texts may have at most {} tokens",
-                                              kMaxJobPromptTokens));
+// What all texts share is copied for each, and may be tokenized with it.
+void check_size(Call& call, size_t texts) {
+  constexpr size_t kMaxCopiedSize = 2 * kMaxJobPromptTokens;
+  size_t size = 0;
+  for (const Json* part : {&call.body["query"], &call.body["instruct"]}) {
+    size += part->is_string() ? part->as_string().size() : 0;
+    size += part->is_array() ? part->as_array().size() : 0;
+  }
+  if (size * texts > kMaxCopiedSize) {
+    call.fields.fail("query", sapwood::format("times the number of texts may be at most {} bytes or ids", kMaxCopiedSize));
   }
 }
 
@@ -63,7 +68,7 @@ bool asks_yes_or_no(const Call& call) {
 std::vector<Prompt> read_pairs(Call& call, std::span<const Json> documents) {
   const Json& query = call.fields.get("query");
   const std::vector<TokenId> query_tokens = encode_bare(call, "query", query);
-  check_size(call, query_tokens.size(), documents.size());
+  check_size(call, documents.size());
   std::vector<Prompt> prompts;
   for (const Json& document : documents) {
     const std::vector<TokenId> tokens = encode_bare(call, "documents", document);
@@ -132,14 +137,12 @@ std::vector<Prompt> read_items(Call& call, const std::vector<TokenId>& labels) {
   }
   const bool is_item_first = call.fields.flag("item_first").value_or(false);
   const std::span<const Json> items = list_inputs(call, "items");
+  check_size(call, items.size());
   std::vector<Prompt> prompts;
   for (size_t index = 0; index < items.size() && !call.fields.failed(); ++index) {
     const Json& item = items[index];
     prompts.push_back(read_input(
         call, "items", is_item_first ? joined(call, item, query) : joined(call, query, item)));
-    check_size(call, query.is_array() ? query.as_array().size()
-                                      : prompts.front().generation.request.prompt.size(),
-               items.size());
     if (!labels.empty()) {
       watch(prompts.back(), labels);
     }
