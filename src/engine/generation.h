@@ -30,7 +30,7 @@ struct Generation {
   Constraint constraint{};
   std::vector<std::string> stop_patterns{};  // regular expressions that end the text
   bool last_state_only = false;              // of those that the request wants
-  std::vector<uint8_t> token_types{};  // of the prompt, for an encoder; empty: all 0
+  std::vector<uint8_t> token_types{};        // of the prompt, for an encoder; empty: all 0
 
   // Engine::compile makes these from the text of `constraint` and `stop_patterns`, and drops that.
   std::shared_ptr<const Grammar> grammar{};

@@ -31,7 +31,8 @@ class Readout {
 
  private:
   struct Layer {
-    std::vector<float> weights;  // [inputs, outputs], so that the sums are independent of each other
+    std::vector<float>
+        weights;  // [inputs, outputs], so that the sums are independent of each other
     std::vector<float> bias;
     Squash squash;
   };

@@ -1,5 +1,5 @@
-// A step is an ordinary batch in which row i has slot i and starts at position 0. A decoder's layers
-// claim cache as usual, and get pages that the next step takes back.
+// A step is an ordinary batch in which row i has slot i and starts at position 0. A decoder's
+// layers claim cache as usual, and get pages that the next step takes back.
 #include "exec/encoder_executor.h"
 
 #include <algorithm>
@@ -141,7 +141,8 @@ class LocalEncoderExecutor final : public EncoderExecutor {
     pools_.reserve(groups().size());
     for (const CacheGroup& group : groups()) {
       const int pages = pages_for(group, limits_.max_rows, limits_.max_tokens);
-      memory.allocate("cache", Pool::bytes(group, pages));  // only to fail by name if it is too much
+      memory.allocate("cache",
+                      Pool::bytes(group, pages));  // only to fail by name if it is too much
       pools_.emplace_back(*backend_, group, pages);
     }
     for (const Assembly::Claim& claim : assembly_.claims) {

@@ -228,9 +228,9 @@ std::optional<Embedder> describe_bert(const Config& config, bool classifies) {
   if (classifies) {
     embedder.labels = read_labels(config);
     const int labels = static_cast<int>(embedder.labels.size());
-    embedder.head = {
-        {is_roberta ? "classifier.dense" : "bert.pooler.dense", settings.width, true, Squash::kTanh},
-        {is_roberta ? "classifier.out_proj" : "classifier", labels, true}};
+    embedder.head = {{is_roberta ? "classifier.dense" : "bert.pooler.dense", settings.width, true,
+                      Squash::kTanh},
+                     {is_roberta ? "classifier.out_proj" : "classifier", labels, true}};
   }
   return embedder;
 }

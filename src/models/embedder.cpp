@@ -77,8 +77,8 @@ std::shared_ptr<const Embedder> describe_embedder(const Config& config,
 // As in transformers, there are two unless the config says otherwise.
 std::vector<std::string> read_labels(const Config& config) {
   const Json& names = config.json()["id2label"];
-  const int count = names.is_object() ? static_cast<int>(names.as_object().size())
-                                      : config.size("num_labels", 2);
+  const int count =
+      names.is_object() ? static_cast<int>(names.as_object().size()) : config.size("num_labels", 2);
   if (count == 0 || count > kMaxLabels) {
     throw StartupError("config.json: a classifier needs 1 to {} labels, not {}", kMaxLabels, count);
   }

@@ -38,8 +38,8 @@ struct Embedder {
   Squash relevance = Squash::kNone;   // what a reranker's logit passes through
 };
 
-// Null for a language model, unless `is_asked`. Reads the sentence-transformers files of the folder,
-// and throws a StartupError for what it cannot follow.
+// Null for a language model, unless `is_asked`. Reads the sentence-transformers files of the
+// folder, and throws a StartupError for what it cannot follow.
 std::shared_ptr<const Embedder> describe_embedder(const Config& config,
                                                   const std::filesystem::path& folder,
                                                   bool is_asked);

@@ -121,8 +121,8 @@ void read_sentence_modules(const fs::path& folder, Embedder& embedder) {
 Squash read_relevance(const Config& config, const fs::path& folder) {
   std::string name = config.text("sbert_ce_default_activation_function", "Identity");
   name = config.section("sentence_transformers").text("activation_fn", name);
-  return squash_named(
-      read_optional_config(folder / "config_sentence_transformers.json").text("activation_fn", name));
+  return squash_named(read_optional_config(folder / "config_sentence_transformers.json")
+                          .text("activation_fn", name));
 }
 
 }  // namespace sapwood

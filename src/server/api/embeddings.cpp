@@ -40,7 +40,8 @@ Result<HttpResponse> routes::embeddings(Call& call) {
   const bool is_base64 = call.fields.has("encoding_format") &&
                          call.fields.one_of("encoding_format", {"float", "base64"}) == "base64";
   const auto write = [=, dimensions = read_dimensions(call, *readout),
-                      model = call.service.model_name](JsonWriter& json, auto choices, auto chunks) {
+                      model = call.service.model_name](JsonWriter& json, auto choices,
+                                                       auto chunks) {
     json.begin_object().field("object", "list").key("data").begin_list();
     for (const Choice& choice : choices) {
       const std::vector<float> vector = (*readout)(chunks[choice.index].states.front(), dimensions);
@@ -102,7 +103,8 @@ Result<HttpResponse> routes::classify(Call& call) {
     for (const Choice& choice : choices) {
       std::vector<float> shares =
           (*readout)(chunks[choice.index].states.front(), readout->outputs());
-      const std::string& label = readout->labels()[std::ranges::max_element(shares) - shares.begin()];
+      const std::string& label =
+          readout->labels()[std::ranges::max_element(shares) - shares.begin()];
       apply_softmax(shares);
       json.begin_object().field("index", choice.index).field("label", label);
       json.field("probs", std::span<const float>(shares)).field("num_classes", shares.size());

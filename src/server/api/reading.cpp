@@ -61,8 +61,9 @@ std::vector<TokenId> encode_bare(Call& call, std::string_view name, const Json& 
     return {};
   }
   const bool lowers = call.model().readout && call.model().readout->lowercases();
-  return call.tokenizer()->encode(lowers ? tokenization::lowercase(text.as_string()) : text.as_string(),
-                                  /*add_special_tokens=*/false);
+  return call.tokenizer()->encode(
+      lowers ? tokenization::lowercase(text.as_string()) : text.as_string(),
+      /*add_special_tokens=*/false);
 }
 
 Prompt frame_input(Call& call, std::string_view name, std::span<const TokenId> first,

@@ -18,7 +18,9 @@ void check_size(Call& call, size_t texts) {
     size += part->is_array() ? part->as_array().size() : 0;
   }
   if (size * texts > kMaxCopiedSize) {
-    call.fields.fail("query", sapwood::format("times the number of texts may be at most {} bytes or ids", kMaxCopiedSize));
+    call.fields.fail("query",
+                     sapwood::format("times the number of texts may be at most {} bytes or ids",
+                                     kMaxCopiedSize));
   }
 }
 
@@ -163,7 +165,8 @@ Result<HttpResponse> routes::rerank(Call& call) {
     call.fields.refuse({"instruct"});
   }
   const std::span<const Json> documents = list_inputs(call, "documents");
-  RankingWriter write{readout, {}, static_cast<size_t>(call.fields.integer("top_n", 1).value_or(kMaxChoices))};
+  RankingWriter write{
+      readout, {}, static_cast<size_t>(call.fields.integer("top_n", 1).value_or(kMaxChoices))};
   if (call.fields.flag("return_documents").value_or(true)) {
     write.documents.assign(documents.begin(), documents.end());
   }
@@ -180,7 +183,8 @@ Result<HttpResponse> routes::score(Call& call) {
   std::vector<TokenId> labels;
   if (!readout) {
     const Json& ids = fields.get("label_token_ids");
-    labels = ids.is_null() ? labels : fields.tokens("label_token_ids", ids, call.model().vocabulary);
+    labels =
+        ids.is_null() ? labels : fields.tokens("label_token_ids", ids, call.model().vocabulary);
     if (labels.empty() || labels.size() > LogprobsWanted::kMaxWatched) {
       fields.fail("label_token_ids",
                   sapwood::format("must list 1 to {} ids", LogprobsWanted::kMaxWatched));

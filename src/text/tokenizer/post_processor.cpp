@@ -70,7 +70,8 @@ Framings framings_of(const Json& step, TokenId id_limit) {
   }
   const auto special = [&](std::string_view role, uint8_t token_type = 0) {
     const Json::Array& content_and_id = list_field(step, role);
-    const TokenId id = checked_id(content_and_id.empty() ? Json() : content_and_id.back(), id_limit);
+    const TokenId id =
+        checked_id(content_and_id.empty() ? Json() : content_and_id.back(), id_limit);
     return Piece{kSpecialToken, id, token_type};
   };
   const Framing single{{special("cls"), {kFirstText}, special("sep")}};

@@ -11,9 +11,9 @@ namespace {
 
 // English punctuation and contractions lose the space before them.
 constexpr std::pair<std::string_view, std::string_view> kCleanups[] = {
-    {" .", "."},     {" ?", "?"},   {" !", "!"},          {" ,", ","},   {" ' ", "'"},
-    {" n't", "n't"}, {" 'm", "'m"}, {" do not", " don't"}, {" 's", "'s"}, {" 've", "'ve"},
-    {" 're", "'re"}};
+    {" .", "."},   {" ?", "?"},     {" !", "!"},    {" ,", ","},
+    {" ' ", "'"},  {" n't", "n't"}, {" 'm", "'m"},  {" do not", " don't"},
+    {" 's", "'s"}, {" 've", "'ve"}, {" 're", "'re"}};
 
 class WordPiece final : public WordModel {
  public:
@@ -69,8 +69,8 @@ std::unique_ptr<WordModel> make_word_piece(const TokenizerFile& file,
 }
 
 Decoder::Step join_word_pieces(const Json& step) {
-  return [prefix = string_field(step, "prefix", "##"),
-          cleans = bool_field(step, "cleanup", true)](std::string& token, bool is_first) {
+  return [prefix = string_field(step, "prefix", "##"), cleans = bool_field(step, "cleanup", true)](
+             std::string& token, bool is_first) {
     if (!is_first) {
       token = token.starts_with(prefix) ? token.substr(prefix.size()) : ' ' + token;
     }
