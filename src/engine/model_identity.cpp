@@ -29,6 +29,9 @@ std::string describe_settings(const EngineOptions& options, const ModelFiles& fi
   if (backend.cache_code != CacheCode::kNone) {
     settings.set("cache code", static_cast<int>(backend.cache_code));
   }
+  if (backend.context_tokens > files.description.context_tokens) {
+    settings.set("long rotation", true);  // LongRoPE then caches keys at other frequencies
+  }
   if (backend.deterministic) {
     settings.set("deterministic", true);
   }
