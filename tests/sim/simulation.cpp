@@ -12,6 +12,7 @@ namespace sapwood::sim {
 namespace {
 
 constexpr int kRequests = 32;
+constexpr int kLastRestarts = 8;  // each with one more request
 
 void add_group(Scene& scene, Random& random) {
   const int context_pages = ceil_div(scene.limits.context_tokens, scene.layout.page_tokens);
@@ -81,6 +82,14 @@ class Simulation {
         advance_tiers();
       }
       advance();
+    }
+    for (int restart = 0; restart < kLastRestarts && has_storage_; ++restart) {
+      return_after_restart();
+      while (!rig_.scheduler().idle()) {
+        advance_tiers();
+        advance();
+      }
+      coverage_.storage_hits += rig_.told(rig_.requests() - 1).tier_hits.storage_tokens > 0 ? 1 : 0;
     }
     rig_.run();
     require(rig_.replays_exactly(), "the log replays exactly");
