@@ -208,6 +208,8 @@ def test_openapi_describes_every_route_and_its_examples_work(served):
             served.reply("/continue_generation")
             if path in ("/v1/embeddings", "/encode", "/classify", "/v1/classify", "/v1/rerank"):
                 assert response.status_code == 400  # they need another kind of model
+            elif path == "/hicache/storage-backend":
+                assert "--enable-hierarchical-cache" in response.json()["message"]
             else:
                 status = 404 if path == "/v1/batches" else 200
                 assert response.status_code == status, response.text
