@@ -272,7 +272,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="run the rows whose names match this")
     parser.add_argument("--kernels", action="store_true", help="also time each kernel of a step")
     arguments = parser.parse_args()
-    binary = arguments.build / "sapwood"
+    binary = arguments.build.resolve() / "sapwood"
 
     ceilings = Ceilings(torch_baseline.read_bytes_per_second(), torch_baseline.peak_flops())
     print(
@@ -293,7 +293,7 @@ def main() -> None:
     if re.search(arguments.only, title := f"{LLAMA_8B}, launch to first token"):
         print(f"\n{title}: {measure_launch(binary):.2f} s", flush=True)
     if arguments.kernels:
-        print_kernels(arguments.build, ceilings)
+        print_kernels(binary.parent, ceilings)
 
 
 if __name__ == "__main__":

@@ -105,8 +105,8 @@ ProductPlan plan_product(const Queue& queue, const TiledMatrix& weights, int row
   if (weights.format.rounded_inputs != Element::kNone && rows >= kLeastRoundedRows) {
     for (const int tile_rows : {256, 128}) {
       const double unshared = tile_rows == 128 ? 1.02 : 1;
-      contest.enter({TileKernel::kBytes, {tile_rows, 16}}, {0.8 * unshared, 4});
-      contest.enter({TileKernel::kBytes, {tile_rows, 8}}, {0.45 * unshared, 2.2});
+      contest.enter({TileKernel::kBytes, {tile_rows, 16}}, {0.88 * unshared, 4});
+      contest.enter({TileKernel::kBytes, {tile_rows, 8}}, {0.5 * unshared, 2});
     }
   }
   return contest.winner();

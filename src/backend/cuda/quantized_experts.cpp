@@ -1,7 +1,9 @@
 // A layer's experts with quantized weights. One of its two products may have plain ones.
 #include <algorithm>
 #include <cmath>
+#include <functional>
 
+#include "backend/cuda/expert_costs.h"
 #include "backend/cuda/kernels/tile_product.h"
 #include "backend/cuda/quantized.h"
 #include "backend/cuda/tiled_weights.h"
@@ -79,6 +81,37 @@ std::vector<WeightSource> all_downs(const ExpertsSpec& spec) {
 
 enum class Method : uint8_t { kGemv, kFewRows, kManyRows, kRounded };
 
+class MethodChoice final : public ExpertTable {
+ public:
+  // Gives the methods that can run so many tokens, the one to take without a table first.
+  using Usable = std::function<std::vector<Method>(int tokens)>;
+
+  MethodChoice(Context& context, const ExpertShape& shape, Usable usable)
+      : ExpertTable(context, shape), usable_(std::move(usable)) {}
+
+  Method choose(int tokens) const {
+    const std::vector<Method> methods = usable_(tokens);
+    const std::string* listed = listed_kernel(tokens);
+    const auto found = listed ? std::ranges::find(methods, *listed, name_of) : methods.end();
+    return found != methods.end() ? *found : methods.front();
+  }
+
+  std::vector<std::string> candidates(int tokens) const override {
+    const std::vector<Method> methods = usable_(tokens);
+    std::vector<std::string> names(methods.size());
+    std::ranges::transform(methods, names.begin(), name_of);
+    return names;
+  }
+
+ private:
+  static std::string name_of(Method method) {
+    constexpr const char* kNames[] = {"gemv", "few-rows", "many-rows", "8-bit"};
+    return kNames[static_cast<int>(method)];
+  }
+
+  Usable usable_;
+};
+
 class Experts : public ExpertsOp {
  public:
   Experts(Context& context, const ExpertsSpec& spec)
@@ -89,7 +122,9 @@ class Experts : public ExpertsOp {
         inner_width_(spec.inner_width()),
         up_(context, all_projections(spec), experts_,
             {{}, spec.projection_bias, inner_width_, true, spec.activation}),
-        down_(context, all_downs(spec), experts_, {{}, spec.down_bias, width_}) {
+        down_(context, all_downs(spec), experts_, {{}, spec.down_bias, width_}),
+        methods_(context, ExpertShape::of(spec, formats() + (can_round() ? ", 8-bit inputs" : "")),
+                 [this](int tokens) { return usable_methods(tokens); }) {
     const SortedPairs most{
         .pairs = spec.max_tokens * slots_, .experts = experts_, .tile_rows = kFewRows};
     outer_rows_.require(int64_t{2} * most.pairs * width_);
@@ -103,19 +138,19 @@ class Experts : public ExpertsOp {
   }
 
   std::string kernels() const override {
-    const std::string up = up_.description();
-    const std::string down = down_.description();
-    return sapwood::format("{}: gemv for few tokens, then grouped {}{}",
-                           up == down ? up : up + " and " + down,
+    return sapwood::format("{}: gemv for few tokens, then grouped {}{}, as {}", formats(),
                            context_.queue().generation == 9 ? "wgmma" : "mma",
-                           can_round() ? ", on 8-bit inputs for large batches" : "");
+                           can_round() ? ", on 8-bit inputs for large batches" : "",
+                           methods_.origin());
   }
+
+  Tunable* tunable() override { return &methods_; }
 
   void run(const ExpertsArguments& arguments) const override {
     const Queue& queue = context_.queue();
     const int pairs = arguments.input.rows * slots_;
     const Tensor inner = Tensor::dense(inner_rows_.data(), DType::kBF16, pairs, inner_width_);
-    const Method method = choose_method(arguments.input.rows);
+    const Method method = methods_.choose(arguments.input.rows);
     if (method == Method::kGemv) {
       tile_gemv(queue, up_.product({arguments.input, arguments.norm, inner}),
                 down_.product({inner, {}, arguments.output, arguments.accumulate}),
@@ -146,6 +181,12 @@ class Experts : public ExpertsOp {
  private:
   static constexpr int kFewRows = 32;
 
+  std::string formats() const {
+    const std::string up = up_.description();
+    const std::string down = down_.description();
+    return up == down ? up : up + " and " + down;
+  }
+
   bool can_round() const {
     return context_.queue().generation == 9 && up_.can_round() && down_.can_round();
   }
@@ -165,10 +206,25 @@ class Experts : public ExpertsOp {
            tile_gemv_fits(context_.queue(), up, down, tokens, slots_);
   }
 
-  Method choose_method(int tokens) const {
+  std::vector<Method> usable_methods(int tokens) const {
     if (context_.options.deterministic) {
-      return Method::kManyRows;
+      return {Method::kManyRows};
     }
+    std::vector<Method> methods = {Method::kFewRows, Method::kManyRows};
+    if (can_round()) {
+      methods.push_back(Method::kRounded);
+    }
+    if (up_.tiled() != nullptr && down_.tiled() != nullptr &&
+        tile_gemv_fits(context_.queue(), up_.tiled()->tiles, down_.tiled()->tiles, tokens,
+                       slots_)) {
+      methods.push_back(Method::kGemv);
+    }
+    std::ranges::stable_partition(
+        methods, [modeled = choose_method(tokens)](Method method) { return method == modeled; });
+    return methods;
+  }
+
+  Method choose_method(int tokens) const {
     if (gemv_wins(tokens)) {
       return Method::kGemv;
     }
@@ -203,6 +259,7 @@ class Experts : public ExpertsOp {
   int inner_width_;
   Stage up_;
   Stage down_;
+  MethodChoice methods_;
   Scratch& outer_rows_ = context_.scratch["experts' outer rows"];
   Scratch& inner_rows_ = context_.scratch["experts' inner rows"];
   Scratch& rounded_inner_rows_ = context_.scratch["rounded gate outputs"];

@@ -132,17 +132,6 @@ __device__ void copy_scales(const Problem& problem, const TileItem& item, Pipeli
   });
 }
 
-// The outputs that a warp will add to are asked for in time to be in L2.
-__device__ void prefetch_outputs(const Problem& problem, const TileItem& item, int first_row) {
-  const TileProduct& product = problem.product;
-  const int row = first_row + warp_index() % 4 * 16 + lane_index();
-  const int column = item.first_band * kBandRows;
-  if (product.accumulate && lane_index() < 16 && row < item.rows) {
-    prefetch_to_l2(row_of<float>(product.output, item.first_output_row + row) + column,
-                   4 * min(problem.work.tile_bands * kBandRows, product.weights.outputs - column));
-  }
-}
-
 // Makes the two warpgroups start their products in turn, so that one adds while the other
 // multiplies.
 class Turns {
@@ -451,7 +440,6 @@ __global__ void __launch_bounds__(kThreads, 1)
         return;
       }
       prefetch_terms(problem.product, item.expert, item.first_band * kBandRows + lane_index() * 8);
-      prefetch_outputs(problem, item, first_row);
       Sums<kSpans> sums = {};
       problem.input.element == Element::kI8
           ? sum_steps<true, kSpans>(problem, item, first_row, pipeline, sums)

@@ -49,12 +49,30 @@ struct Source {
   SourceField codes, scales, zeros, offsets, super_scales, super_offsets;
   int zero;
   int center;  // the code that a tile takes for 0
+  int spare;   // how far codes that are narrower than a tile's can move either way
 
   // Of a centered code.
   __device__ float2 scale_and_offset(int column) const {
     const float scale = scales.at(column, 1) * super_scales.at(column, 1);
     return {scale, offsets.at(column, 0) * super_offsets.at(column, 1) +
                        (center - zeros.at(column, zero)) * scale};
+  }
+
+  // The whole steps of an offset go into the codes, where they are not rounded.
+  __device__ int code_shift(int column) const {
+    if (spare == 0) {
+      return 0;
+    }
+    const auto [scale, offset] = scale_and_offset(column);
+    return scale == 0 ? 0 : max(-spare, min(spare, __float2int_rn(offset / scale)));
+  }
+
+  // What a tile stores. The offset follows the rounding of the scale, whose error is then least
+  // where values are small.
+  __device__ float2 pair(int column) const {
+    const auto [scale, offset] = scale_and_offset(column);
+    const float rounded = __bfloat162float(__float2bfloat16(scale));
+    return {rounded, scale == 0 ? offset : (offset / scale - code_shift(column)) * rounded};
   }
 };
 
@@ -72,7 +90,8 @@ __device__ void pack_codes(const Source& source, const TiledMatrix& matrix, int 
       const int column = vector * kVectorColumns + index / 2 * 8 + word % 4 * 2 + index % 2;
       if (column < matrix.inputs) {
         const int code = kNibbles ? stored[column / 2] >> index % 2 * 4 & 15 : stored[column];
-        bits |= Codes::place(code - source.center + raise, index / 2, index % 2);
+        bits |= Codes::place(code - source.center + source.code_shift(column) + raise, index / 2,
+                             index % 2);
       }
     }
     const int64_t tile = int64_t{row / kBandRows} * matrix.steps() + vector / kTileVectors;
@@ -94,12 +113,6 @@ __device__ void for_each_group(const TiledMatrix& matrix, int row, int step_grou
   }
 }
 
-// The offset follows the rounding of the scale, whose error is then least where values are small.
-__device__ float2 with_rounded_scale(float2 pair) {
-  const float rounded = __bfloat162float(__float2bfloat16(pair.x));
-  return {rounded, pair.x == 0 ? pair.y : pair.y * (rounded / pair.x)};
-}
-
 __device__ void pack_pairs(const Source& source, const TiledMatrix& matrix, int row) {
   const TileScales kind = matrix.format.scales;
   const int band_row = row % kBandRows;
@@ -108,7 +121,7 @@ __device__ void pack_pairs(const Source& source, const TiledMatrix& matrix, int 
   }
   const int groups = kind == TileScales::kColumns ? kStepColumns : matrix.format.step_groups();
   for_each_group(matrix, row, groups, [&](uint8_t* scales, int group, int column) {
-    const float2 pair = with_rounded_scale(source.scale_and_offset(column));
+    const float2 pair = source.pair(column);
     if (kind == TileScales::kColumns) {
       vector_at<Bf16>(scales + ColumnScales::scale_offset(group)) = pair.x;
       vector_at<Bf16>(scales + ColumnScales::scale_offset(group) + 8) = pair.y;
@@ -184,7 +197,10 @@ void pack_tiles(const Queue& queue, const WeightFormat& format, const FieldPoint
                       field(Field::kSuperScales),
                       field(Field::kSuperOffsets),
                       format.zero,
-                      center_code(format.code)};
+                      center_code(format.code),
+                      format.offsets && is_unsigned(format.code)
+                          ? (format.has_nibbles() ? 8 : 128) - center_code(format.code)
+                          : 0};
   launch(queue, pack_kernel, {dim3(rows), kThreads}, source, place);
 }
 
