@@ -42,8 +42,8 @@ TieredCache::TieredCache(const TierOptions& options, Executor& executor, Fingerp
       options_(options),
       fingerprint_(std::make_shared<Fingerprint>(std::move(fingerprint))),
       // Mooncake's client is another process.
-      host_(shape_beside(options, executor), options.storage.backend == "mooncake"),
-      mover_(executor.device_cache(), host_, choose_methods(options.copies), result_poster()) {
+      host_(shape_beside(options, executor), options.storage.backend == "mooncake") {
+  join_device(executor);
   log_info("host cache: {}, {:.2f} times the device's pages",
            format_bytes(std::ssize(host_.memory().bytes)),
            1.0 * host_.pages()[0] / executor.limits().pages[0]);
@@ -79,14 +79,14 @@ void TieredCache::inform(Scheduler& scheduler) {
   }
   for (const TransferResult& result : news.results) {
     scheduler.finish_transfer(result);
-    mover_.forget(result.id);
+    mover_->forget(result.id);
   }
 }
 
 void TieredCache::start_transfers(Scheduler& scheduler) {
   for (Transfer& transfer : scheduler.take_transfers()) {
     if (transfer.kind == Transfer::Kind::kBackup) {
-      mover_.back_up(transfer);
+      mover_->back_up(transfer);
     } else if (std::unique_lock lock(mutex_); storage_) {
       storage_->start(std::move(transfer), fingerprint_);
     } else {
@@ -100,7 +100,7 @@ void TieredCache::prepare(Scheduler& scheduler, const StepPlan& plan) {
   if (plan.after_backup.valid()) {
     start_transfers(scheduler);
   }
-  mover_.prepare(plan);
+  mover_->prepare(plan);
 }
 
 std::optional<TieredCache::Clock::time_point> TieredCache::deadline(const Scheduler& scheduler) {
@@ -120,6 +120,20 @@ void TieredCache::drain(Scheduler& scheduler) {
     lock.unlock();
     inform(scheduler);
   }
+}
+
+void TieredCache::leave_device(Scheduler& scheduler) {
+  while (scheduler.transfers_in_flight() > 0) {
+    drain(scheduler);
+  }
+  if (pinner_.joinable()) {
+    pinner_.join();
+  }
+  mover_.reset();
+}
+
+void TieredCache::join_device(Executor& executor) {
+  mover_.emplace(executor.device_cache(), host_, choose_methods(options().copies), result_poster());
 }
 
 void TieredCache::set_fingerprint(Fingerprint fingerprint) {
@@ -165,7 +179,7 @@ Status TieredCache::clear() {
 }
 
 void TieredCache::pin_host(const std::stop_token& stop) {
-  host_.pin(mover_.queue(), stop, [this](const std::vector<int>& usable_pages) {
+  host_.pin(mover_->queue(), stop, [this](const std::vector<int>& usable_pages) {
     post([&](News& news) { news.usable_pages = usable_pages; });
   });
 }

@@ -43,6 +43,10 @@ class TieredCache {
   static std::optional<Clock::time_point> deadline(const Scheduler& scheduler);
   // Gives the pages that are on their way to storage a few seconds to get there.
   void drain(Scheduler& scheduler);
+  // Waits for every transfer, and lets go of the executor's cache. The scheduler's must have been
+  // flushed, and it may plan no step until `join_device`.
+  void leave_device(Scheduler& scheduler);
+  void join_device(Executor& executor);
   // For other weights. The scheduler's cache must have been flushed.
   void set_fingerprint(Fingerprint fingerprint);
 
@@ -78,7 +82,7 @@ class TieredCache {
   std::unique_ptr<StorageTier> storage_;
 
   HostPool host_;
-  PageMover mover_;
+  std::optional<PageMover> mover_;  // while there is a cache on the device
   std::jthread pinner_;
 };
 

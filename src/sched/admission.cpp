@@ -1,5 +1,7 @@
 // How the scheduler gives slots to sequences, and takes them back.
 #include <algorithm>
+#include <set>
+#include <string_view>
 #include <utility>
 
 #include "base/arithmetic.h"
@@ -31,7 +33,8 @@ void Scheduler::preempt() {
     return;
   }
   Forecast forecast = forecast_running();
-  if (free_slots_.empty() || !pools_can_hold(first, cache_.find_hit(first.path), forecast)) {
+  if (free_slots_.empty() || !has_room_for_adapter(first) ||
+      !pools_can_hold(first, cache_.find_hit(first.path), forecast)) {
     retract_last();
   }
 }
@@ -65,7 +68,8 @@ void Scheduler::admit_waiting(Draft& draft) {
     const bool awaits_next_step =
         !options_.chunked_prefill && draft.has_prefill && missing_tokens > draft.spare_tokens;
     // No request passes one that does not fit, or a large one could wait for ever.
-    if (awaits_next_step || !pools_can_hold(*sequence, hit_pages, forecast)) {
+    if (awaits_next_step || !has_room_for_adapter(*sequence) ||
+        !pools_can_hold(*sequence, hit_pages, forecast)) {
       return;
     }
     const SlotId id = occupy_slot(*sequence, hit_pages, draft.plan);
@@ -111,6 +115,24 @@ bool Scheduler::pools_can_hold(const Sequence& sequence, int hit_pages, Forecast
     }
   }
   return true;
+}
+
+bool Scheduler::has_room_for_adapter(const Sequence& sequence) const {
+  const std::string& wanted = sequence.request.adapter_identity;
+  if (wanted.empty() || options_.max_adapters == 0) {
+    return true;
+  }
+  std::set<std::string_view> others;
+  for (const SlotId id : running_) {
+    const std::string& adapter = slots_[id.value].sequence->request.adapter_identity;
+    if (adapter == wanted) {
+      return true;
+    }
+    if (!adapter.empty()) {
+      others.insert(adapter);
+    }
+  }
+  return std::ssize(others) < options_.max_adapters;
 }
 
 // Whether a running prompt stands where this one's match ends, and is about to extend that match.

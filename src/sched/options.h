@@ -48,6 +48,8 @@ struct SchedulerOptions {
 
   std::vector<int> host_pages{};  // for each cache group; empty: there is no host tier
   WritePolicy write_policy = WritePolicy::kWriteThrough;
+
+  int max_adapters = 0;  // different ones among the running requests; 0: any number
 };
 
 }  // namespace sapwood

@@ -139,6 +139,7 @@ class Scheduler {
   Forecast forecast_running() const;
   Demand demand_of(SlotId id) const;
   bool pools_can_hold(const Sequence& sequence, int hit_pages, Forecast& forecast) const;
+  bool has_room_for_adapter(const Sequence& sequence) const;
   bool prefix_is_coming(const Sequence& sequence, std::span<const SlotId> prefilling) const;
   SlotId occupy_slot(Sequence& sequence, int hit_pages, StepPlan& plan);
   bool retract_for(SlotId needy, StepId step);
