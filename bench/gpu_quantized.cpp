@@ -8,10 +8,14 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
+#include <functional>
 #include <numeric>
 #include <random>
 #include <set>
+#include <string>
+#include <vector>
 
 #include "backend/cuda/backend.h"
 #include "format/named_formats.h"
@@ -206,6 +210,10 @@ int main(int count, char** arguments) try {
   if (shape.size() != 3 && shape.size() != 4) {
     throw StartupError(
         "usage: bench_gpu_quantized GB/S TFLOP/S FORMAT SHAPE TOKENS; see its source");
+  }
+  const std::string_view name = arguments[3];
+  if (name != "bf16" && std::ranges::count(named_formats(), name, &NamedFormat::name) == 0) {
+    throw StartupError("no format is called {}", name);
   }
   const std::vector<int> tokens = parse_numbers(arguments[5]);
   Bench bench({1e9 * std::strtod(arguments[1], nullptr), 1e12 * std::strtod(arguments[2], nullptr),

@@ -1,4 +1,6 @@
 // Dense products and lookups with quantized weights.
+#include <algorithm>
+
 #include "backend/cuda/kernels/tile_product.h"
 #include "backend/cuda/product_costs.h"
 #include "backend/cuda/quantized.h"

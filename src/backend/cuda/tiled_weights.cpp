@@ -1,6 +1,7 @@
 #include "backend/cuda/tiled_weights.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <mutex>
 #include <numeric>
@@ -8,6 +9,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/strings.h"
 
 namespace sapwood::cuda {
 namespace {

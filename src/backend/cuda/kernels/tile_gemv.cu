@@ -393,7 +393,7 @@ Plan make_plan(const Queue& queue, const TiledMatrix& weights, Role role, int to
   const int wanted = std::min(ceil_div(units * weights.steps(), kWarps), kMaxCopyStages);
   const int least = std::min(wanted, weights.format.has_nibbles() ? 3 : 2);
   const int most = (queue.max_shared_bytes - other_bytes) / stage_bytes;
-  // Half a multiprocessor leaves room for the next kernel, which then fetches while this one works.
+  // For one or two tokens, a deeper ring than half a multiprocessor holds is slower.
   const int budget =
       plan.tokens <= 2 ? queue.max_shared_bytes / 2 - 1024 : queue.max_shared_bytes * 7 / 8;
   const int preferred = std::clamp((budget - other_bytes) / stage_bytes, least, wanted);
@@ -402,7 +402,9 @@ Plan make_plan(const Queue& queue, const TiledMatrix& weights, Role role, int to
   plan.terms_offset = sizeof(Header) + kWarps * plan.ring_bytes;
   plan.shares_offset = plan.terms_offset + terms_bytes;
   plan.rows_offset = plan.shares_offset + shares_bytes;
-  plan.grid = {dim3(blocks, dense ? 1 : tokens), kThreads, other_bytes + plan.stages * stage_bytes};
+  // Over half keeps two blocks off one multiprocessor, where all others would wait for them.
+  plan.grid = {dim3(blocks, dense ? 1 : tokens), kThreads,
+               std::max(other_bytes + plan.stages * stage_bytes, queue.max_shared_bytes / 2)};
   return plan;
 }
 
