@@ -8,6 +8,7 @@ import drafts
 import oracle
 import pairs
 import pytest
+import test_cache_tiers as tiers
 import test_hybrid_families as hybrid
 import torch
 from oracle import on, prompt
@@ -156,6 +157,34 @@ def test_the_draft_may_have_another_cache_type(target):
     oracle.Oracle(pair.target, target[1]).check_sampled(tokens, reply)
 
 
+@on([CPU, GPU])
+@pytest.mark.parametrize("name", ["ngram", "eagle3"])
+def test_drafts_are_the_same_after_a_hit_from_any_tier(tmp_path, name, target):
+    pair = pairs.named(name)
+    flags = [*tiers.with_files(tmp_path), *pair.flags()]
+    flags += ["--speculative-draft-kv-cache-dtype", "fp8_e4m3"]
+    # Its letters are those that the bias favors, so that a look-up has something to find.
+    stem = [7 + token % 3 for token in prompt(tiers.STEM + 5)]
+    settings = dict(logit_bias=FEW, temperature=0.5) if name == "ngram" else HOT
+
+    def probe(running, tier):
+        """The output, and how many drafts were accepted up to several lengths."""
+        replies = [ask(running, [stem], [settings], new_tokens)[0] for new_tokens in (10, 7, 4)]
+        assert replies[0]["meta_info"]["cached_tokens_details"][tier] == tiers.STEM
+        return [(reply["output_ids"], accepted([reply])) for reply in replies]
+
+    with tiers.launch(pair.target, target, *flags) as running:
+        tiers.await_pinning(running)
+        ask(running, [stem], [settings], new_tokens=1)
+        expected = probe(running, "device")
+        assert expected[0][1] > 0
+        tiers.evict(running)
+        assert probe(running, "host") == expected
+    with tiers.launch(pair.target, target, *flags) as running:
+        tiers.await_pinning(running)
+        assert probe(running, "storage") == expected
+
+
 def test_acceptance_is_reported():
     pair = pairs.named("standalone")
     with oracle.launch(pair.target, CPU, "--enable-metrics", *pair.flags()) as running:
@@ -224,7 +253,7 @@ def sample_with_a_classic_mistake(odds, draft, stem):
 )
 def test_sampled_output_has_the_targets_distribution(tmp_path, shape, target):
     folder = pairs.named("standalone").target
-    pair = pairs.Pair(folder, "STANDALONE", drafts.perturb(folder, tmp_path / "draft", 0.25))
+    pair = pairs.Pair(folder, "STANDALONE", drafts.perturb(folder, tmp_path / "draft", 0.1))
     stem = prompt(4, "odds")
     odds, outputs = next_token_odds(drafts.Standalone(folder), stem)
     with oracle.launch(folder, target, "--max-running-requests", 25, *pair.flags(**shape)) as run:

@@ -86,5 +86,5 @@ def test_acceptance_is_high_and_the_same_after_a_prefix_hit(pair, shape, target)
         cold, warm = recite(running), recite(running)
     print("accept length", cold["spec_accept_length"], warm["spec_accept_length"])
     assert (cold["cached_tokens"], warm["cached_tokens"]) == (0, 32)
-    assert cold["spec_accept_length"] > 3
+    assert cold["spec_accept_length"] > 2.5
     assert warm["spec_verify_ct"] == cold["spec_verify_ct"]

@@ -10,7 +10,7 @@ constexpr int kDepths[] = {1, 2, 3, 5, 7, 11, 15, 23, 31};
 constexpr int kSideBranches = 2;  // the tokens that a shallow tree has beyond a chain's
 
 constexpr double kPriorAcceptance = 0.8;  // it weighs as much as one row
-constexpr double kKeptByRound = 0.93;
+constexpr double kKeptByRound = 0.98;
 // Useless drafts are then tried so rarely that they cost under 1% of the time.
 constexpr double kKeptByPlainStep = 0.99;
 
