@@ -80,7 +80,7 @@ def serving(binary: Path, model: object, *flags: object) -> Iterator[str]:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
-    words = [binary, "serve", model, "--port", port, "--log-level", "warning", *flags]
+    words = [binary.resolve(), "serve", model, "--port", port, "--log-level", "warning", *flags]
     with subprocess.Popen([str(word) for word in words]) as server:
         try:
             while True:

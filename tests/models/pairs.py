@@ -1,6 +1,7 @@
 """Tiny targets with a draft each, made once: every algorithm, and every kind of cache."""
 
 import functools
+import shutil
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ class Pair:
     algorithm: str
     draft: Path | None = None
     statement: Callable | None = None  # takes a dtype
+    bare_target: Path | None = None  # without its predictor, which transformers does not know
 
     def flags(self, steps=3, top_k=1, tokens=None):
         flags = ["--speculative-algorithm", self.algorithm]
@@ -60,8 +62,10 @@ def _eagle3(width=WIDTH, layers=8, **keys):
 
 def _predictor(make, family, **changes):
     def pair(target, donor):
-        drafts.add_predictor(make(family, target, **changes), donor, layer=1)
-        return Pair(target, "NEXTN", None, functools.partial(drafts.Predictor, target, donor, 1))
+        bare = shutil.copytree(make(family, target, **changes), target.with_name("bare"))
+        drafts.add_predictor(target, donor, layer=1)
+        statement = functools.partial(drafts.Predictor, target, donor, 1)
+        return Pair(target, "NEXTN", None, statement, bare)
 
     return pair
 

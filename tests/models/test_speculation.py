@@ -118,7 +118,7 @@ def test_logprobs_match_transformers_after_accepted_drafts(name, shape, page_siz
     with oracle.launch(pair.target, target, "--page-size", page_size, *pair.flags(**shape)) as run:
         prompts, replies = ask_everything(run, SETTINGS[1:6] if target == GPU else SETTINGS[1:2])
     assert accepted(replies) > 0
-    judge = hybrid.Oracle(pair.target, target[1])
+    judge = hybrid.Oracle(pair.bare_target or pair.target, target[1])
     for tokens, reply in zip(prompts, replies, strict=True):
         judge.check_sampled(tokens, reply)
 
