@@ -160,7 +160,7 @@ def reply_to(url: str, task: str) -> Timing:
     return whole - first
 
 
-def print_cpu_table(binary: Path, model: str, draft: str, rounds: int) -> None:
+def print_cpu_table(binary: Path, model: str, draft: str, rounds: int, only: str) -> None:
     servers: dict[str, list[object]] = {
         "copying a passage": ["--speculative-algorithm", "NGRAM"],
         "chatting": ["--speculative-algorithm", "STANDALONE", "--speculative-draft-model", draft],
@@ -170,6 +170,8 @@ def print_cpu_table(binary: Path, model: str, draft: str, rounds: int) -> None:
         "| Task | Algorithm | Tokens/s | Plain | Ratio | Tokens a step |\n|---|---|--:|--:|--:|--:|"
     )
     for name, flags in servers.items():
+        if only not in name:
+            continue
         with ExitStack() as stack:
             urls = [
                 stack.enter_context(serving(binary, model, *common, *own)) for own in ([], flags)
@@ -192,9 +194,12 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", default="", help="run the CPU tasks whose names contain this")
     arguments = parser.parse_args()
     if arguments.device == "cpu":
-        print_cpu_table(arguments.binary, arguments.model, arguments.draft, arguments.rounds)
+        print_cpu_table(
+            arguments.binary, arguments.model, arguments.draft, arguments.rounds, arguments.only
+        )
         return
     with tempfile.TemporaryDirectory() as root:
         print_gpu_table(arguments.binary, Path(root))

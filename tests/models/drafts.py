@@ -18,7 +18,11 @@ THETA = 7000.0
 
 
 def load(folder, dtype="float32"):
-    return transformers.AutoModelForCausalLM.from_pretrained(
+    has_tower = "vision_config" in checkpoints.read_config(folder)
+    loader = (
+        transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+    )
+    return loader.from_pretrained(
         folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
     ).requires_grad_(False)
 
@@ -69,10 +73,12 @@ class Head:
         }
 
     def target_states(self, tokens):
-        return self.target.model(input_ids=tokens, use_cache=False).last_hidden_state
+        return self.target.get_decoder()(input_ids=tokens, use_cache=False).last_hidden_state
 
     def embed(self, tokens):
-        table = self.weights.get("embed_tokens.weight", self.target.model.embed_tokens.weight)
+        table = self.weights.get(
+            "embed_tokens.weight", self.target.get_decoder().embed_tokens.weight
+        )
         return table[tokens]
 
     def logits(self, states):
@@ -157,16 +163,26 @@ class Eagle3(Head):
         return self.linear("lm_head", normed)
 
 
+class _PlainResidual(torch.nn.Module):
+    """In place of a hyper-connection: all streams stay equal, and each takes the whole output."""
+
+    def forward(self, streams):
+        carry = torch.eye(streams.shape[2]).expand(*streams.shape[:3], -1)
+        return torch.ones(streams.shape[:3]), carry, streams[:, :, 0]
+
+
 class Predictor(Head):
     """Its block is a layer of transformers', run as a model of that one layer."""
 
     def __init__(self, target, donor, layer, dtype="float32"):
         super().__init__(target, target, dtype)
         self._names = _predictor_names(self.config)
-        self._block = load(donor, dtype).model
+        self._block = load(donor, dtype).get_decoder()
         self._block.layers = self._block.layers[layer : layer + 1]
         if getattr(self._block.config, "layer_types", None):
             self._block.config.layer_types = self._block.config.layer_types[layer : layer + 1]
+        if hasattr(self._block.layers[0], "attn_hc"):
+            self._block.layers[0].attn_hc = self._block.layers[0].ffn_hc = _PlainResidual()
 
     def advance(self, tokens, states):
         offset = 1 if self.config["model_type"].startswith("qwen") else 0
@@ -174,7 +190,7 @@ class Predictor(Head):
             rms_norm(
                 rows,
                 self.weights[f"{self._names[part]}.weight"] + offset,
-                self.target.config.rms_norm_eps,
+                self._block.config.rms_norm_eps,
             )
             for part, rows in (("embedding_norm", self.embed(tokens)), ("state_norm", states))
         ]
@@ -263,6 +279,10 @@ def make_eagle3(folder, width, tokens, layer="midlayer", **keys):
     return _write_head(folder, width, _draw(shapes) | maps, num_hidden_layers=1, **keys)
 
 
+def _trunk(config):
+    return "model.language_model" if "text_config" in config else "model"
+
+
 def _predictor_names(config):
     if config["model_type"].startswith("qwen"):
         return dict(
@@ -272,7 +292,7 @@ def _predictor_names(config):
             projection="mtp.fc",
             norm="mtp.norm",
         )
-    block = f"model.layers.{config['num_hidden_layers']}"
+    block = f"{_trunk(config)}.layers.{config.get('text_config', config)['num_hidden_layers']}"
     return dict(
         block=block,
         embedding_norm=f"{block}.enorm",
@@ -287,7 +307,7 @@ def add_predictor(target, donor, layer):
     given = checkpoints.read_tensors(perturb(target, donor, 0.7))
     config = checkpoints.read_config(target)
     names = _predictor_names(config)
-    width = config["hidden_size"]
+    width = config.get("text_config", config)["hidden_size"]
     own = _draw(
         {
             f"{names['embedding_norm']}.weight": (width,),
@@ -295,10 +315,10 @@ def add_predictor(target, donor, layer):
             f"{names['projection']}.weight": (width, 2 * width),
         }
     )
-    own[f"{names['norm']}.weight"] = given["model.norm.weight"]
-    prefix = f"model.layers.{layer}."
+    own[f"{names['norm']}.weight"] = given[f"{_trunk(config)}.norm.weight"]
+    prefix = f"{_trunk(config)}.layers.{layer}."
     for name, tensor in given.items():
-        if name.startswith(prefix):
+        if name.startswith(prefix) and ".hc_" not in name:
             own[f"{names['block']}.{name.removeprefix(prefix)}"] = tensor
     checkpoints.write_tensors(target, checkpoints.read_tensors(target) | own)
     checkpoints.write_config(target, config | dict(num_nextn_predict_layers=1))

@@ -92,6 +92,10 @@ _MAKERS = {
     "nextn-deepseek": _predictor(latent.make, "deepseek_v3"),
     "nextn-sparse": _predictor(latent.make, "deepseek_v32"),
     "nextn-glm": _predictor(experts.make, "glm4_moe", num_experts_per_tok=experts.EXPERTS),
+    "nextn-glm5": _predictor(
+        hybrid.make, "glm5_next", mlp_layer_types=["dense", "sparse", "sparse"]
+    ),
+    "nextn-qwen3.5": _predictor(hybrid.make, "qwen3_5"),
     "nextn-qwen": _predictor(hybrid.make, "qwen3_next"),
 }
 

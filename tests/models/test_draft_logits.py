@@ -23,7 +23,9 @@ CASES = [
     ("nextn-deepseek", TREE),
     ("nextn-sparse", CHAIN),
     ("nextn-glm", CHAIN),
+    ("nextn-glm5", CHAIN),
     ("nextn-qwen", CHAIN),
+    ("nextn-qwen3.5", CHAIN),
 ]
 
 
@@ -67,7 +69,7 @@ def test_logits_match_in_every_round_and_after_prefix_hits(name, shape, target):
     lines = drive(pair, shape, target, prompts)
     steps = [line for line in lines if "tokens" in line]
     assert max(len(step["tokens"]) for step in steps) > 1
-    assert steps[-1]["cached"] >= 32 or name == "nextn-qwen"  # which has no snapshot there
+    assert steps[-1]["cached"] >= 32 or name.startswith(("nextn-qwen", "nextn-glm5"))  # no snapshot
 
     rows = list(passes(prompts, lines))
     exact = pair.statement("float32")

@@ -109,11 +109,22 @@ def test_replies_equal_those_of_plain_decoding(name, shape, page_size):
             assert accepted(replies[3:5] if pair.algorithm == "NGRAM" else replies[1:3]) > 5
 
 
-@on([REF, ("cpu", "bfloat16"), GPU])
-@every_case
+# The GPU's rounding rules equality out, so it takes every case here.
+JUDGED = [(*case, GPU) for case in CASES] + [
+    ("standalone-windows", TREE, 4, REF),
+    ("nextn-deepseek", TREE, 16, REF),
+    ("nextn-qwen", CHAIN, 16, REF),
+    ("eagle", TREE, 1, ("cpu", "bfloat16")),
+    ("nextn-deepseek", TREE, 16, ("cpu", "bfloat16")),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "page_size", "target"),
+    JUDGED,
+    ids=[f"{name}-{len(shape)}-{target[0]}" for name, shape, _, target in JUDGED],
+)
 def test_logprobs_match_transformers_after_accepted_drafts(name, shape, page_size, target):
-    if target != GPU and shape != TREE and name != "nextn-qwen":
-        pytest.skip("the CPU runs these kernels for other cases")
     pair = pairs.named(name)
     with oracle.launch(pair.target, target, "--page-size", page_size, *pair.flags(**shape)) as run:
         prompts, replies = ask_everything(run, SETTINGS[1:6] if target == GPU else SETTINGS[1:2])
