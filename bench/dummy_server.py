@@ -48,6 +48,7 @@ def serving(binary: Path, config: Mapping[str, object], *flags: str) -> Iterator
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
+    binary = binary.resolve()
     server = Server(binary, f"http://127.0.0.1:{port}")
     fixed = ["--load-format=dummy", "--skip-tokenizer-init", "--log-level=warning"]
     with tempfile.TemporaryDirectory() as folder:

@@ -35,6 +35,24 @@ std::optional<KernelTable> find_shipped_table(const std::string& device, const s
       // DeepSeek-V3
       {"bfloat16-9of257-7168x2048-gated",
        {{1, "gemv"}, {3, "128x256"}}},
+      // gpt-oss-120b in MXFP4
+      {"e2m1 tiles, scales per 32-4of128-2880x2880-gated",
+       {{1, "gemv"}, {7, "few-rows"}, {887, "many-rows"}}},
+      // gpt-oss-20b in MXFP4
+      {"e2m1 tiles, scales per 32-4of32-2880x2880-gated",
+       {{1, "gemv"}, {5, "few-rows"}, {222, "many-rows"}}},
+      // Qwen3-Next-80B in FP8
+      {"e4m3 tiles, scales per block, 8-bit inputs-11of513-2048x512-gated",
+       {{1, "gemv"}, {7, "8-bit"}, {10, "few-rows"}, {314, "8-bit"}}},
+      // Qwen3-30B-A3B in FP8
+      {"e4m3 tiles, scales per block, 8-bit inputs-8of128-2048x768-gated",
+       {{1, "gemv"}, {7, "few-rows"}, {157, "8-bit"}}},
+      // Qwen3-235B-A22B in FP8
+      {"e4m3 tiles, scales per block, 8-bit inputs-8of128-4096x1536-gated",
+       {{1, "gemv"}, {4, "8-bit"}, {5, "few-rows"}, {157, "8-bit"}}},
+      // DeepSeek-V3 in FP8
+      {"e4m3 tiles, scales per block, 8-bit inputs-9of257-7168x2048-gated",
+       {{1, "gemv"}, {3, "8-bit"}, {7, "few-rows"}, {314, "8-bit"}}},
   };
   // clang-format on
   const auto found = kH100.find(key);

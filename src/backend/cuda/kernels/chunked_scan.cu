@@ -178,6 +178,7 @@ __device__ void add_by_halving(const Slab& queries, const Slab& keys, const Slab
   }
 }
 
+template <bool kUnbounded>
 __device__ void add_decayed_slab(const RecurrenceProblem& problem, const Chunk& chunk, int number,
                                  int head, int column, Overlaps& overlaps) {
   const int key_column = problem.spec.key_width() + column;
@@ -192,7 +193,7 @@ __device__ void add_decayed_slab(const RecurrenceProblem& problem, const Chunk& 
   };
   const auto since_middle = [&](int half, int index) { return -until(0)(half, index); };
 
-  if (const float floor = problem.spec.decay_floor; floor < 0 && floor >= kSteepestForOneSplit) {
+  if constexpr (!kUnbounded) {
     const Slab earlier_keys = keys.scaled(until(0));
     queries.scaled(since_middle).multiply(earlier_keys, overlaps.queries);
     keys.scaled(since_middle).multiply(earlier_keys, overlaps.keys);
@@ -227,7 +228,7 @@ __device__ void write_solver(const float (&lower)[kChunkTokens][kChunkTokens], f
 }
 
 // A warp for each head of each chunk.
-template <bool kChannelwise>
+template <bool kChannelwise, bool kUnbounded = false>
 __global__ void __launch_bounds__(kThreads)
     summarize_kernel(const __grid_constant__ RecurrenceProblem problem) {
   __shared__ __align__(16) float lower[kWarps][kChunkTokens][kChunkTokens];
@@ -253,7 +254,7 @@ __global__ void __launch_bounds__(kThreads)
   for (int channel = 0; channel < spec.key_size; channel += 32) {
     const int column = spec.query_column(head) + channel + lane_index() % 4 * 8;
     if constexpr (kChannelwise) {
-      add_decayed_slab(problem, chunk, number, head, column, overlaps);
+      add_decayed_slab<kUnbounded>(problem, chunk, number, head, column, overlaps);
     } else {
       const Slab keys = Slab::load(problem.convolved, chunk, spec.key_width() + column);
       Slab::load(problem.convolved, chunk, column).multiply(keys, overlaps.queries);
@@ -495,7 +496,9 @@ void scan_long_rows(const Queue& queue, const RecurrenceProblem& problem) {
   const RecurrenceSpec& spec = problem.spec;
   const BatchShape& shape = problem.batch.shape;
   const dim3 summaries(chunk_count(shape) - shape.single_rows, ceil_div(spec.value_heads, kWarps));
-  launch(queue, spec.is_channelwise() ? summarize_kernel<true> : summarize_kernel<false>,
+  const bool is_bounded = spec.decay_floor < 0 && spec.decay_floor >= kSteepestForOneSplit;
+  const auto by_channel = is_bounded ? summarize_kernel<true> : summarize_kernel<true, true>;
+  launch(queue, spec.is_channelwise() ? by_channel : summarize_kernel<false>,
          {.blocks = summaries, .threads = kThreads, .shares_multiprocessor = false}, problem);
 
   const dim3 blocks(ceil_div(spec.value_size, kBlockColumns), spec.value_heads,

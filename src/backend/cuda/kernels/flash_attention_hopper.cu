@@ -153,6 +153,15 @@ __device__ void produce_widened(const AttentionProblem& problem, const QueryTile
   }
 }
 
+// Finding a tile's first pages is a chain of loads. A spare warp walks it ahead of the others, who
+// then find its links in L1.
+__device__ void scout(const AttentionProblem& problem, const QueryTile& tile) {
+  const int first = first_visible(problem.spec, tile.first_position()) >> problem.page_shift;
+  const int32_t* pages = problem.batch.state.page_table(problem.group, tile.row.slot);
+  const int page = min(first + lane_index(), tile.last_position() >> problem.page_shift);
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(pages + page));
+}
+
 // The two consumers take turns at issuing products, so that their softmaxes never coincide.
 __device__ void await_tensor_cores(int consumer) {
   asm volatile("bar.sync %0, 256;" ::"r"(3 + consumer) : "memory");
@@ -349,6 +358,8 @@ __global__ void __launch_bounds__(kThreads, 1)
           uses += range.tiles();
         });
       });
+    } else if (warp_index() == 1) {
+      for_each_tile(problem, [&](const QueryTile& tile) { scout(problem, tile); });
     }
   } else {
     become_consumer();
