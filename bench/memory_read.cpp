@@ -25,7 +25,9 @@ struct Pattern {
   int lines_ahead;
 };
 
-[[gnu::target_clones("avx512f", "avx2", "default")]] uint64_t read_lines(const Line* lines, int64_t count, Pattern pattern) {
+[[gnu::target_clones("avx512f", "avx2", "default")]] uint64_t read_lines(const Line* lines,
+                                                                         int64_t count,
+                                                                         Pattern pattern) {
   // An odd length keeps the streams out of each other's sets in the caches.
   const int64_t length = (count / pattern.streams - 37) | 1;
   Line all = {};
@@ -61,7 +63,9 @@ int main() {
   double least = 1e9;
   for (const int streams : {1, 2, 4, 8}) {
     for (const int lines_ahead : {0, 16, 64, 128}) {
-      least = std::min(least, seconds_to_read(static_cast<Line*>(memory), sapwood::ref::usable_cores(), {streams, lines_ahead}));
+      least =
+          std::min(least, seconds_to_read(static_cast<Line*>(memory), sapwood::ref::usable_cores(),
+                                          {streams, lines_ahead}));
     }
   }
   std::free(memory);
