@@ -95,7 +95,7 @@ class Workload:
         layers = {
             name: shape.layers * math.prod(sizes) for name, sizes in shape.layer_matrices().items()
         }
-        # Weights that stay in bfloat16, and of the others those that a token meets and a step reads.
+        # Weights that stay in bfloat16; of the others, those that a token meets and a step reads.
         plain = 0
         met: float = sum(layers.values())
         read = met

@@ -52,7 +52,7 @@ struct Source {
   int spare;   // how far codes that are narrower than a tile's can move either way
 
   // Of a centered code.
-  __device__ float2 scale_and_offset(int column) const {
+  __device__ __noinline__ float2 scale_and_offset(int column) const {
     const float scale = scales.at(column, 1) * super_scales.at(column, 1);
     return {scale, offsets.at(column, 0) * super_offsets.at(column, 1) +
                        (center - zeros.at(column, zero)) * scale};

@@ -10,6 +10,7 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kMaxTileBytes = 2560;
+constexpr int kFewRegisters = 32;  // so that a block fits beside one of a product
 
 // A warp decodes a whole tile, for the sake of one line. Byte scales leave values exact, and pairs
 // are applied in float32.
@@ -68,7 +69,7 @@ __device__ float norm_factor(const Norm& norm, float squares, int columns) {
 }
 
 // The second pass finds the row in L1.
-__global__ void __launch_bounds__(kThreads, 8)
+__global__ void __maxnreg__(kFewRegisters)
     arrange_kernel(Tensor input, Norm norm, const int32_t* order, Tensor output) {
   release_successor();
   if (norm && threadIdx.x == 0 && blockIdx.x == 0) {
@@ -163,7 +164,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 8)
+__global__ void __maxnreg__(kFewRegisters)
     join_kernel(const __grid_constant__ TileProduct product, Tensor sums) {
   release_successor();
   const int row = 4 * (blockIdx.y * kThreads + threadIdx.x);
