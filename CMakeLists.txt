@@ -10,7 +10,7 @@ include(cmake/xgrammar.cmake)
 
 # In dependency order; docs/architecture.md says what each folder holds.
 foreach(folder base format step sched ops backend/ref backend/cpu backend/cuda checkpoint layers
-               models exec tiers/store tiers text grammar engine server cli)
+               models exec tiers/store tiers text grammar media engine server cli)
   if(EXISTS ${PROJECT_SOURCE_DIR}/src/${folder}/CMakeLists.txt)
     add_subdirectory(src/${folder})
   endif()

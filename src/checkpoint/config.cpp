@@ -31,9 +31,11 @@ bool is_text(const Json& value) {
 
 Json lift_text_config(Json values) {
   const Json nested = values["text_config"];
+  // Idefics3 holds a model of another family, whose names must not replace its own.
+  const bool keeps_names = values["model_type"] == Json("idefics3");
   if (nested.is_object()) {
     for (const auto& [key, value] : nested.as_object()) {
-      if (!value.is_null()) {
+      if (!value.is_null() && !(keeps_names && (key == "model_type" || key == "architectures"))) {
         values.set(key, value);
       }
     }

@@ -30,7 +30,8 @@ bool describes_model(std::string_view name) {
       "config.json",          "generation_config.json", "hf_quant_config.json",
       "tokenizer.json",       "tokenizer_config.json",  "special_tokens_map.json",
       "chat_template.jinja",  "chat_template.json",     "tiktoken.model",
-      "quantize_config.json", "quant_config.json"};
+      "quantize_config.json", "quant_config.json",      "preprocessor_config.json",
+      "processor_config.json"};
   return std::ranges::find(kNames, name) != kNames.end() || is_sentence_module(name) ||
          (name.starts_with("additional_chat_templates/") && name.ends_with(".jinja"));
 }

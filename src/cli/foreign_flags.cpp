@@ -70,7 +70,6 @@ constexpr RefusedFlags kRefused[] = {
     {"enable-lora lora-* max-lora-rank max-device-loras max-host-loras max-loras-per-batch "
      "max-loaded-loras",
      "LoRA"},
-    {"enable-multimodal", "image, audio and video input"},
     {"preferred-sampling-params", "setting sampling defaults by flag"},
     {"kv-events-config", "publishing cache events"},
     {"download-dir", "a download folder other than HF_HOME"},

@@ -3,6 +3,7 @@
 #include "cli/commands.h"
 #include "cli/terminal.h"
 #include "engine/capacity.h"
+#include "engine/images.h"
 #include "exec/pool.h"
 #include "sched/scheduler.h"
 
@@ -114,7 +115,8 @@ void run_plan(const Settings& settings) {
   const std::filesystem::path folder = resolve_model({.path_or_id = options.source.model_path,
                                                       .revision = options.source.revision,
                                                       .needs_weights = false});
-  const ModelDescription model = describe_model(Config::read(folder, options.config_overrides));
+  ModelDescription model = describe_model(Config::read(folder, options.config_overrides));
+  open_image_processor(options.images, folder, model);
   const Json report =
       make_report(options.source.model_path, plan_capacity(options, model, settings.plan.device));
   print(settings.plan.json ? report.dump() + '\n' : format_report(report));

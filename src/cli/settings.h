@@ -54,6 +54,7 @@ FlagGroup loading_flags(Settings& settings);
 FlagGroup device_flags(Settings& settings);
 FlagGroup cache_flags(Settings& settings);
 FlagGroup tier_flags(Settings& settings);
+FlagGroup image_flags(Settings& settings);
 FlagGroup scheduling_flags(Settings& settings);
 FlagGroup speculation_flags(Settings& settings);
 FlagGroup http_flags(Settings& settings);

@@ -8,6 +8,7 @@
 #include "checkpoint/quantization.h"
 #include "engine/backends.h"
 #include "engine/capacity.h"
+#include "engine/images.h"
 #include "engine/model_identity.h"
 #include "engine/speculation.h"
 #include "engine/tiered_cache.h"
@@ -53,6 +54,7 @@ ModelFiles read_configs(const EngineOptions& options, const std::filesystem::pat
   quantization_of(options, files.description);  // refuses a scheme ahead of its download
   files.embedder = embedder;
   check_embedding_options(options, files);
+  files.images = open_image_processor(options.images, folder, files.description);
   files.tokenizer_folder = find_tokenizer(options, folder);
   return files;
 }
@@ -150,6 +152,7 @@ ComputeParts ComputeParts::load(const EngineOptions& options, const ModelFiles& 
       std::make_unique<Scheduler>(executor->layout(), executor->limits(), setup.scheduler);
   ModelInfo info = summarize(options, files, setup, *executor, *scheduler);
   info.readout = load_readout(options, files, *weights);
+  info.images = files.images;
   if (info.max_prompt_tokens == 0) {
     throw StartupError(
         "a cache of {} tokens is too small for any request; raise --max-total-tokens or "

@@ -32,8 +32,9 @@ struct ModelFiles {
   std::filesystem::path tokenizer_folder;  // empty: the engine has no tokenizer
   ModelDescription description;
   GenerationConfig generation;
-  Json config;                                 // with the overrides
-  std::optional<Setup> setup;                  // if it had to be chosen ahead of a download
+  Json config;                 // with the overrides
+  std::optional<Setup> setup;  // if it had to be chosen ahead of a download
+  std::shared_ptr<const media::ImageProcessor> images{};
   std::shared_ptr<const Embedder> embedder{};  // null for a model that generates
 
   bool is_encoder() const { return embedder && embedder->encoder; }

@@ -80,6 +80,8 @@ CapacityPlan plan_capacity(const EngineOptions& options, const ModelDescription&
   Setup setup =
       choose_setup_for(device, options, options.context_tokens ? longest : model.context_tokens);
   setup.executor.speculation = choose_speculation(options, model);
+  setup.executor.vision = model.vision;
+  setup.executor.image_cache_tokens = options.images.cache_tokens;
   BackendOptions& backend = setup.executor.backend;
   backend.offloaded_expert_bytes = setup.offload_bytes;
   const std::unique_ptr<Checkpoint> weights =

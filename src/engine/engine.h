@@ -16,6 +16,9 @@ namespace sapwood {
 struct EngineOptions;
 class Readout;
 class TieredCache;
+namespace media {
+class ImageProcessor;
+}
 
 struct ModelInfo {
   std::string model_path;  // as the user gave it
@@ -35,6 +38,7 @@ struct ModelInfo {
   Sampling default_sampling;  // from generation_config.json
   bool speculates = false;
   std::shared_ptr<const Readout> readout{};  // null unless the model embeds or classifies
+  std::shared_ptr<const media::ImageProcessor> images{};  // null if the model takes only text
 };
 
 // Each goes further than the one before.

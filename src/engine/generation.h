@@ -9,6 +9,7 @@
 
 #include "engine/acceptance.h"
 #include "grammar/constraint.h"
+#include "step/picture.h"
 #include "step/progress.h"
 #include "step/request.h"
 
@@ -31,6 +32,7 @@ struct Generation {
   std::vector<std::string> stop_patterns{};  // regular expressions that end the text
   bool last_state_only = false;              // of those that the request wants
   std::vector<uint8_t> token_types{};        // of the prompt, for an encoder; empty: all 0
+  PromptPictures pictures{};  // the engine derives the request's content spans from them
 
   // Engine::compile makes these from the text of `constraint` and `stop_patterns`, and drops that.
   std::shared_ptr<const Grammar> grammar{};

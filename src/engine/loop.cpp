@@ -92,6 +92,9 @@ void Loop::launch_steps() {
       const auto found = row.token_count > 0 ? outlets_.find(row.request.value) : outlets_.end();
       if (found != outlets_.end()) {
         found->second->leave_queue();
+        if (!found->second->pictures.empty()) {
+          executor_.attach(row.request, found->second->pictures);
+        }
       }
     }
     if (tiers_ != nullptr) {

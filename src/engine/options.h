@@ -25,6 +25,13 @@ struct ModelSource {
   std::string chat_template;   // a file; empty: the tokenizer's own
 };
 
+struct ImageOptions {
+  bool required = false;
+  bool disabled = false;
+  Json processor_overrides = Json::object();
+  std::optional<int> cache_tokens;
+};
+
 struct EngineOptions {
   ModelSource source;
   LoadFormat load_format = LoadFormat::kSafetensors;
@@ -32,6 +39,7 @@ struct EngineOptions {
   Json config_overrides = Json::object();
   bool skip_tokenizer = false;
   bool is_embedding = false;
+  ImageOptions images;
   std::optional<int> context_tokens;
   std::optional<int64_t> seed;  // of dummy weights, and of requests that bring none
 

@@ -173,6 +173,10 @@ void normalize_generation(Generation& generation, const ModelInfo& model,
   request.logprobs.top_count = std::min(request.logprobs.top_count, model.vocabulary);
   request.logprobs.prompt_start = std::min(request.logprobs.prompt_start, prompt_tokens - 1);
 
+  for (const auto& [start, picture] : generation.pictures) {
+    request.content_spans.push_back({start, picture->tokens(), picture->hash});
+  }
+
   // Nothing but EOS can follow the end of a grammar.
   request.masked = generation.grammar != nullptr;
   if (!generation.ignore_eos || request.masked) {

@@ -8,6 +8,7 @@
 
 #include "base/log.h"
 #include "exec/adjuster.h"
+#include "exec/images/image_feed.h"
 #include "exec/memory_plan.h"
 #include "exec/packing.h"
 #include "exec/pool.h"
@@ -97,6 +98,9 @@ class LocalExecutor final : public Executor {
   const std::vector<std::string>& kernels() const override { return kernels_; }
   DeviceCache device_cache() override;
 
+  void attach(RequestId request, const PromptPictures& pictures) override {
+    images_->attach(request, pictures);
+  }
   std::span<uint32_t> launch(const StepPlan& plan) override;
   void resume() override;
   std::vector<DraftedToken> masked_trees() override {
@@ -119,6 +123,7 @@ class LocalExecutor final : public Executor {
   std::unique_ptr<Backend> backend_;  // first, so that it outlives all that it made
   Assembly assembly_;
   std::unique_ptr<Model> model_;
+  std::unique_ptr<ImageFeed> images_;  // null if the model sees none
   std::unique_ptr<StepOps> step_ops_;
   std::unique_ptr<StepResources> resources_;
   std::vector<std::string> kernels_;
@@ -145,6 +150,9 @@ LocalExecutor::LocalExecutor(std::unique_ptr<Backend> backend, const Checkpoint&
   const Builder builder(*backend_, checkpoint, {most.step_tokens, most.logit_rows, context_tokens},
                         assembly_);
   model_ = build(builder);
+  if (options.vision) {
+    images_ = std::make_unique<ImageFeed>(*backend_, builder, assembly_, *options.vision);
+  }
   std::optional<Drafter> drafter;
   if (options.speculation) {
     drafter.emplace(*backend_, builder, assembly_, *model_, options);
@@ -167,6 +175,10 @@ LocalExecutor::LocalExecutor(std::unique_ptr<Backend> backend, const Checkpoint&
 
   memory_ = std::make_unique<MemoryPlan>(*backend_, options);
   MemoryPlan& memory = *memory_;
+  if (images_) {
+    images_->allocate(memory, most.slots, options.image_cache_tokens);
+    resources_->images = images_.get();
+  }
   runner_ = std::make_unique<Runner>(*backend_, *model_, *resources_, most, memory);
   limits_.state_width = runner_->state_width();
   adjuster_ = std::make_unique<Adjuster>(*backend_, *step_ops_, limits_, memory);
@@ -286,6 +298,10 @@ std::span<uint32_t> LocalExecutor::launch(const StepPlan& plan) {
       send(flight, plan, bindings, speculator_ ? speculator_->choose(plan) : RoundShape());
   if (plan.rows.empty()) {
     runner_->bind_pages(flight.packed.sizes(), upload);
+  } else if (images_) {
+    images_->open(plan, flight.packed);
+    run(flight, upload);
+    images_->close();
   } else {
     run(flight, upload);
   }
@@ -340,7 +356,7 @@ void LocalExecutor::run(const Flight& flight, const Upload& upload) {
   const Download download(download_.arena(), sizes);
   if (sizes.round.depth > 0) {
     speculator_->run(flight.packed, upload, download);
-  } else if (flight.packed.fits_graph()) {
+  } else if (flight.packed.fits_graph() && (!images_ || images_->fits_graph())) {
     runner_->replay(sizes, upload, download);
   } else {
     runner_->run(sizes, upload, download);

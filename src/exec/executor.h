@@ -16,9 +16,12 @@
 #include "layers/model.h"
 #include "ops/backend.h"
 #include "ops/device_cache.h"
+#include "step/picture.h"
 #include "step/plan.h"
 
 namespace sapwood {
+
+struct VisionSettings;
 
 struct ExecutorOptions {
   // What the back end was made with. `max_rows` is the number of slots (--max-running-requests) and
@@ -29,6 +32,8 @@ struct ExecutorOptions {
   int max_graph_rows = 256;                 // --cuda-graph-max-bs; 0: no graphs
   bool graphs_on_host = false;              // pads and replays on a host too, for tests
   std::optional<SpeculationOptions> speculation{};
+  std::shared_ptr<const VisionSettings> vision{};  // null: prompts have no pictures
+  std::optional<int> image_cache_tokens{};
 };
 
 class Executor {
@@ -57,6 +62,10 @@ class Executor {
   virtual const std::vector<std::string>& kernels() const = 0;
   // The caller starts a plan's restores, through this, before it launches the plan.
   virtual DeviceCache device_cache() = 0;
+
+  // Comes before the launch of each plan that feeds known tokens of a request with pictures. They
+  // must live until that launch returns.
+  virtual void attach(RequestId /*request*/, const PromptPictures& /*pictures*/) {}
 
   // Queues a step, and keeps no reference to the plan. On a host back end the step has run by the
   // time this returns. A plan may have no rows.

@@ -98,6 +98,7 @@ void PackedStep::count(const StepPlan& plan) {
   for (const int index : order_) {
     const StepRow& row = plan.rows[index];
     Receipt& receipt = receipts_[index];
+    receipt.first_token = shape.tokens;
     shape.rows += 1;
     shape.tokens += fed_count(row);
     shape.longest_row = std::max(shape.longest_row, fed_count(row));

@@ -40,6 +40,7 @@ class PackedStep {
   // Whether every row feeds one token and samples, and the rows are padded to a bucket.
   bool fits_graph() const { return fits_graph_; }
   bool has_rows() const { return !receipts_.empty(); }
+  int first_token_of(int plan_row) const { return receipts_[plan_row].first_token; }
   // The first row of logits of a plan's row that samples.
   int sample_of(int plan_row) const { return first_sample(receipts_[plan_row]); }
 
@@ -51,7 +52,8 @@ class PackedStep {
     SlotId slot;
     uint32_t generation = 0;
     int32_t first_plan_token = 0;
-    int32_t sample = -1;  // its place among the sampled rows, if it is one
+    int32_t first_token = 0;  // its first row in activations
+    int32_t sample = -1;      // its place among the sampled rows, if it is one
     int32_t first_score = 0;
     int32_t scored_count = 0;
     int32_t top_count = 0;

@@ -91,11 +91,13 @@ Tensor Decoder::embed(Step& step) const {
 
 Tensor Decoder::forward(Step& step) const {
   const Tensor embedded = embed(step);
+  step.insert_images(0, embedded);
   Residual stream(
       step, mix_ ? mix_streams(step, copying_weights_, embedded, settings_.streams) : embedded);
   for (int layer = 0; layer < settings_.layers; ++layer) {
     step.show(layer, stream.rows());
     layers_[layer]->forward(step, stream);
+    step.insert_images(layer + 1, stream.rows());
   }
   const Tensor hidden =
       mix_ ? mix_streams(step, averaging_weights_, stream.rows(), 1) : stream.rows();

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "layers/step_images.h"
+
 namespace sapwood {
 
 Step::Step(const StepResources& resources, const Batch& batch, Arena& arena, Ledger* ledger)
@@ -14,8 +16,12 @@ Step::Step(const StepResources& resources, const Batch& batch, Arena& arena, Led
     rotated.positions = const_cast<int32_t*>(batch.tree_positions);  // it is only read
   }
   for (const Assembly::Rotary& rotary : resources.assembly.rotaries) {
+    const RotaryId id(angles_.size());
     angles_.push_back(floats(rotary.spec.columns()));
-    run(*rotary.op, rotated, angles_.back());
+    if (is_dry_run() || resources.images == nullptr ||
+        !resources.images->rotate(id, rotated, angles_.back())) {
+      run(*rotary.op, rotated, angles_.back());
+    }
   }
 }
 
@@ -47,6 +53,12 @@ void Step::copy(Tensor input, Tensor output) const {
 void Step::show(int layer, Tensor rows) {
   if (resources_.observer != nullptr) {
     resources_.observer->observe(*this, layer, rows);
+  }
+}
+
+void Step::insert_images(int layers_done, Tensor stream) const {
+  if (resources_.images != nullptr) {
+    resources_.images->insert(layers_done, stream);
   }
 }
 

@@ -17,6 +17,7 @@
 namespace sapwood {
 
 class Step;
+class StepImages;
 
 // Sees the residual stream of the served model before each layer, and at last as layer `layers`.
 class LayerObserver {
@@ -43,6 +44,7 @@ struct StepResources {
   std::vector<PlaneView> planes;  // by ClaimId; a dry run needs none
   mutable Arrivals arrivals{};    // by ClaimId
   const LayerObserver* observer = nullptr;
+  const StepImages* images = nullptr;
 };
 
 class Step {
@@ -72,6 +74,8 @@ class Step {
   // From float32, to that or the activation type.
   void copy(Tensor input, Tensor output) const;
   void show(int layer, Tensor rows);
+  // See StepImages::insert.
+  void insert_images(int layers_done, Tensor stream) const;
 
   // Both matter only in a step with a ledger. What `compute` allocates lasts until the commits.
   Tensor lasting(const std::function<Tensor()>& compute);

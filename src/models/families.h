@@ -8,12 +8,15 @@
 
 namespace sapwood {
 
+struct VisionSettings;
+
 struct Blueprint {
   int vocabulary = 0;
   int context_tokens = 0;
   ModelFactory build;
   DraftFactory predictor{};  // if the family's checkpoints may have one for multi-token prediction
   int extended_context_tokens = 0;
+  std::shared_ptr<const VisionSettings> vision{};  // null if it sees no images
 };
 
 namespace families {
@@ -28,18 +31,22 @@ Blueprint glm4_moe_lite(const Config& file);
 Blueprint glm5_next(const Config& file);
 Blueprint glm_moe_dsa(const Config& file);
 Blueprint gpt_oss(const Config& file);
+Blueprint idefics3(const Config& file);
 Blueprint llama(const Config& file);
 Blueprint mistral(const Config& file);
 Blueprint mixtral(const Config& file);
 Blueprint nemotron_h(const Config& file);
 Blueprint phi3(const Config& file);
 Blueprint qwen2(const Config& file);
+Blueprint qwen2_5_vl(const Config& file);
 Blueprint qwen2_moe(const Config& file);
+Blueprint qwen2_vl(const Config& file);
 Blueprint qwen3(const Config& file);
 Blueprint qwen3_5(const Config& file);
 Blueprint qwen3_5_moe(const Config& file);
 Blueprint qwen3_moe(const Config& file);
 Blueprint qwen3_next(const Config& file);
+Blueprint qwen3_vl(const Config& file);
 Blueprint smollm3(const Config& file);
 
 }  // namespace families

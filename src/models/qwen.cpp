@@ -13,7 +13,9 @@ DenseSettings read_qwen_settings(const Config& file) {
   const auto slides = [&](int layer) {
     return has_window && layer >= config.integer("max_window_layers", 28);
   };
-  return read_dense_settings(config, {.slides = slides});
+  DenseSettings settings = read_dense_settings(config, {.slides = slides});
+  settings.decoder.names.trunks = {"model", "model.language_model"};
+  return settings;
 }
 
 }  // namespace

@@ -29,6 +29,7 @@ constexpr Family kFamilies[] = {
     {"glm5_next_text", "Glm5NextForConditionalGeneration", families::glm5_next},
     {"glm_moe_dsa", "GlmMoeDsaForCausalLM", families::glm_moe_dsa},
     {"gpt_oss", "GptOssForCausalLM", families::gpt_oss},
+    {"idefics3", "Idefics3ForConditionalGeneration", families::idefics3},
     {"kimi_k2", "DeepseekV3ForCausalLM", families::deepseek_v3},
     {"llama", "LlamaForCausalLM", families::llama},
     {"ministral", "MinistralForCausalLM", families::mistral},
@@ -37,7 +38,11 @@ constexpr Family kFamilies[] = {
     {"nemotron_h", "NemotronHForCausalLM", families::nemotron_h},
     {"phi3", "Phi3ForCausalLM", families::phi3},
     {"qwen2", "Qwen2ForCausalLM", families::qwen2},
+    {"qwen2_5_vl", "Qwen2_5_VLForConditionalGeneration", families::qwen2_5_vl},
+    {"qwen2_5_vl_text", "Qwen2_5_VLForConditionalGeneration", families::qwen2_5_vl},
     {"qwen2_moe", "Qwen2MoeForCausalLM", families::qwen2_moe},
+    {"qwen2_vl", "Qwen2VLForConditionalGeneration", families::qwen2_vl},
+    {"qwen2_vl_text", "Qwen2VLForConditionalGeneration", families::qwen2_vl},
     {"qwen3", "Qwen3ForCausalLM", families::qwen3},
     {"qwen3_5", "Qwen3_5ForConditionalGeneration", families::qwen3_5},
     {"qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", families::qwen3_5_moe},
@@ -45,6 +50,8 @@ constexpr Family kFamilies[] = {
     {"qwen3_5_text", "Qwen3_5ForCausalLM", families::qwen3_5},
     {"qwen3_moe", "Qwen3MoeForCausalLM", families::qwen3_moe},
     {"qwen3_next", "Qwen3NextForCausalLM", families::qwen3_next},
+    {"qwen3_vl", "Qwen3VLForConditionalGeneration", families::qwen3_vl},
+    {"qwen3_vl_text", "Qwen3VLForConditionalGeneration", families::qwen3_vl},
     {"smollm3", "SmolLM3ForCausalLM", families::smollm3},
 };
 
@@ -90,6 +97,7 @@ ModelDescription describe_model(const Config& config) {
       .build = std::move(blueprint.build),
       .quantization = config.json()["quantization_config"],
       .predictor = std::move(blueprint.predictor),
+      .vision = std::move(blueprint.vision),
   };
 }
 

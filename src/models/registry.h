@@ -10,6 +10,8 @@
 
 namespace sapwood {
 
+struct VisionSettings;
+
 // What is known of a model before there is a back end.
 struct ModelDescription {
   std::string model_type;
@@ -20,6 +22,7 @@ struct ModelDescription {
   ModelFactory build;               // does not refer to the config
   Json quantization;                // its `quantization_config`, or null
   DraftFactory predictor{};         // as in Blueprint
+  std::shared_ptr<const VisionSettings> vision{};  // null if it sees no images
 };
 
 // Throws a StartupError that lists the supported families if the config names none of them.

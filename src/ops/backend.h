@@ -27,6 +27,7 @@
 namespace sapwood {
 
 class SpeculationOp;
+class VisionOp;
 
 class CopyQueue;
 enum class CopyMethod : uint8_t;
@@ -133,6 +134,7 @@ class Backend {
   virtual std::unique_ptr<EncoderOps> bind_encoder_ops(const EncoderSpec& spec) = 0;
   virtual std::unique_ptr<StepOps> bind_step_ops(const StepOpsSpec& spec) = 0;
   virtual std::unique_ptr<SpeculationOp> bind_speculation() = 0;
+  virtual std::unique_ptr<VisionOp> bind_vision() = 0;
   // Replaces the option for the ops that are bound from now on, such as a draft model's.
   virtual void set_cache_code(CacheCode code) = 0;
 

@@ -72,6 +72,9 @@ HttpResponse run(const Route& route, Service& service, const HttpRequest& reques
   std::optional<Error> field_error;
   Call call{service, request, wake, *body, Fields(*body, field_error), *route.match(request.path)};
   Result<HttpResponse> response = route.answer(call);
+  if (call.postponement) {
+    return {.source = std::move(call.postponement), .postponed = true};
+  }
   return response ? std::move(*response) : error_response(response.error());
 }
 

@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "server/batch/queue.h"
 #include "server/http/listener.h"
+#include "server/image_loader.h"
 #include "server/router.h"
 #include "server/watchdog.h"
 
@@ -107,6 +108,7 @@ class HttpServer final : public Server {
 std::unique_ptr<Server> Server::bind(ServerOptions options) {
   // A wrong name should fail before the model loads.
   ReplyFormat::choose(options.tool_call_parser, options.reasoning_parser, nullptr);
+  read_source_rules(options.media);
   return std::make_unique<HttpServer>(std::move(options));
 }
 

@@ -12,6 +12,15 @@ namespace sapwood {
 // Where the sampling settings that a chat request leaves unset come from.
 enum class SamplingDefaults { kModel, kOpenAi };
 
+// Where the images of requests may come from.
+struct MediaOptions {
+  int max_images = 256;
+  int max_megabytes = 32;
+  double timeout_seconds = 15;
+  std::string allowed_networks;  // separated by commas
+  std::string allowed_folder;
+};
+
 struct ServerOptions {
   std::string host = "127.0.0.1";
   int port = 30000;               // 0: any free port
@@ -29,7 +38,8 @@ struct ServerOptions {
   Json default_chat_template_kwargs = Json::object();
   std::string tool_call_parser;  // empty or "auto": chosen from the chat template
   std::string reasoning_parser;  // likewise
-  Json flags = Json::object();   // every resolved flag in snake_case, for /server_info
+  MediaOptions media{};
+  Json flags = Json::object();  // every resolved flag in snake_case, for /server_info
 };
 
 class Server {

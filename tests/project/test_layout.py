@@ -25,6 +25,7 @@ BELOW = {
     "tiers": ["tiers/store", "ops", "checkpoint"],
     "text": ["base"],
     "grammar": ["base"],
+    "media": ["step", "checkpoint"],
     "engine": [
         "sched",
         "backend/cpu",
@@ -34,6 +35,7 @@ BELOW = {
         "tiers",
         "text",
         "grammar",
+        "media",
     ],
     "server": ["engine"],
     "cli": ["server"],

@@ -312,7 +312,7 @@ BAD = [
     (RESPONSES, {"n": 2}, "n"),
     (MESSAGES, {"max_tokens": None}, "max_tokens"),
     (MESSAGES, {"messages": []}, "messages"),
-    (MESSAGES, {"messages": IMAGE}, "messages[0].content[0].type"),
+    (MESSAGES, {"messages": IMAGE}, "messages[0].content[0].source"),
     (MESSAGES, {"tool_choice": {"type": "any"}}, "tool_choice"),
     (MESSAGES, {"thinking": True}, "thinking"),
 ]

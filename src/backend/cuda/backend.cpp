@@ -8,6 +8,7 @@
 #include "backend/cuda/moe.h"
 #include "backend/cuda/quantized.h"
 #include "backend/cuda/recurrence.h"
+#include "backend/cuda/vision.h"
 #include "ops/speculation/tasks.h"
 
 namespace sapwood::cuda {
@@ -146,6 +147,7 @@ class CudaBackend : public Backend {
   std::unique_ptr<StepOps> bind_step_ops(const StepOpsSpec& spec) override {
     return cuda::bind_step_ops(context_, spec);
   }
+  std::unique_ptr<VisionOp> bind_vision() override { return cuda::bind_vision(context_); }
   std::unique_ptr<SpeculationOp> bind_speculation() override {
     return cuda::bind_speculation(context_);
   }

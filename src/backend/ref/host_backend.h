@@ -35,6 +35,7 @@ class HostBackend : public Backend {
 
   std::unique_ptr<RotaryOp> bind_rotary(const RotarySpec& spec) final;
   std::unique_ptr<SpeculationOp> bind_speculation() final;
+  std::unique_ptr<VisionOp> bind_vision() final;
   void set_cache_code(CacheCode code) final { options_.cache_code = code; }
 
  protected:

@@ -3,6 +3,7 @@
 #include <ctime>
 
 #include "base/base64.h"
+#include "server/api/images.h"
 #include "server/api/prompts.h"
 #include "server/api/reading.h"
 #include "server/api/settings.h"
@@ -16,13 +17,15 @@ Error not_an_embedder() {
 
 // An input may also be {"text": ...}, SGLang's form for one that can have media.
 std::vector<Prompt> read_inputs(Call& call, std::string_view name) {
+  std::vector<ImageSources> images = take_input_images(call, name);
   std::vector<Prompt> prompts;
   for (const Json& item : list_inputs(call, name)) {
-    if (!item["image"].is_null() || !item["video"].is_null()) {
-      call.fields.fail(name, "has an image or a video, which this model cannot read");
+    if (!item["video"].is_null()) {
+      call.fields.fail(name, "has a video, which this model cannot read");
     }
     prompts.push_back(read_input(call, name, item.is_object() ? item["text"] : item));
   }
+  add_images(call, std::move(images), prompts);
   return prompts;
 }
 

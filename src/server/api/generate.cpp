@@ -3,6 +3,7 @@
 #include <chrono>
 
 #include "server/api/finish.h"
+#include "server/api/images.h"
 #include "server/api/prompts.h"
 #include "server/api/settings.h"
 
@@ -270,7 +271,6 @@ void check_state_count(Fields& fields, const Job& job) {
 
 Result<HttpResponse> routes::generate(Call& call) {
   Fields& fields = call.fields;
-  refuse_extensions(fields);
   if (fields.has("text") == fields.has("input_ids")) {
     fields.fail(invalid("exactly one of text and input_ids is required"));
   }
@@ -284,6 +284,9 @@ Result<HttpResponse> routes::generate(Call& call) {
   if (job.id.empty()) {
     job.id = random_id("");
   }
+  std::vector<ImageSources> images = take_image_data(call, job.prompts.size(), has_batch);
+  refuse_extensions(fields);
+  add_images(call, std::move(images), job.prompts);
   for (size_t index = 0; index < job.prompts.size() && !fields.failed(); ++index) {
     Fields item = fields.item(index, has_batch ? job.prompts.size() : 0);
     if (names_items) {

@@ -28,13 +28,29 @@ void read_assistant_block(Fields& block, Transcript& conversation, std::string& 
   }
 }
 
-void read_user_block(Fields& block, Transcript& conversation, std::vector<std::string>& texts) {
-  if (block.one_of("type", {"text", "tool_result"}) == "text") {
-    texts.push_back(block.required_text("text"));
-  } else {
-    conversation.add_result(block.required_text("tool_use_id"),
-                            read_text_parts(block, "content", {"text"}));
+void read_content_block(Fields& block, Content& content) {
+  if (block.one_of("type", {"text", "image"}) == "text") {
+    content.add_text(block.required_text("text"));
+    return;
   }
+  Fields source = block.child("source");
+  content.add_image(source.one_of("type", {"base64", "url"}) == "url"
+                        ? source.required_text("url")
+                        : "data:;base64," + source.required_text("data"));
+}
+
+void read_user_block(Fields& block, Transcript& conversation, Content& content) {
+  if (block.one_of("type", {"text", "image", "tool_result"}) != "tool_result") {
+    read_content_block(block, content);
+    return;
+  }
+  Content result;
+  if (block.get("content").is_array()) {
+    block.for_each("content", [&](Fields& part) { read_content_block(part, result); });
+  } else {
+    result = block.text("content", Fields::kAnySize).value_or("");
+  }
+  conversation.add_result(block.required_text("tool_use_id"), std::move(result));
 }
 
 void read_message(Fields& message, Transcript& conversation) {
@@ -47,11 +63,14 @@ void read_message(Fields& message, Transcript& conversation) {
                      [&](Fields& block) { read_assistant_block(block, conversation, text); });
     conversation.add_text(role, std::move(text));
   } else {
-    std::vector<std::string> texts;
+    Content content;
     message.for_each("content",
-                     [&](Fields& block) { read_user_block(block, conversation, texts); });
-    if (!texts.empty()) {
-      conversation.add_text(role, join(texts, "\n"));
+                     [&](Fields& block) { read_user_block(block, conversation, content); });
+    if (role != "user" && !content.images.empty()) {
+      message.fail("content", "may have images only in a user's message");
+    }
+    if (content.has_parts()) {
+      conversation.add_text(role, std::move(content));
     }
   }
 }

@@ -46,6 +46,7 @@ Job read_openai_job(Call& call, std::string_view id_prefix, Generation settings,
   }
   for (Prompt& prompt : prompts) {
     std::vector<TokenId> tokens = std::move(prompt.generation.request.prompt);
+    settings.pictures = std::move(prompt.generation.pictures);
     prompt.generation = settings;
     prompt.generation.request.prompt = std::move(tokens);
     prompt.samples = samples;

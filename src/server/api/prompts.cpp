@@ -1,5 +1,6 @@
 #include "server/api/prompts.h"
 
+#include "server/api/images.h"
 #include "text/parsers/pattern.h"
 
 namespace sapwood {
@@ -69,6 +70,30 @@ void merge_remarks_into_reasoning(Json& body) {
   body.set("messages", std::move(messages));
 }
 
+std::vector<TokenId> render_chat(Call& call) {
+  if (call.fields.failed() || !require_tokenizer(call, "messages")) {
+    return {};
+  }
+  const ChatTemplate* chat_template = call.service.engine.chat_template();
+  if (chat_template == nullptr) {
+    call.fields.fail("messages",
+                     "need a chat template, and this model has none: restart the "
+                     "server with --chat-template, or use /v1/completions");
+    return {};
+  }
+  add_default_template_arguments(call.body, call.service.options.default_chat_template_kwargs);
+  if (call.service.chat_format.replies.tools == find_tool_format("gpt-oss")) {
+    merge_remarks_into_reasoning(call.body);
+  }
+  const Result<std::string> text = chat_template->render(call.body);
+  if (!text) {
+    call.fields.fail(text.error());
+    return {};
+  }
+  // The template writes the BOS token itself.
+  return call.tokenizer()->encode(*text, /*add_special_tokens=*/false);
+}
+
 }  // namespace
 
 bool is_batch(const Json& value) {
@@ -98,36 +123,22 @@ std::vector<Prompt> read_prompts(Call& call, std::string_view name) {
 }
 
 std::vector<TokenId> encode_chat(Call& call) {
-  if (call.fields.failed() || !require_tokenizer(call, "messages")) {
-    return {};
-  }
-  const ChatTemplate* chat_template = call.service.engine.chat_template();
-  if (chat_template == nullptr) {
-    call.fields.fail("messages",
-                     "need a chat template, and this model has none: restart the "
-                     "server with --chat-template, or use /v1/completions");
-    return {};
-  }
-  add_default_template_arguments(call.body, call.service.options.default_chat_template_kwargs);
-  if (call.service.chat_format.replies.tools == find_tool_format("gpt-oss")) {
-    merge_remarks_into_reasoning(call.body);
-  }
-  const Result<std::string> text = chat_template->render(call.body);
-  if (!text) {
-    call.fields.fail(text.error());
-    return {};
-  }
-  // The template writes the BOS token itself.
-  return call.tokenizer()->encode(*text, /*add_special_tokens=*/false);
+  ImageSources images = take_chat_images(call);
+  Prompt prompt{.generation = {.request = {.prompt = render_chat(call)}}};
+  add_images(call, {std::move(images)}, {&prompt, 1});
+  return std::move(prompt.generation.request.prompt);
 }
 
 Prompt read_chat_prompt(Call& call) {
-  if (call.fields.has("input_ids")) {
-    const Json& ids = call.fields.get("input_ids");
-    return make_prompt(call, "input_ids",
-                       call.fields.tokens("input_ids", ids, call.model().vocabulary), {});
-  }
-  return make_prompt(call, "messages", encode_chat(call), {});
+  ImageSources images = take_chat_images(call);
+  const bool has_ids = call.fields.has("input_ids");
+  const std::string_view name = has_ids ? "input_ids" : "messages";
+  std::vector<TokenId> tokens =
+      has_ids ? call.fields.tokens(name, call.fields.get(name), call.model().vocabulary)
+              : render_chat(call);
+  Prompt prompt = make_prompt(call, name, std::move(tokens), {});
+  add_images(call, {std::move(images)}, {&prompt, 1});
+  return prompt;
 }
 
 }  // namespace sapwood

@@ -19,17 +19,36 @@ Error not_stored(std::string_view id, std::string param) {
           .kind = ErrorKind::kNotFound};
 }
 
+Content read_content(Fields& item, std::string_view name) {
+  if (!item.get(name).is_array()) {
+    return item.text(name, Fields::kAnySize).value_or("");
+  }
+  Content content;
+  item.for_each(name, [&](Fields& part) {
+    const std::string type =
+        part.one_of("type", {"input_text", "output_text", "text", "refusal", "input_image"});
+    if (type == "input_image") {
+      part.refuse({"file_id"});
+      content.add_image(part.required_text("image_url"));
+    } else {
+      content.add_text(part.required_text(type == "refusal" ? "refusal" : "text"));
+    }
+  });
+  return content;
+}
+
 void read_item(Fields& item, Transcript& conversation) {
-  const auto text_of = [&](std::string_view name) {
-    return read_text_parts(item, name, {"input_text", "output_text", "text", "refusal"});
-  };
   const std::string type =
       item.has("type")
           ? item.one_of("type", {"message", "reasoning", "function_call", "function_call_output"})
           : "message";
   if (type == "message") {
-    conversation.add_text(item.one_of("role", {"user", "assistant", "system", "developer"}),
-                          text_of("content"));
+    const std::string role = item.one_of("role", {"user", "assistant", "system", "developer"});
+    Content content = read_content(item, "content");
+    if (role != "user" && !content.images.empty()) {
+      item.fail("content", "may have images only in a user's message");
+    }
+    conversation.add_text(role, std::move(content));
   } else if (type == "reasoning") {
     const std::string text = read_text_parts(item, "content", {"reasoning_text", "text"});
     conversation.add_reasoning(text.empty() ? read_text_parts(item, "summary", {"summary_text"})
@@ -38,7 +57,7 @@ void read_item(Fields& item, Transcript& conversation) {
     conversation.add_call(item.required_text("call_id"), item.required_text("name"),
                           item.required_text("arguments"));
   } else {
-    conversation.add_result(item.required_text("call_id"), text_of("output"));
+    conversation.add_result(item.required_text("call_id"), read_content(item, "output"));
   }
 }
 
@@ -229,7 +248,7 @@ class ResponseWriter final : public BlockWriter {
 
   void store() {
     // Opens the assistant's message, which even an empty reply has.
-    conversation_.add_text("assistant", "");
+    conversation_.add_text("assistant", {});
     for (const ReplyBlock& block : blocks()) {
       if (block.kind == kCall) {
         conversation_.add_call(block.call_id, block.name, block.text);

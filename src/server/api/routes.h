@@ -18,6 +18,10 @@
 namespace sapwood {
 
 class BatchQueue;
+class ImageLoader;
+
+// Null if the model takes only text.
+std::shared_ptr<ImageLoader> open_image_loader(const MediaOptions& options, const ModelInfo& model);
 
 // What exists once the model is loaded.
 struct Service {
@@ -30,6 +34,7 @@ struct Service {
   ChatFormat chat_format{engine, options};
   ResponseStore responses{};
   BackgroundJobs background{dispatcher};
+  std::shared_ptr<ImageLoader> images = open_image_loader(options.media, engine.info());
   BatchQueue* batches = nullptr;  // null unless there is a server
 };
 
@@ -40,6 +45,8 @@ struct Call {
   Json& body;                // an object, if the route takes one
   Fields fields;             // of `body`
   std::string_view path_id;  // what stands for the braces in the route's path
+  // If set, it replaces the route's answer, and the request is handled again after a wake.
+  std::unique_ptr<BodySource> postponement{};
 
   const ModelInfo& model() const { return service.engine.info(); }
   const Tokenizer* tokenizer() const { return service.engine.tokenizer(); }

@@ -112,7 +112,7 @@ Result<HttpResponse> routes::model_info(Call& call) {
                                      {"is_generation", model.readout == nullptr},
                                      {"tool_call_parser", name_of(replies.tools)},
                                      {"reasoning_parser", name_of(replies.reasoning)},
-                                     {"has_image_understanding", false},
+                                     {"has_image_understanding", call.model().images != nullptr},
                                      {"has_audio_understanding", false},
                                      {"model_type", model.model_type},
                                      {"architectures", Json::array_of(model.architectures)},

@@ -3,19 +3,41 @@
 
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "base/json.h"
 
 namespace sapwood {
 
+// A message's text, and the images between its characters.
+struct Content {
+  struct Image {
+    size_t offset = 0;
+    std::string url;
+  };
+
+  Content(std::string plain = "") : text(std::move(plain)) {}
+
+  // Texts that follow each other are parted by a newline.
+  void add_text(std::string_view more);
+  void add_image(std::string url);
+
+  bool has_parts() const { return ends_with_text || !images.empty(); }
+  Json as_json() const;
+
+  std::string text;
+  std::vector<Image> images;
+  bool ends_with_text = false;
+};
+
 class Transcript {
  public:
   // Reasoning, text and calls that follow each other make one assistant's message.
-  void add_text(std::string_view role, std::string text);
+  void add_text(std::string_view role, Content content);
   void add_reasoning(std::string_view text);
   void add_call(std::string id, std::string name, std::string arguments);
-  void add_result(std::string call_id, std::string text);
+  void add_result(std::string call_id, Content content);
 
   // The instructions and all system and developer messages at the start become one message, since
   // many templates allow no more.
@@ -32,7 +54,7 @@ class Transcript {
   };
   struct Message {
     std::string role;
-    std::string content;
+    Content content;
     std::string reasoning;
     std::vector<ToolCall> calls;
     std::string call_id;  // of a result

@@ -13,6 +13,8 @@ namespace sapwood {
 
 inline constexpr size_t kMaxBodyBytes = 64 << 20;  // unless the handler allows more
 
+class PendingImages;
+
 using HttpHeaders = std::vector<std::pair<std::string, std::string>>;
 
 struct HttpRequest {
@@ -23,6 +25,8 @@ struct HttpRequest {
   std::string body;
   bool from_loopback = false;
   bool is_batch_line = false;  // made by this process, from a line of a batch
+  // What one handling has begun to load, for the next.
+  mutable std::shared_ptr<PendingImages> images{};
 
   // Both are empty if absent.
   std::string_view header(std::string_view name) const;

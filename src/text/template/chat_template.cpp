@@ -74,6 +74,9 @@ Result<std::string> render_continuation(const jinja::Block& program, Json variab
   if (content.is_null()) {
     return cannot_continue("the final message has no content");
   }
+  if (content.is_array() && content.as_array().back()["text"].is_null()) {
+    return cannot_continue("the final message ends with an image");
+  }
   const std::string text =
       (content.is_array() ? content.as_array().back()["text"] : content).as_string();
   if (content.is_array()) {

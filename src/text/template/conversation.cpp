@@ -134,8 +134,11 @@ Json read_part(const Field& field) {
   if (type == "refusal") {
     return Json::object({{"type", "text"}, {"text", field["refusal"].text()}});
   }
+  if (type == "image") {  // only marks the place; the server has taken the image out
+    return Json::object({{"type", "image"}});
+  }
   if (type != "text") {
-    field.refuse(format("is of type '{:.64}', but only text parts are supported", type));
+    field.refuse(format("is of type '{:.64}', which is not supported", type));
   }
   field["text"].text();
   return part;
@@ -151,6 +154,9 @@ Json read_parts(const Field& content, bool keeps_parts) {
   }
   std::vector<std::string> texts;
   for (const Json& part : parts.as_array()) {
+    if (part["text"].is_null()) {
+      content.refuse("has an image, but the chat template takes only text in this role");
+    }
     texts.push_back(part["text"].as_string());
   }
   return join(texts, "\n");
