@@ -8,7 +8,11 @@ namespace sapwood::cli {
 void run_serve(const Settings& settings) {
   // The port comes first, so that a busy one fails before the weights load.
   const std::unique_ptr<Server> server = Server::bind(settings.server);
-  const std::unique_ptr<Engine> engine = Engine::start(settings.engine);
+  EngineOptions options = settings.engine;
+  options.tiers.peer.host = settings.server.host;
+  options.tiers.peer.secret =
+      settings.server.api_key.empty() ? settings.server.admin_api_key : settings.server.api_key;
+  const std::unique_ptr<Engine> engine = Engine::start(options);
   server->serve(*engine);
 }
 

@@ -55,6 +55,7 @@ FlagGroup device_flags(Settings& settings);
 FlagGroup cache_flags(Settings& settings);
 FlagGroup tier_flags(Settings& settings);
 FlagGroup image_flags(Settings& settings);
+FlagGroup peer_flags(Settings& settings);
 FlagGroup scheduling_flags(Settings& settings);
 FlagGroup speculation_flags(Settings& settings);
 FlagGroup http_flags(Settings& settings);

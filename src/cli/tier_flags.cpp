@@ -1,4 +1,4 @@
-// The flags of the host and storage tiers.
+// The flags of the host and storage tiers, and of disaggregation, which builds on them.
 #include "cli/settings.h"
 
 namespace sapwood::cli {
@@ -43,6 +43,32 @@ FlagGroup tier_flags(Settings& settings) {
                                      {"wait_complete", PrefetchPolicy::kWaitComplete},
                                      {"timeout", PrefetchPolicy::kTimeout}}),
      "How long a request waits for stored pages: not at all, until they are in, or to a deadline."},
+  }};
+}
+
+FlagGroup peer_flags(Settings& settings) {
+  TierOptions& tiers = settings.engine.tiers;
+  PeerOptions& peer = tiers.peer;
+  Binding mode = bind::choice(peer.role, {{"null", Handoff::kNone},
+                                          {"prefill", Handoff::kPrefill},
+                                          {"decode", Handoff::kDecode}});
+  mode.assign = [&tiers, choose = mode.assign](std::string_view word) {
+    Status chosen = choose(word);
+    tiers.enabled |= tiers.peer.role != Handoff::kNone;
+    return chosen;
+  };
+  return {"Disaggregation", {
+    {"disaggregation-mode", mode,
+     "This server's part in a pair. Either turns on the host cache, through which pages pass."},
+    {"disaggregation-transfer-backend",
+     bind::choice(peer.transport, {{"tcp mooncake_tcp", PeerOptions::Transport::kTcp}}),
+     "How pages travel: by Sapwood's own protocol over TCP."},
+    {"disaggregation-bootstrap-port", bind::integer(peer.port, 1, 65535),
+     "Where a prefill server listens for decode servers, on its --host."},
+    {"disaggregation-timeout", bind::number(peer.timeout_seconds, 0.01, 86'400),
+     "Seconds that either side of a request waits for the other."},
+    {"disaggregation-decode-enable-offload-kvcache", bind::toggle(peer.offloads),
+     "Insist that a decode server writes its pages to a store, as it does whenever it has one."},
   }};
 }
 

@@ -14,6 +14,7 @@
 #include "engine/compilation.h"
 #include "engine/loop.h"
 #include "engine/mailbox.h"
+#include "engine/tiered_cache.h"
 #include "engine/validation.h"
 
 namespace sapwood {
@@ -127,7 +128,14 @@ class RunningEngine final : public Engine {
     return Ok{};
   }
 
-  EngineLoad load() const override { return mailbox_.load(); }
+  EngineLoad load() const override {
+    EngineLoad load = mailbox_.load();
+    if (const TieredCache* tiers = thread_.tiers()) {
+      load.role = tiers->role();
+      load.open_rooms = tiers->open_rooms();
+    }
+    return load;
+  }
   TieredCache* tiers() override { return thread_.tiers(); }
 
  private:

@@ -55,6 +55,8 @@ struct EngineLoad {
   int64_t cached_tokens = 0;  // held only by the prefix cache
   int64_t host_used_tokens = 0;
   int64_t host_total_tokens = 0;
+  Handoff role = Handoff::kNone;
+  int open_rooms = 0;
   Pause pause = Pause::kNone;  // that has taken effect
 };
 

@@ -12,6 +12,7 @@
 #include "step/picture.h"
 #include "step/progress.h"
 #include "step/request.h"
+#include "step/room.h"
 
 namespace sapwood {
 
@@ -33,6 +34,7 @@ struct Generation {
   bool last_state_only = false;              // of those that the request wants
   std::vector<uint8_t> token_types{};        // of the prompt, for an encoder; empty: all 0
   PromptPictures pictures{};  // the engine derives the request's content spans from them
+  std::optional<Room> room{};  // only on a server of a disaggregated pair
 
   // Engine::compile makes these from the text of `constraint` and `stop_patterns`, and drops that.
   std::shared_ptr<const Grammar> grammar{};

@@ -56,6 +56,9 @@ void Loop::read_mail() {
     tiers_->inform(scheduler_);
   }
   for (Submission& submission : mail.submissions) {
+    if (const std::optional<Room>& room = submission.outlet->room) {
+      tiers_->enter_room(scheduler_, submission.request.id, *room);
+    }
     outlets_.emplace(submission.request.id.value, std::move(submission.outlet));
     scheduler_.submit(std::move(submission.request));
   }
@@ -140,7 +143,7 @@ void Loop::send_masks() {
 
 void Loop::complete_step() {
   if (scheduler_.steps_in_flight() == 0) {
-    if (!scheduler_.idle()) {  // all its requests wait for storage
+    if (!scheduler_.idle()) {  // all its requests wait for storage or a peer
       SAPWOOD_CHECK(scheduler_.transfers_in_flight() > 0);
       mailbox_.wait_for_mail(TieredCache::deadline(scheduler_));
     }
@@ -186,6 +189,9 @@ void Loop::deliver_progress() {
     }
     outlet.sink(std::move(chunk));
     if (finished) {
+      if (outlet.room) {
+        tiers_->leave_room(id);
+      }
       outlets_.erase(found);
     }
   }

@@ -9,7 +9,8 @@ namespace sapwood {
 Outlet::Outlet(const Generation& generation, const Tokenizer* tokenizer, ChunkSink chunk_sink)
     : transcriber(generation, tokenizer),
       sink(std::move(chunk_sink)),
-      pictures(generation.pictures) {
+      pictures(generation.pictures),
+      room(generation.room) {
   if (generation.grammar) {
     // Tags are often special tokens.
     const bool has_tags = generation.constraint.kind == Constraint::Kind::kStructuralTag;

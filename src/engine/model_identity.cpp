@@ -58,7 +58,7 @@ Fingerprint identify_model(const EngineOptions& options, const ModelFiles& files
   }
   const int threads = std::clamp(ref::usable_cores() / 2, 1, kMostHashingThreads);
   auto weights = std::make_shared<WeightsDigest>(std::move(weight_files), threads);
-  if (!options.tiers.storage.backend.empty()) {
+  if (!options.tiers.storage.backend.empty() || options.tiers.peer.role != Handoff::kNone) {
     weights->start();
   }
   return {.weights = std::move(weights), .settings = describe_settings(options, files, setup)};

@@ -8,6 +8,7 @@
 #include "base/json.h"
 #include "format/pool_shape.h"
 #include "sched/options.h"
+#include "step/room.h"
 
 namespace sapwood {
 
@@ -22,6 +23,19 @@ struct StorageOptions {
   PrefetchPolicy prefetch = PrefetchPolicy::kTimeout;
 };
 
+// Pages pass between the two servers of a pair through their host tiers.
+struct PeerOptions {
+  enum class Transport : uint8_t { kTcp };
+
+  Handoff role = Handoff::kNone;
+  Transport transport = Transport::kTcp;
+  int port = Room::kUsualPort;
+  double timeout_seconds = 300;
+  bool offloads = false;  // the decode server must have a store
+  std::string host;       // these two are the HTTP server's
+  std::string secret;
+};
+
 struct TierOptions {
   bool enabled = false;
   std::optional<double> ratio;  // of the host's pages to the device's
@@ -30,6 +44,7 @@ struct TierOptions {
   TierCopies copies = TierCopies::kAuto;
   PageOrder order = PageOrder::kPageFirst;
   StorageOptions storage;
+  PeerOptions peer;
 };
 
 }  // namespace sapwood

@@ -11,6 +11,7 @@ namespace {
 constexpr double kUsualRatio = 2;
 // Pinned memory cannot be swapped out, so the usual ratio leaves some for everything else.
 constexpr double kUsualShareOfSpare = 0.75;
+constexpr double kPairedShareOfSpare = 0.25;  // both servers may be on one machine
 constexpr double kMaxSetting = 1e9;
 
 template <class Number>
@@ -38,17 +39,24 @@ Json StorageOptions::public_settings() const {
 void check_tiers(const EngineOptions& options, const Footprint& footprint, int64_t spare_bytes) {
   const TierOptions& tiers = options.tiers;
   const bool has_storage = !tiers.storage.backend.empty();
+  if (tiers.peer.offloads && (tiers.peer.role != Handoff::kDecode || !has_storage ||
+                              tiers.write_policy != WritePolicy::kWriteThrough)) {
+    throw StartupError(
+        "--disaggregation-decode-enable-offload-kvcache needs --disaggregation-mode decode, a "
+        "--hicache-storage-backend and the write policy write_through");
+  }
   if (!tiers.enabled) {
     if (has_storage) {
       throw StartupError("--hicache-storage-backend needs --enable-hierarchical-cache");
     }
     return;
   }
+  const char* flag = tiers.peer.role == Handoff::kNone ? "--enable-hierarchical-cache" : "--disaggregation-mode";
   if (options.disable_prefix_cache) {
-    throw StartupError("--enable-hierarchical-cache cannot go with --disable-radix-cache");
+    throw StartupError("{} cannot go with --disable-radix-cache", flag);
   }
   if (footprint.layout.groups.empty()) {
-    throw StartupError("--enable-hierarchical-cache has nothing to keep: this model has no cache");
+    throw StartupError("{} has nothing to keep: this model has no cache", flag);
   }
   if (has_storage) {
     if (const Result<StoragePlan> plan = plan_storage(tiers.storage); !plan) {
@@ -67,7 +75,8 @@ std::vector<PoolShape> plan_host_pool(const TierOptions& options, const CacheLay
                : host_bytes_for_ratio(layout, device_pages, options.ratio.value_or(kUsualRatio));
   spare_bytes = std::max<int64_t>(spare_bytes, 0);
   if (!has_size && !options.ratio) {
-    bytes = std::min(bytes, static_cast<int64_t>(kUsualShareOfSpare * spare_bytes));
+    const double share = options.peer.role == Handoff::kNone ? kUsualShareOfSpare : kPairedShareOfSpare;
+    bytes = std::min(bytes, static_cast<int64_t>(share * spare_bytes));
   }
   if (bytes > spare_bytes) {
     throw StartupError("{} asks for {} of host memory, but only {} is free", flag,

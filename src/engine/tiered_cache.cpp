@@ -11,7 +11,8 @@ namespace {
 
 using Seconds = std::chrono::duration<double>;
 
-constexpr auto kDrainTime = std::chrono::seconds(5);
+constexpr std::chrono::milliseconds kDrainTime(5000);
+constexpr std::chrono::milliseconds kDrainGlance(100);
 
 std::vector<PoolShape> shape_beside(const TierOptions& options, const Executor& executor) {
   // On the host, the device's pool has not been touched yet, and so still counts as free.
@@ -37,7 +38,8 @@ PageMover::Methods choose_methods(TierCopies copies) {
 
 TieredCache::TieredCache(const TierOptions& options, Executor& executor, Fingerprint fingerprint,
                          std::function<void()> wake)
-    : wake_(std::move(wake)),
+    : role_(options.peer.role),
+      wake_(std::move(wake)),
       news_{.has_new_policies = true},
       options_(options),
       fingerprint_(std::make_shared<Fingerprint>(std::move(fingerprint))),
@@ -53,6 +55,7 @@ TieredCache::TieredCache(const TierOptions& options, Executor& executor, Fingerp
                          opened.error().message);
     }
   }
+  meet_peers(options.peer);
   if (executor.backend().is_host()) {
     pin_host({});  // which costs nothing there
   } else {
@@ -77,6 +80,9 @@ void TieredCache::inform(Scheduler& scheduler) {
   if (!news.usable_pages.empty()) {
     scheduler.grow_host(news.usable_pages);
   }
+  for (const RequestId request : news.failed_requests) {
+    scheduler.abort(request);
+  }
   for (const TransferResult& result : news.results) {
     scheduler.finish_transfer(result);
     mover_->forget(result.id);
@@ -87,6 +93,8 @@ void TieredCache::start_transfers(Scheduler& scheduler) {
   for (Transfer& transfer : scheduler.take_transfers()) {
     if (transfer.kind == Transfer::Kind::kBackup) {
       mover_->back_up(transfer);
+    } else if (transfer.request.valid()) {
+      start_handoff(std::move(transfer));
     } else if (std::unique_lock lock(mutex_); storage_) {
       storage_->start(std::move(transfer), fingerprint_);
     } else {
@@ -115,8 +123,11 @@ void TieredCache::drain(Scheduler& scheduler) {
   const Clock::time_point end = Clock::now() + kDrainTime;
   while (scheduler.transfers_in_flight() > 0 && Clock::now() < end) {
     start_transfers(scheduler);
+    if (sender_ && Clock::now() > end - kDrainTime / 2) {
+      sender_->withdraw();
+    }
     std::unique_lock lock(mutex_);
-    posted_.wait_until(lock, end, [this] { return !news_.results.empty(); });
+    posted_.wait_for(lock, kDrainGlance, [this] { return !news_.results.empty(); });
     lock.unlock();
     inform(scheduler);
   }

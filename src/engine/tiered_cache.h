@@ -1,10 +1,11 @@
-// The host and storage tiers of an engine: it starts the transfers that the scheduler asks for, and
-// brings their results back. Like the loop, it decides nothing.
+// The host and storage tiers of an engine, and its peers: it starts the transfers that the scheduler
+// asks for, and brings their results back. Like the loop, it decides nothing.
 #pragma once
 
 #include <chrono>
 #include <condition_variable>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -17,6 +18,8 @@
 #include "tiers/fingerprint.h"
 #include "tiers/host_pool.h"
 #include "tiers/page_mover.h"
+#include "tiers/peer/receiver.h"
+#include "tiers/peer/sender.h"
 #include "tiers/storage_tier.h"
 
 namespace sapwood {
@@ -32,7 +35,15 @@ class TieredCache {
 
   std::vector<int> host_pages() const { return host_.pages(); }
 
+  Handoff role() const { return role_; }
+  // Requests whose pages wait for the peer, or are on their way.
+  int open_rooms() const;
+
   // For the engine's thread.
+
+  // These come before the request's submission, and after its end.
+  void enter_room(Scheduler& scheduler, RequestId request, const Room& room);
+  void leave_room(RequestId request);
 
   // Tells the scheduler the time, and all that has happened in the background.
   void inform(Scheduler& scheduler);
@@ -62,14 +73,18 @@ class TieredCache {
   struct News {
     std::vector<TransferResult> results;
     std::vector<int> usable_pages;  // if the host pool has grown
+    std::vector<RequestId> failed_requests;
     bool has_new_policies = false;
   };
 
+  void meet_peers(const PeerOptions& options);
+  void start_handoff(Transfer transfer);
   void pin_host(const std::stop_token& stop);
   void post(const std::function<void(News&)>& edit);
   std::function<void(TransferResult)> result_poster();
   Status open(const StorageOptions& storage, WritePolicy write_policy);
 
+  const Handoff role_;
   std::function<void()> wake_;
   std::mutex control_mutex_;  // held throughout an attach, a detach or a clear
 
@@ -84,6 +99,10 @@ class TieredCache {
   HostPool host_;
   std::optional<PageMover> mover_;  // while there is a cache on the device
   std::jthread pinner_;
+
+  std::map<RequestId, Room> rooms_;
+  std::optional<peer::Sender> sender_;
+  std::optional<peer::Receiver> receiver_;
 };
 
 }  // namespace sapwood

@@ -171,7 +171,7 @@ SlotId Scheduler::occupy_slot(Sequence& sequence, int hit_pages, StepPlan& plan)
   sequence.path = {};
   sequence.prefetch = {.stage = Prefetch::Stage::kAnswered};
   if (sequence.retractions == 0) {
-    sequence.cached_tokens = hit_tokens;
+    sequence.cached_tokens = hit_tokens - tier_hits.peer_tokens;
     sequence.tier_hits = tier_hits;
   }
   return id;

@@ -80,6 +80,7 @@ TierHits PagedCache::count_tier_hits(const PrefixPath& path, int hit_pages) cons
     }
     hits.host_tokens += tier == Tier::kHost ? page_tokens_ : 0;
     hits.storage_tokens += tier == Tier::kStorage ? page_tokens_ : 0;
+    hits.peer_tokens += tier == Tier::kPeer ? page_tokens_ : 0;
   }
   return hits;
 }

@@ -95,10 +95,49 @@ TransferId HostTier::look_up(std::vector<TransferPage> pages) {
   return lookup.id;
 }
 
-void HostTier::load(NodeId node, int group) {
+void HostTier::fetch(Transfer::Kind kind, NodeId node, int group) {
   if (const PageId page = give_page(node, group); page.valid()) {
-    groups_[group].copies[page.value] = {.tier = Tier::kInTransit, .stored_in = storage_era_};
-    gathering(kLoad).pages.push_back({.group = group, .host = page, .hash = tree_.hash(node)});
+    groups_[group].copies[page.value] = {.tier = Tier::kInTransit,
+                                         .stored_in = kind == kLoad ? storage_era_ : 0};
+    gathering(kind).pages.push_back({.group = group, .host = page, .hash = tree_.hash(node)});
+  }
+}
+
+void HostTier::begin_receiving(RequestId request) {
+  gathering_.erase(kReceive);
+  gathering(kReceive).request = request;
+}
+
+void HostTier::offer(RequestId request, NodeId node, int group) {
+  const Residency& residency = tree_.residency(node, group);
+  keep(node, group, residency.device.valid());
+  if (const PageId page = residency.host;
+      page.valid() && groups_[group].copies[page.value].tier != Tier::kInTransit) {
+    groups_[group].pool.hold(page);
+    offers_.push_back({request,
+                       {.group = group, .host = page, .hash = tree_.hash(node)},
+                       groups_[group].copies[page.value].backup});
+    release_offers();
+  }
+}
+
+void HostTier::end_offers(RequestId request) {
+  offers_.push_back({.request = request});
+  release_offers();
+}
+
+void HostTier::release_offers() {
+  for (; !offers_.empty() && !in_flight_.contains(offers_.front().backup); offers_.pop_front()) {
+    const auto& [request, page, backup] = offers_.front();
+    if (gathering_.contains(kOffer) && gathering(kOffer).request != request) {
+      gathering_.erase(kOffer);
+    }
+    Transfer& transfer = gathering(kOffer);
+    transfer.request = request;
+    transfer.is_last = !page.host.valid();
+    if (!transfer.is_last) {
+      transfer.pages.push_back(page);
+    }
   }
 }
 
@@ -125,14 +164,15 @@ Transfer HostTier::finish(const TransferResult& result) {
   for (auto page = transfer.pages.rbegin(); page != transfer.pages.rend(); ++page) {
     groups_[page->group].pool.release(page->host);
   }
+  release_offers();
   return transfer;
 }
 
 void HostTier::finish_page(Transfer::Kind kind, const TransferPage& page, bool succeeded) {
   Group& group = groups_[page.group];
   group.storing_pages -= kind == kStore ? 1 : 0;
-  if (!group.pool.node(page.host).valid()) {
-    return;  // the cache has been flushed
+  if (kind == kOffer || !group.pool.node(page.host).valid()) {
+    return;  // a page has no node once the cache has been flushed
   }
   Copy& copy = group.copies[page.host.value];
   if (kind == kBackup) {
@@ -142,7 +182,7 @@ void HostTier::finish_page(Transfer::Kind kind, const TransferPage& page, bool s
   } else if (kind == kStore) {
     copy.stored_in = succeeded ? copy.stored_in : 0;
   } else if (succeeded) {
-    copy.tier = Tier::kStorage;
+    copy.tier = kind == kLoad ? Tier::kStorage : Tier::kPeer;
   } else {
     drop(page.group, page.host);
   }
@@ -224,6 +264,11 @@ int HostTier::check_invariants() const {
     for (const Restore& restore : restores_) {
       if (restore.group == group) {
         ++holders[restore.page.value];
+      }
+    }
+    for (const Offer& offer : offers_) {
+      if (offer.page.group == group && offer.page.host.valid()) {
+        ++holders[offer.page.host.value];
       }
     }
     for (const auto& [id, transfer] : in_flight_) {

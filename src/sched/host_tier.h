@@ -26,6 +26,7 @@ enum class Tier : uint8_t {
   kDevice,
   kHost,
   kStorage,  // on the host, where it was loaded and has not been used since
+  kPeer,     // likewise, from a prefill server
   kInTransit,
   kNowhere,
 };
@@ -75,8 +76,16 @@ class HostTier {
   TransferId look_up(std::vector<TransferPage> pages);
   int available_pages(int group) const { return groups_[group].pool.available_pages(); }
   // Adds a page to the load that is being gathered, if the host has room.
-  void load(NodeId node, int group);
+  void load(NodeId node, int group) { fetch(Transfer::Kind::kLoad, node, group); }
   void end_load() { gathering_.erase(Transfer::Kind::kLoad); }
+
+  // Begins the load that `receive` adds to.
+  void begin_receiving(RequestId request);
+  void receive(NodeId node, int group) { fetch(Transfer::Kind::kReceive, node, group); }
+
+  // Offers the node's page to the request's decode server once it is on the host, if that has room.
+  void offer(RequestId request, NodeId node, int group);
+  void end_offers(RequestId request);
 
   std::vector<Transfer> take_transfers();
   // Gives the transfer back.
@@ -109,6 +118,15 @@ class HostTier {
     PageId page;
   };
 
+  // It holds its page. With none, it ends its request's offers.
+  struct Offer {
+    RequestId request;
+    TransferPage page;
+    TransferId backup;
+  };
+
+  void fetch(Transfer::Kind kind, NodeId node, int group);
+  void release_offers();
   void keep(NodeId node, int group, bool backs_up);
   void store(int group, PageId page);
   PageId give_page(NodeId node, int group);
@@ -122,6 +140,8 @@ class HostTier {
   bool has_storage_ = false;
   int32_t storage_era_ = 0;
   std::deque<Restore> restores_;  // in the order of their fences
+
+  std::deque<Offer> offers_;      // behind one whose backup is under way
 
   std::map<TransferId, Transfer> in_flight_;
   std::map<Transfer::Kind, TransferId> gathering_;  // those that may still gain pages

@@ -93,6 +93,8 @@ class PagedCache {
   // Publishes what is now known to be the key's, and lets go of pages behind windows. Steps up to
   // `fence` have been planned with the lease as it was.
   void confirm(Lease& lease, const PrefixKey& key, StepId fence);
+  // Offers a decode server what has been published since the last call, as far as it needs that.
+  void hand_off(const Lease& lease, Sequence& sequence);
   // No step in flight may name the lease's pages.
   void close(Lease& lease);
 

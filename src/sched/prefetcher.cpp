@@ -1,6 +1,7 @@
 #include "sched/prefetcher.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <utility>
 
@@ -34,10 +35,16 @@ void Prefetcher::serve(std::span<Sequence* const> line) {
     Prefetch& prefetch = sequence->prefetch;
     if (prefetch.stage == Prefetch::Stage::kUnasked && spare_tokens > 0) {
       tree_.match(sequence->reusable_key(), sequence->path);
-      look_up(*sequence, known_hit(sequence->path));
+      if (sequence->handoff == Handoff::kDecode) {
+        receive(*sequence);
+      } else if (policy_) {
+        look_up(*sequence, known_hit(sequence->path));
+      } else {  // it may share what another sequence is receiving
+        prefetch = {Prefetch::Stage::kAnswered, std::numeric_limits<double>::infinity()};
+      }
     }
     spare_tokens -= prefetch.tokens;
-    if (prefetch.deadline_seconds > now_seconds_ && policy_->prefetch == PrefetchPolicy::kTimeout) {
+    if (prefetch.deadline_seconds > now_seconds_ && std::isfinite(prefetch.deadline_seconds)) {
       next_deadline_ =
           std::min(next_deadline_.value_or(prefetch.deadline_seconds), prefetch.deadline_seconds);
     }
@@ -45,10 +52,14 @@ void Prefetcher::serve(std::span<Sequence* const> line) {
 }
 
 Prefetcher::Verdict Prefetcher::judge(const Sequence& sequence) const {
-  if (!policy_ || policy_->prefetch == PrefetchPolicy::kBestEffort) {
+  const Prefetch& prefetch = sequence.prefetch;
+  if (prefetch.stage == Prefetch::Stage::kReceiving) {
+    return Verdict::kWaits;
+  }
+  const bool never_waits = policy_ ? policy_->prefetch == PrefetchPolicy::kBestEffort : !has_peers_;
+  if (never_waits && sequence.handoff != Handoff::kDecode) {
     return Verdict::kReady;
   }
-  const Prefetch& prefetch = sequence.prefetch;
   if (prefetch.stage == Prefetch::Stage::kUnasked) {
     return Verdict::kQueued;
   }
@@ -65,7 +76,7 @@ Prefetcher::Verdict Prefetcher::judge(const Sequence& sequence) const {
 }
 
 std::optional<double> Prefetcher::next_deadline() const {
-  return policy_ && next_deadline_ > now_seconds_ ? next_deadline_ : std::nullopt;
+  return is_on() && next_deadline_ > now_seconds_ ? next_deadline_ : std::nullopt;
 }
 
 RequestId Prefetcher::take_asker(TransferId lookup) {
@@ -91,7 +102,7 @@ void Prefetcher::on_answer(Sequence& sequence, const Transfer& lookup,
   if (const int gained_pages = hit_pages - known_hit(sequence.path);
       is_worth_fetching(gained_pages)) {
     sequence.prefetch.tokens = gained_pages * layout_.page_tokens;
-    load(sequence, hit_pages);
+    load(sequence, hit_pages, false);
   }
 }
 
@@ -138,6 +149,18 @@ void Prefetcher::look_up(Sequence& sequence, int known_pages) {
   askers_.emplace(host_.look_up(std::move(asked)), sequence.request.id);
 }
 
+// Even a sequence that lacks nothing claims its room, so that the prefill server can close it.
+void Prefetcher::receive(Sequence& sequence) {
+  const int hit_pages = loadable_pages(sequence);
+  const int gained_pages = std::max(hit_pages - known_hit(sequence.path), 0);
+  sequence.prefetch = {Prefetch::Stage::kReceiving, std::numeric_limits<double>::infinity(),
+                       gained_pages * layout_.page_tokens};
+  host_.begin_receiving(sequence.request.id);
+  if (gained_pages > 0) {
+    load(sequence, hit_pages, true);
+  }
+}
+
 // How far a hit may reach, for the host to have room for what it needs at every position.
 int Prefetcher::loadable_pages(const Sequence& sequence) const {
   int pages = sequence.reusable_key().positions / layout_.page_tokens;
@@ -155,7 +178,7 @@ int Prefetcher::loadable_pages(const Sequence& sequence) const {
   return pages;
 }
 
-void Prefetcher::load(const Sequence& sequence, int hit_pages) {
+void Prefetcher::load(const Sequence& sequence, int hit_pages, bool from_peer) {
   const PrefixKey key = sequence.reusable_key();
   const int page_tokens = layout_.page_tokens;
   std::vector<NodeId> nodes;
@@ -178,7 +201,7 @@ void Prefetcher::load(const Sequence& sequence, int hit_pages) {
   for (int page = 0; page < hit_pages; ++page) {
     for (int group = 0; group < group_count(); ++group) {
       if (is_needed(page, group) && host_.nearest(nodes[page], group) == Tier::kNowhere) {
-        host_.load(nodes[page], group);
+        from_peer ? host_.receive(nodes[page], group) : host_.load(nodes[page], group);
       }
     }
     if ((page + 1) * page_tokens % kTokensPerLoad == 0 || page + 1 == hit_pages) {

@@ -1,4 +1,5 @@
-// Brings the prefixes of waiting sequences from storage to the host, and says how long they wait.
+// Brings the prefixes of waiting sequences from storage or a prefill server to the host, and says
+// how long they wait.
 //
 // A lookup finds the longest hit that storage would allow. Loads then fetch just the pages that
 // this hit lacks, in parts, so that a sequence which stops waiting has the use of what came. A
@@ -30,7 +31,8 @@ class Prefetcher {
   Prefetcher(const CacheLayout& layout, PrefixTree& tree, HostTier& host)
       : layout_(layout), tree_(tree), host_(host) {}
 
-  bool is_on() const { return policy_.has_value(); }
+  bool is_on() const { return policy_ || has_peers_; }
+  void expect_peers() { has_peers_ = true; }
   void set_policy(const std::optional<StoragePolicy>& policy) { policy_ = policy; }
   void set_time(double seconds) { now_seconds_ = seconds; }
 
@@ -51,13 +53,15 @@ class Prefetcher {
   int known_hit(const PrefixPath& path) const;
   bool is_worth_fetching(int pages) const;
   void look_up(Sequence& sequence, int known_pages);
+  void receive(Sequence& sequence);
   int loadable_pages(const Sequence& sequence) const;
-  void load(const Sequence& sequence, int hit_pages);
+  void load(const Sequence& sequence, int hit_pages, bool from_peer);
 
   const CacheLayout& layout_;
   PrefixTree& tree_;
   HostTier& host_;
   std::optional<StoragePolicy> policy_;
+  bool has_peers_ = false;
   double now_seconds_ = 0;
   std::optional<double> next_deadline_;
   std::map<TransferId, RequestId> askers_;

@@ -48,6 +48,7 @@ class PrefixTree {
   NodeId pin_root(std::string_view space);
   // Finds or adds the child for a page, and moves a pin from the parent to it.
   NodeId descend(NodeId parent, const PageLabel& label);
+  NodeId parent(NodeId node) const { return nodes_[node.value].parent; }
   void pin(NodeId node) { ++nodes_[node.value].pins; }
   void unpin(NodeId node);
 

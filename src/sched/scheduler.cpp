@@ -35,6 +35,9 @@ void Scheduler::submit(Request request) {
   const auto [entry, is_new] =
       sequences_.emplace(id, Sequence(std::move(request), arrivals_++, layout_.lookahead));
   SAPWOOD_CHECK(is_new);
+  if (const auto announcement = announced_.extract(id)) {
+    entry->second.handoff = announcement.mapped();
+  }
   waiting_.add(entry->second);
 }
 
@@ -220,6 +223,9 @@ void Scheduler::complete_row(const RowInFlight& row, RowResult& result,
   // A row that speculates may have run past the end of the output, where the key ends.
   cache_.confirm(leases_[row.slot.value], sequence.key(slot.confirmed_tokens),
                  StepId(next_step_.value - 1));
+  if (sequence.handoff == Handoff::kPrefill) {
+    cache_.hand_off(leases_[row.slot.value], sequence);
+  }
   if (reason) {
     finish(sequence, *reason);
   }
@@ -243,6 +249,9 @@ void Scheduler::finish(Sequence& sequence, FinishReason reason) {
     waiting_.remove(sequence);
   }
   const RequestId id = sequence.request.id;
+  if (sequence.handoff == Handoff::kPrefill) {
+    cache_.host().end_offers(id);
+  }
   sequences_.erase(id);
 }
 

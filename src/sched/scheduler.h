@@ -79,6 +79,10 @@ class Scheduler {
   // Attaches a store that holds anything or nothing; with no policy, detaches it.
   void set_storage(const std::optional<StoragePolicy>& policy);
 
+  // Says that a request, which is yet to be submitted, sends its prompt's pages to a peer or gets
+  // them from one. It then computes whatever does not come.
+  void announce(RequestId id, Handoff handoff);
+
   // The transfers to start, in order. Any event may ask for more.
   std::vector<Transfer> take_transfers() { return cache_.host().take_transfers(); }
   void finish_transfer(const TransferResult& result);
@@ -157,6 +161,7 @@ class Scheduler {
   GrowthEstimate growth_;
 
   std::map<RequestId, Sequence> sequences_;
+  std::map<RequestId, Handoff> announced_;
   int64_t arrivals_ = 0;
   WaitingQueue waiting_;
   std::vector<Slot> slots_;

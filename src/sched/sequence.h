@@ -10,12 +10,13 @@
 #include "sched/prefix_tree.h"
 #include "step/progress.h"
 #include "step/request.h"
+#include "step/room.h"
 
 namespace sapwood {
 
-// How far a waiting sequence has got with its prefix in storage.
+// How far a waiting sequence has got with its prefix in storage or at a prefill server.
 struct Prefetch {
-  enum class Stage : uint8_t { kUnasked, kLookingUp, kAnswered };
+  enum class Stage : uint8_t { kUnasked, kLookingUp, kReceiving, kAnswered };
 
   Stage stage = Stage::kUnasked;
   double deadline_seconds = 0;
@@ -68,6 +69,8 @@ struct Sequence {
   SlotId slot;      // valid while it runs
   PrefixPath path;  // while it waits
   Prefetch prefetch;
+  Handoff handoff = Handoff::kNone;
+  int offered_pages = 0;
   int overtaken = 0;  // by later arrivals, while it waits
 };
 

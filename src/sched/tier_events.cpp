@@ -1,4 +1,5 @@
-// The scheduler's events that concern the host and storage tiers.
+// The scheduler's events that concern the host and storage tiers, and peers.
+#include "base/check.h"
 #include "sched/scheduler.h"
 
 namespace sapwood {
@@ -8,8 +9,20 @@ void Scheduler::set_storage(const std::optional<StoragePolicy>& policy) {
   prefetcher_.set_policy(policy);
 }
 
+void Scheduler::announce(RequestId id, Handoff handoff) {
+  SAPWOOD_CHECK(cache_.host().exists());
+  announced_[id] = handoff;
+  if (handoff == Handoff::kDecode) {
+    prefetcher_.expect_peers();
+  }
+}
+
 void Scheduler::finish_transfer(const TransferResult& result) {
   const Transfer transfer = cache_.host().finish(result);
+  if (const auto receiver = sequences_.find(transfer.request);
+      transfer.kind == Transfer::Kind::kReceive && receiver != sequences_.end()) {
+    receiver->second.prefetch.stage = Prefetch::Stage::kAnswered;
+  }
   if (transfer.kind != Transfer::Kind::kLookup) {
     return;
   }

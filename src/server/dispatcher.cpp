@@ -62,6 +62,9 @@ Generation generation_of(const Choice& choice, Lane lane) {
   Generation generation = choice.prompt->generation;
   uint64_t& seed = generation.request.sampling.seed;
   seed = choice.sample == 0 ? seed : random_bits(seed, choice.sample);
+  if (choice.sample > 0) {
+    generation.room.reset();  // it shares the first one's pages
+  }
   if (lane == Lane::kBatch) {
     generation.request.priority = std::numeric_limits<int32_t>::min();
   }
@@ -71,7 +74,7 @@ Generation generation_of(const Choice& choice, Lane lane) {
 void count_chunk(Choice& choice, const Chunk& chunk) {
   ++choice.chunks;
   choice.completion_tokens += static_cast<int>(chunk.tokens.size());
-  if (chunk.cached_tokens > choice.cached_tokens) {
+  if (chunk.cached_tokens >= choice.cached_tokens) {
     choice.cached_tokens = chunk.cached_tokens;
     choice.tier_hits = chunk.tier_hits;
   }

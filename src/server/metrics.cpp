@@ -78,6 +78,10 @@ class Metrics::Page {
     gauge("gen_throughput", "Recent output tokens a second.", activity.output_tokens_per_second);
     gauge("cache_hit_rate", "The cached share of recent prompt tokens.", activity.cache_hit_rate);
     gauge("num_retracted_reqs", "Recent retractions.", activity.retractions);
+    if (load.role != Handoff::kNone) {
+      gauge(load.role == Handoff::kPrefill ? "num_prefill_inflight_queue_reqs" : "num_decode_transfer_queue_reqs",
+            "Requests whose pages wait for the peer, or are on their way.", load.open_rooms);
+    }
     if (load.host_total_tokens > 0) {
       gauge("hicache_host_used_tokens", "Tokens in the host cache.", load.host_used_tokens);
       gauge("hicache_host_total_tokens", "Tokens that it can hold.", load.host_total_tokens);

@@ -16,6 +16,7 @@ enum class FinishReason : uint8_t { kStop, kLength, kAbort };
 struct TierHits {
   int host_tokens = 0;
   int storage_tokens = 0;
+  int peer_tokens = 0;  // came from a prefill server, and so do not count as cached
 };
 
 struct Progress {

@@ -25,6 +25,8 @@ struct Transfer {
     kStore,   // host to storage
     kLookup,  // asks whether storage has the pages
     kLoad,    // storage to host
+    kOffer,   // host to a decode server, if that wants them
+    kReceive, // a prefill server to the host
   };
 
   TransferId id;
@@ -32,6 +34,10 @@ struct Transfer {
   // A lookup or a load lists them by position, and may give up on all that follow a missing page of
   // a group that keeps all positions.
   std::vector<TransferPage> pages;
+
+  // Between peers. A request has one receive, or offers up to a last one. Each may have no pages.
+  RequestId request{};
+  bool is_last = false;
 };
 
 // Every transfer is answered once, when nothing touches its pages any more.

@@ -86,7 +86,7 @@ TEST_F(Flags, EachMistakeIsNamed) {
       {"--torchao-config int8wo", "--torchao-config is refused"},
       {"--speculative-token-map x", "--speculative-token-map is refused"},
       {"--hicache-ratio 0", "--hicache-ratio must be a number from"},
-      {"--disaggregation-mode decode", "--disaggregation-mode decode is refused"},
+      {"--disaggregation-ib-device mlx5_0", "--disaggregation-ib-device is refused"},
   };
   for (const auto& [line, message] : mistakes) {
     EXPECT_EQ(refusal(line).substr(0, message.size()), message);

@@ -153,7 +153,10 @@ class GenerateWriter final : public ReplyWriter {
     json.field("prompt_tokens", request.prompt.size());
     json.field("completion_tokens", choice.completion_tokens);
     json.field("cached_tokens", choice.cached_tokens).field("num_retractions", choice.retractions);
-    const auto [host_tokens, storage_tokens] = choice.tier_hits;
+    const auto [host_tokens, storage_tokens, peer_tokens] = choice.tier_hits;
+    if (peer_tokens > 0) {
+      json.field("transferred_tokens", peer_tokens);
+    }
     json.key("cached_tokens_details").begin_object();
     json.field("device", choice.cached_tokens - host_tokens - storage_tokens);
     json.field("host", host_tokens).field("storage", storage_tokens).end_object();
@@ -234,6 +237,9 @@ void read_logprobs(Call& call, Fields& item, Request& request) {
     wanted.top_count = item.integer("top_logprobs_num", 0, LogprobsWanted::kMaxTop).value_or(0);
     wanted.prompt_start =
         item.integer("logprob_start_len", -1, std::ssize(request.prompt)).value_or(-1);
+    if (is_scored_by_peer(item, call.service.role)) {
+      wanted.prompt_start = static_cast<int>(request.prompt.size());
+    }
     wanted.watched = read_watched(call, item);
   }
 }

@@ -10,6 +10,7 @@
 #include "server/api/background.h"
 #include "server/api/chat_format.h"
 #include "server/api/response_store.h"
+#include "server/api/rooms.h"
 #include "server/dispatcher.h"
 #include "server/fields.h"
 #include "server/http/message.h"
@@ -35,6 +36,7 @@ struct Service {
   ResponseStore responses{};
   BackgroundJobs background{dispatcher};
   std::shared_ptr<ImageLoader> images = open_image_loader(options.media, engine.info());
+  Handoff role = engine.load().role;
   BatchQueue* batches = nullptr;  // null unless there is a server
 };
 
@@ -53,6 +55,7 @@ struct Call {
 
   // Starts the job, unless a field has been found wrong.
   Result<HttpResponse> start(Job job, std::unique_ptr<ReplyWriter> writer) {
+    read_rooms(fields, service.role, job);
     if (fields.failed()) {
       return fields.error();
     }

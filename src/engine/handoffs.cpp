@@ -1,0 +1,57 @@
+// The part of the tiered cache that deals with the other server of a disaggregated pair.
+#include <utility>
+
+#include "base/log.h"
+#include "engine/tiered_cache.h"
+
+namespace sapwood {
+
+int TieredCache::open_rooms() const {
+  return (sender_ ? sender_->open_rooms() : 0) + (receiver_ ? receiver_->open_rooms() : 0);
+}
+
+void TieredCache::enter_room(Scheduler& scheduler, RequestId request, const Room& room) {
+  rooms_[request] = room;
+  scheduler.announce(request, role_);
+}
+
+// A prefill request's room is needed until its last offer.
+void TieredCache::leave_room(RequestId request) {
+  if (receiver_ && rooms_.erase(request) > 0) {
+    receiver_->cancel(request);
+  }
+}
+
+void TieredCache::meet_peers(const PeerOptions& options) {
+  const auto fingerprint = [this] {
+    const std::scoped_lock lock(mutex_);
+    return fingerprint_;
+  };
+  const peer::Link link{host_, options.secret, peer::Seconds(options.timeout_seconds), fingerprint,
+                        result_poster()};
+  if (role_ == Handoff::kPrefill) {
+    sender_.emplace(link, options.host, options.port);
+    log_info("decode servers may claim their rooms at {}:{}", options.host, options.port);
+  } else if (role_ == Handoff::kDecode) {
+    receiver_.emplace(link, [this](RequestId request) {
+      post([&](News& news) { news.failed_requests.push_back(request); });
+    });
+  }
+}
+
+void TieredCache::start_handoff(Transfer transfer) {
+  const auto room = rooms_.find(transfer.request);
+  if (room == rooms_.end()) {  // the request has ended
+    result_poster()({transfer.id, std::vector<bool>(transfer.pages.size())});
+  } else if (receiver_) {
+    receiver_->receive(room->second, std::move(transfer));
+  } else {
+    const int64_t number = room->second.number;
+    if (transfer.is_last) {
+      rooms_.erase(room);
+    }
+    sender_->offer(number, std::move(transfer));
+  }
+}
+
+}  // namespace sapwood
