@@ -2,6 +2,7 @@
 
     python bench/tiers.py host MODEL [FLAGS]    a host hit, and what writing through costs
     python bench/tiers.py file MODEL [FLAGS]    a hit from the file store after a restart
+    python bench/tiers.py pair MODEL [FLAGS]    what disaggregation adds to a first token
 
 The flags go to the server, which SAPWOOD names (default: build/sapwood). Prompts are random ids.
 """
@@ -18,6 +19,7 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -43,10 +45,14 @@ def is_ready(url: str, host_tokens: int) -> bool:
     return (float(pinned[1]) if pinned else 0) >= host_tokens
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return int(free.getsockname()[1])
+
+
 @contextmanager
 def serve(flags: list[str], host_tokens: int = 0) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     url = f"http://127.0.0.1:{port}"
     command = [SAPWOOD, "serve", *flags, "--port", str(port), "--enable-metrics"]
     with subprocess.Popen([*command, "--log-level", "warning"]) as process:
@@ -129,7 +135,39 @@ def measure_file(flags: list[str]) -> None:
         report(f"file, {FILE_PREFIX} tokens, from the disk", cold, after_start("storage"))
 
 
+def measure_pair(flags: list[str]) -> None:
+    port = free_port()
+    flags = [*flags, "--max-total-tokens", str(2 * FILE_PREFIX)]
+    paired = [*flags, "--disaggregation-bootstrap-port", str(port), "--disaggregation-mode"]
+    with (
+        serve(flags) as alone,
+        serve([*paired, "prefill"], 4 * FILE_PREFIX) as prefill,
+        serve([*paired, "decode"], 4 * FILE_PREFIX) as decode,
+        ThreadPoolExecutor() as pool,
+    ):
+
+        def through_pair(room: int) -> float:
+            prompt = random.Random(room).choices(range(1000, 30000), k=FILE_PREFIX)
+            body = dict(input_ids=prompt, sampling_params=dict(max_new_tokens=1))
+            room_fields = dict(bootstrap_host="127.0.0.1", bootstrap_port=port, bootstrap_room=room)
+            began = time.perf_counter()
+            other = pool.submit(read, f"{prefill}/generate", {**body, **room_fields})
+            reply = json.loads(read(f"{decode}/generate", {**body, **room_fields}))
+            seconds = time.perf_counter() - began
+            other.result()
+            assert reply["meta_info"]["transferred_tokens"] >= FILE_PREFIX - 256
+            return seconds
+
+        rounds = [
+            (first_token_seconds(alone, seed, FILE_PREFIX - 1, None), through_pair(seed))
+            for seed in range(5)
+        ]
+    one, two = (statistics.median(times) for times in zip(*rounds, strict=True))
+    print(f"one server {1e3 * one:.1f} ms, a pair {1e3 * two:.1f} ms, {two / one - 1:.0%} added")
+
+
 if __name__ == "__main__":
-    if len(sys.argv) < 3 or sys.argv[1] not in ("host", "file"):
+    MEASURES = dict(host=measure_host, file=measure_file, pair=measure_pair)
+    if len(sys.argv) < 3 or sys.argv[1] not in MEASURES:
         sys.exit(__doc__)
-    (measure_host if sys.argv[1] == "host" else measure_file)(sys.argv[2:])
+    MEASURES[sys.argv[1]](sys.argv[2:])

@@ -33,7 +33,7 @@ struct Generation {
   std::vector<std::string> stop_patterns{};  // regular expressions that end the text
   bool last_state_only = false;              // of those that the request wants
   std::vector<uint8_t> token_types{};        // of the prompt, for an encoder; empty: all 0
-  PromptPictures pictures{};  // the engine derives the request's content spans from them
+  PromptPictures pictures{};   // the engine derives the request's content spans from them
   std::optional<Room> room{};  // only on a server of a disaggregated pair
 
   // Engine::compile makes these from the text of `constraint` and `stop_patterns`, and drops that.

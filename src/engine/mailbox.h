@@ -23,7 +23,7 @@ struct Outlet {
 
   Transcriber transcriber;
   ChunkSink sink;
-  PromptPictures pictures;           // kept to the end, since a retraction feeds the prompt again
+  PromptPictures pictures;  // kept to the end, since a retraction feeds the prompt again
   std::optional<Room> room;
   std::unique_ptr<Matcher> matcher;  // while a constrained request needs masks
   std::chrono::steady_clock::time_point submitted = std::chrono::steady_clock::now();

@@ -51,7 +51,8 @@ void check_tiers(const EngineOptions& options, const Footprint& footprint, int64
     }
     return;
   }
-  const char* flag = tiers.peer.role == Handoff::kNone ? "--enable-hierarchical-cache" : "--disaggregation-mode";
+  const char* flag =
+      tiers.peer.role == Handoff::kNone ? "--enable-hierarchical-cache" : "--disaggregation-mode";
   if (options.disable_prefix_cache) {
     throw StartupError("{} cannot go with --disable-radix-cache", flag);
   }
@@ -75,7 +76,8 @@ std::vector<PoolShape> plan_host_pool(const TierOptions& options, const CacheLay
                : host_bytes_for_ratio(layout, device_pages, options.ratio.value_or(kUsualRatio));
   spare_bytes = std::max<int64_t>(spare_bytes, 0);
   if (!has_size && !options.ratio) {
-    const double share = options.peer.role == Handoff::kNone ? kUsualShareOfSpare : kPairedShareOfSpare;
+    const double share =
+        options.peer.role == Handoff::kNone ? kUsualShareOfSpare : kPairedShareOfSpare;
     bytes = std::min(bytes, static_cast<int64_t>(share * spare_bytes));
   }
   if (bytes > spare_bytes) {

@@ -1,5 +1,5 @@
-// The host and storage tiers of an engine, and its peers: it starts the transfers that the scheduler
-// asks for, and brings their results back. Like the loop, it decides nothing.
+// The host and storage tiers of an engine, and its peers: it starts the transfers that the
+// scheduler asks for, and brings their results back. Like the loop, it decides nothing.
 #pragma once
 
 #include <chrono>

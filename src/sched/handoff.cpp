@@ -19,7 +19,8 @@ void PagedCache::hand_off(const Lease& lease, Sequence& sequence) {
   }
   for (int page = first; page < end; ++page) {
     for (int group = 0; group < group_count(); ++group) {
-      if (page >= first_needed_page(groups_[group].retention, lease.repeat_position, page_tokens_)) {
+      if (page >=
+          first_needed_page(groups_[group].retention, lease.repeat_position, page_tokens_)) {
         host_.offer(sequence.request.id, nodes[page - first], group);
       }
     }

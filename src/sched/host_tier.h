@@ -141,7 +141,7 @@ class HostTier {
   int32_t storage_era_ = 0;
   std::deque<Restore> restores_;  // in the order of their fences
 
-  std::deque<Offer> offers_;      // behind one whose backup is under way
+  std::deque<Offer> offers_;  // behind one whose backup is under way
 
   std::map<TransferId, Transfer> in_flight_;
   std::map<Transfer::Kind, TransferId> gathering_;  // those that may still gain pages

@@ -79,7 +79,8 @@ class Metrics::Page {
     gauge("cache_hit_rate", "The cached share of recent prompt tokens.", activity.cache_hit_rate);
     gauge("num_retracted_reqs", "Recent retractions.", activity.retractions);
     if (load.role != Handoff::kNone) {
-      gauge(load.role == Handoff::kPrefill ? "num_prefill_inflight_queue_reqs" : "num_decode_transfer_queue_reqs",
+      gauge(load.role == Handoff::kPrefill ? "num_prefill_inflight_queue_reqs"
+                                           : "num_decode_transfer_queue_reqs",
             "Requests whose pages wait for the peer, or are on their way.", load.open_rooms);
     }
     if (load.host_total_tokens > 0) {

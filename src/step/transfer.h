@@ -21,12 +21,12 @@ struct TransferPage {
 
 struct Transfer {
   enum class Kind : uint8_t {
-    kBackup,  // device to host; these run in the order of their ids, and never fail
-    kStore,   // host to storage
-    kLookup,  // asks whether storage has the pages
-    kLoad,    // storage to host
-    kOffer,   // host to a decode server, if that wants them
-    kReceive, // a prefill server to the host
+    kBackup,   // device to host; these run in the order of their ids, and never fail
+    kStore,    // host to storage
+    kLookup,   // asks whether storage has the pages
+    kLoad,     // storage to host
+    kOffer,    // host to a decode server, if that wants them
+    kReceive,  // a prefill server to the host
   };
 
   TransferId id;

@@ -14,9 +14,9 @@ FakeTiers::FakeTiers(FakeExecutor& executor, const std::vector<int>& host_pages)
 }
 
 void FakeTiers::start(const Transfer& transfer) {
-  require(!transfer.pages.empty(), "a transfer has pages");
+  require(!transfer.pages.empty() || transfer.request.valid(), "a transfer has pages");
   require(in_flight_.emplace(transfer.id, transfer).second, "a transfer starts once");
-  if (transfer.kind == kBackup || transfer.kind == kLoad) {
+  if (transfer.kind == kBackup || transfer.kind == kLoad || transfer.kind == kReceive) {
     for (const TransferPage& page : transfer.pages) {
       HostPage& target = host_[page.group].at(page.host.value);
       require(target.read_in <= executor_.collected(), "a host page outlasts its restores");
@@ -69,10 +69,11 @@ bool FakeTiers::move_page(Transfer::Kind kind, const TransferPage& page, bool fa
     return store_.contains(key) != fails;  // a hint may err either way
   }
   Cells& cells = host_[page.group].at(page.host.value).cells;
-  if (fails || (kind == kLoad && !store_.contains(key))) {
+  const bool comes_in = kind == kLoad || kind == kReceive;
+  if (fails || (comes_in && !store_.contains(key))) {
     return false;
   }
-  if (kind == kLoad) {
+  if (comes_in) {
     cells = store_.at(key);
   } else {
     require(!cells.empty(), "a stored page is in place");

@@ -1,5 +1,6 @@
-// The host's pages and a store, behind the fake executor. Each transfer touches its pages at the
-// worst moment that its contract allows, so that a missing fence leaves wrong stamps.
+// The host's pages and a store, which stands for peers too, behind the fake executor. Each transfer
+// touches its pages at the worst moment that its contract allows, so that a missing fence leaves
+// wrong stamps.
 #pragma once
 
 #include <map>

@@ -82,12 +82,17 @@ Rig::Rig(const Scene& scene)
   }
 }
 
-int Rig::submit(Request request) {
+int Rig::submit(Request request, Handoff handoff) {
   const int number = requests();
   request.id = RequestId(number);
   accounts_.push_back({.request = request, .solo = solo_run(request)});
-  apply(
-      [request = std::move(request)](Scheduler& scheduler, Answer&) { scheduler.submit(request); });
+  has_had_storage_ |= handoff != Handoff::kNone;
+  apply([request = std::move(request), handoff](Scheduler& scheduler, Answer&) {
+    if (handoff != Handoff::kNone) {
+      scheduler.announce(request.id, handoff);
+    }
+    scheduler.submit(request);
+  });
   return number;
 }
 
@@ -282,7 +287,7 @@ void Rig::check_end(const Account& account) const {
   require((ended_by_caller && told.tokens.empty()) ||
               same_scores(told.prompt_scores, solo.prompt_scores),
           "prompt scores are those of a solo run");
-  require(told.cached_tokens <= shareable_tokens(account),
+  require(told.cached_tokens + told.tier_hits.peer_tokens <= shareable_tokens(account),
           "a hit is of the same identity and epoch");
   require(told.tier_hits.host_tokens + told.tier_hits.storage_tokens <= told.cached_tokens,
           "tiers share out the hit");

@@ -39,7 +39,7 @@ class Rig {
   explicit Rig(const Scene& scene);
 
   // Events. Requests are numbered from 0 in the order of submission.
-  int submit(Request request);
+  int submit(Request request, Handoff handoff = Handoff::kNone);
   void end(int request, FinishReason reason);
   bool flush();
   std::optional<StepPlan> launch();

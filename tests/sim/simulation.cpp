@@ -168,7 +168,10 @@ class Simulation {
 
   void submit_burst() {
     for (int left = random_.among({1, 1, 8}); left > 0 && rig_.requests() < kRequests; --left) {
-      rig_.submit(requests_.emplace_back(draw_request()));
+      const bool has_peer =
+          !rig_.scene().options.host_pages.empty() && rig_.scene().options.seed % 3 == 0;
+      const auto handoff = static_cast<Handoff>(has_peer ? random_.between(0, 2) : 0);
+      rig_.submit(requests_.emplace_back(draw_request()), handoff);
     }
   }
 

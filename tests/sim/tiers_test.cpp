@@ -33,7 +33,7 @@ Request request_of(int variant) {
 }
 
 Hits hits_of(const Progress& told) {
-  const auto [host, storage] = told.tier_hits;
+  const auto [host, storage, peer] = told.tier_hits;
   return {told.cached_tokens - host - storage, host, storage};
 }
 
@@ -81,6 +81,21 @@ TEST(Tiers, EveryKindOfStateComesBackFromStorage) {
     serve(rig, 1);
     serve(rig, 2);
     EXPECT_EQ(serve(rig, 0), (Hits{0, kHitTokens, 0}));
+  }
+}
+
+TEST(Tiers, APrefillServerOffersJustWhatADecodeServerResumesFrom) {
+  for (const auto& retentions : kLayouts) {
+    Rig rig(tiered(retentions, WritePolicy::kWriteBack));
+    rig.submit(request_of(0), Handoff::kPrefill);
+    rig.run();
+    ASSERT_TRUE(rig.flush());
+    const int request = rig.submit(request_of(0), Handoff::kDecode);
+    EXPECT_FALSE(rig.launch());
+    EXPECT_EQ(std::ssize(rig.tiers().in_flight().begin()->second.pages),
+              rig.tiers().stored_pages());
+    rig.run();
+    EXPECT_EQ(rig.told(request).tier_hits.peer_tokens, kHitTokens);
   }
 }
 

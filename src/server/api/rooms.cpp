@@ -27,13 +27,14 @@ bool names_room(Fields& item) {
 void read_rooms(Fields& fields, Handoff role, Job& job) {
   for (size_t prompt = 0; prompt < job.prompts.size() && role != Handoff::kNone; ++prompt) {
     if (Fields item = fields_of_prompt(fields, prompt, job.prompts.size()); names_room(item)) {
-      job.prompts[prompt].generation.room = Room{
-          .host = item.required_text("bootstrap_host", kMaxNameBytes),
-          .port = static_cast<int>(
-              item.integer("bootstrap_port", 1, std::numeric_limits<uint16_t>::max())
-                  .value_or(Room::kUsualPort)),
-          .number = item.integer("bootstrap_room", 0).value_or(0)};
-      if (int& limit = job.prompts[prompt].generation.request.max_new_tokens; role == Handoff::kPrefill) {
+      job.prompts[prompt].generation.room =
+          Room{.host = item.required_text("bootstrap_host", kMaxNameBytes),
+               .port = static_cast<int>(
+                   item.integer("bootstrap_port", 1, std::numeric_limits<uint16_t>::max())
+                       .value_or(Room::kUsualPort)),
+               .number = item.integer("bootstrap_room", 0).value_or(0)};
+      if (int& limit = job.prompts[prompt].generation.request.max_new_tokens;
+          role == Handoff::kPrefill) {
         limit = std::min(limit, 1);
         job.prompts[prompt].generation.request.min_new_tokens = 0;
       }

@@ -7,8 +7,8 @@
 
 namespace sapwood {
 
-// Gives each prompt its room, and on a prefill server a limit of one token. A server that is no part
-// of a pair ignores the fields.
+// Gives each prompt its room, and on a prefill server a limit of one token. A server that is no
+// part of a pair ignores the fields.
 void read_rooms(Fields& fields, Handoff role, Job& job);
 
 // Whether the router takes the logprobs of this prompt from the prefill server.
