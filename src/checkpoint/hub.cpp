@@ -56,6 +56,7 @@ class HubModel {
         revision_(locator.revision.empty() ? "main" : locator.revision),
         needs_weights_(locator.needs_weights),
         check_before_weights_(locator.check_before_weights),
+        more_files_(locator.more_files),
         cache_(settings_.cache_folder, id_) {
     if (!stays_inside_folder(revision_)) {
       throw StartupError("--revision {} is no branch, tag or commit", revision_);
@@ -125,7 +126,7 @@ class HubModel {
     }
     std::vector<std::string> small_files = listing.file_names;
     std::erase_if(small_files, [&](const std::string& name) {
-      return !describes_model(name) && !(needs_weights_ && name == kShardIndexName);
+      return !describes_model(name) && std::ranges::count(more_files_, name) == 0 && !(needs_weights_ && name == kShardIndexName);
     });
     hub::download_files(settings_, id_, listing.commit, small_files);
     fs::path snapshot = cache_.snapshot(listing.commit);
@@ -147,6 +148,7 @@ class HubModel {
   std::string revision_;
   bool needs_weights_;
   std::function<void(const fs::path&)> check_before_weights_;
+  std::vector<std::string> more_files_;
   hub::ModelCache cache_;
 };
 

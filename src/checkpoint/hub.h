@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <functional>
 #include <string>
+#include <vector>
 
 namespace sapwood {
 
@@ -14,6 +15,7 @@ struct ModelLocator {
   // If weights must be downloaded, this first gets the folder with all other files. What it throws
   // ends the download, and leaves any older copy in use.
   std::function<void(const std::filesystem::path&)> check_before_weights;
+  std::vector<std::string> more_files{};  // to fetch beside those that describe a model
 };
 
 // Returns the folder with the model's files, or its one GGUF file, which is always fetched whole.

@@ -23,6 +23,8 @@ struct Binding {
   // An error continues the sentence that the flag's name begins: "must be an integer".
   std::function<Status(std::string_view)> assign;
   std::function<Json()> value;  // null if unset; no function for a secret
+  // Makes the flag take one or more values: it is called first, and then `assign` for each.
+  std::function<void()> clear{};
 };
 
 struct Flag {

@@ -168,12 +168,17 @@ class Parser {
   }
 
   Status apply(std::string_view name, const Flag& flag) {
-    const std::optional<std::string_view> value = takes_value(flag) ? take_value() : "";
+    std::optional<std::string_view> value = takes_value(flag) ? take_value() : "";
     if (!value) {
       return invalid("--{} needs a value", name);
     }
-    if (const Status assigned = flag.binding.assign(*value); !assigned) {
-      return invalid("--{} {}", name, assigned.error().message);
+    if (flag.binding.clear) {
+      flag.binding.clear();
+    }
+    for (; value; value = flag.binding.clear ? take_value() : std::nullopt) {
+      if (const Status assigned = flag.binding.assign(*value); !assigned) {
+        return invalid("--{} {}", name, assigned.error().message);
+      }
     }
     return Ok{};
   }

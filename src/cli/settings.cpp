@@ -43,6 +43,8 @@ FlagGroup loading_flags(Settings& settings) {
      bind::choice(engine.load_format, {{"auto safetensors gguf", LoadFormat::kSafetensors},
                                        {"dummy", LoadFormat::kDummy}}),
      "Whether to read the weights, or to fill them with noise from config.json alone."},
+    {"weight-version", bind::text(engine.weight_version, "NAME"),
+     "What replies call these weights, until an update gives another name."},
     {"quantization", bind::text(engine.quantization, "SCHEME"),
      "How weights are quantized. Default: as the checkpoint says. fp8, w8a8_fp8, w8a8_int8, "
      "experts_int8 and mxfp4 also quantize plain weights while loading."},

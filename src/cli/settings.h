@@ -58,6 +58,7 @@ FlagGroup image_flags(Settings& settings);
 FlagGroup peer_flags(Settings& settings);
 FlagGroup scheduling_flags(Settings& settings);
 FlagGroup speculation_flags(Settings& settings);
+FlagGroup adapter_flags(Settings& settings);
 FlagGroup http_flags(Settings& settings);
 FlagGroup chat_flags(Settings& settings);
 FlagGroup batch_flags(Settings& settings);

@@ -44,28 +44,6 @@ Quantization quantization_of(const EngineOptions& options, const ModelDescriptio
   return {model.quantization, options.quantization, options.load_format == LoadFormat::kDummy};
 }
 
-ModelFiles read_configs(const EngineOptions& options, const std::filesystem::path& folder) {
-  const Config config = Config::read(folder, options.config_overrides);
-  const auto embedder = describe_embedder(config, folder, options.is_embedding);
-  ModelFiles files{.folder = folder,
-                   .description = embedder ? embedder->model : describe_model(config),
-                   .generation = GenerationConfig::read(folder, config),
-                   .config = config.json()};
-  quantization_of(options, files.description);  // refuses a scheme ahead of its download
-  files.embedder = embedder;
-  check_embedding_options(options, files);
-  files.images = open_image_processor(options.images, folder, files.description);
-  files.tokenizer_folder = find_tokenizer(options, folder);
-  return files;
-}
-
-std::unique_ptr<Checkpoint> open_weights(const EngineOptions& options, const ModelFiles& files) {
-  const Quantization quantization = quantization_of(options, files.description);
-  return options.load_format == LoadFormat::kDummy
-             ? quantization.open_dummy(options.seed.value_or(0))
-             : quantization.open_checkpoint(files.folder);
-}
-
 ModelInfo summarize(const EngineOptions& options, const ModelFiles& files, const Setup& setup,
                     const Executor& executor, const Scheduler& scheduler) {
   const StepLimits& limits = executor.limits();
@@ -97,10 +75,32 @@ std::filesystem::path resolve_tokenizer(const ModelSource& source) {
                         .needs_weights = false});
 }
 
+ModelFiles ModelFiles::read(const EngineOptions& options, const std::filesystem::path& folder) {
+  const Config config = Config::read(folder, options.config_overrides);
+  const auto embedder = describe_embedder(config, folder, options.is_embedding);
+  ModelFiles files{.folder = folder,
+                   .description = embedder ? embedder->model : describe_model(config),
+                   .generation = GenerationConfig::read(folder, config),
+                   .config = config.json()};
+  quantization_of(options, files.description);  // refuses a scheme ahead of its download
+  files.embedder = embedder;
+  check_embedding_options(options, files);
+  files.images = open_image_processor(options.images, folder, files.description);
+  files.tokenizer_folder = find_tokenizer(options, folder);
+  return files;
+}
+
+std::unique_ptr<Checkpoint> ModelFiles::open_weights(const EngineOptions& options) const {
+  const Quantization quantization = quantization_of(options, description);
+  return options.load_format == LoadFormat::kDummy
+             ? quantization.open_dummy(options.seed.value_or(0))
+             : quantization.open_checkpoint(folder);
+}
+
 ModelFiles ModelFiles::open(const EngineOptions& options) {
   ModelFiles checked;
   const auto check = [&](const std::filesystem::path& folder) {
-    checked = read_configs(options, folder);
+    checked = read(options, folder);
     if (!checked.is_encoder()) {
       checked.setup = choose_fitting_setup(options, checked.description);
     }
@@ -110,7 +110,7 @@ ModelFiles ModelFiles::open(const EngineOptions& options) {
                      .revision = options.source.revision,
                      .needs_weights = options.load_format != LoadFormat::kDummy,
                      .check_before_weights = check});
-  return folder == checked.folder ? checked : read_configs(options, folder);
+  return folder == checked.folder ? checked : read(options, folder);
 }
 
 TextParts TextParts::load(const EngineOptions& options, const ModelFiles& files) {
@@ -129,7 +129,7 @@ TextParts TextParts::load(const EngineOptions& options, const ModelFiles& files)
 
 ComputeParts ComputeParts::load(const EngineOptions& options, const ModelFiles& files,
                                 const std::function<void()>& wake) {
-  const std::unique_ptr<Checkpoint> weights = open_weights(options, files);
+  const std::shared_ptr<const Checkpoint> weights = files.open_weights(options);
   if (files.is_encoder()) {
     return load_encoder(options, files, *weights);
   }
@@ -163,7 +163,7 @@ ComputeParts ComputeParts::load(const EngineOptions& options, const ModelFiles& 
     log_info("the cache limits a sequence to {} tokens, of a context of {}", info.max_prompt_tokens,
              info.context_tokens);
   }
-  return {std::move(executor), std::move(tiers), std::move(scheduler), std::move(info)};
+  return {std::move(executor), std::move(tiers), std::move(scheduler), std::move(info), {}, std::move(setup), weights};
 }
 
 }  // namespace sapwood

@@ -27,6 +27,10 @@ struct ModelFiles {
   // Finds or downloads the files, and reads the configs. Downloads no weights that cannot be
   // served.
   static ModelFiles open(const EngineOptions& options);
+  // Only reads the configs.
+  static ModelFiles read(const EngineOptions& options, const std::filesystem::path& folder);
+
+  std::unique_ptr<Checkpoint> open_weights(const EngineOptions& options) const;
 
   std::filesystem::path folder;
   std::filesystem::path tokenizer_folder;  // empty: the engine has no tokenizer
@@ -61,6 +65,10 @@ struct ComputeParts {
   std::unique_ptr<Scheduler> scheduler;
   ModelInfo info;
   EncoderParts encoder{};  // in place of the executor and the scheduler
+
+  // What the executor was built from.
+  Setup setup{};
+  std::shared_ptr<const Checkpoint> weights{};
 };
 
 // Refuses the flags that an embedder or a classifier cannot follow.

@@ -7,6 +7,7 @@
 #include "backend/ref/host_limits.h"
 #include "base/arithmetic.h"
 #include "checkpoint/quantization.h"
+#include "engine/adapter_library.h"
 #include "engine/backends.h"
 #include "engine/speculation.h"
 #include "engine/tier_plan.h"
@@ -82,6 +83,8 @@ CapacityPlan plan_capacity(const EngineOptions& options, const ModelDescription&
   setup.executor.speculation = choose_speculation(options, model);
   setup.executor.vision = model.vision;
   setup.executor.image_cache_tokens = options.images.cache_tokens;
+  setup.executor.adaptation = choose_adaptation(options.adapters);
+  setup.scheduler.max_adapters = options.adapters.max_on_device;
   BackendOptions& backend = setup.executor.backend;
   backend.offloaded_expert_bytes = setup.offload_bytes;
   const std::unique_ptr<Checkpoint> weights =

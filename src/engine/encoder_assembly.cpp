@@ -46,6 +46,9 @@ void check_embedding_options(const EngineOptions& options, const ModelFiles& fil
   if (files.embedder && options.speculation.algorithm != DraftAlgorithm::kNone) {
     throw StartupError("--speculative-algorithm needs a model that generates text");
   }
+  if (files.embedder && options.adapters.any()) {
+    throw StartupError("--enable-lora needs a model that generates text");
+  }
   if (files.is_encoder() && (options.tiers.enabled || !options.tiers.storage.backend.empty())) {
     throw StartupError("--enable-hierarchical-cache needs a cache, and this model keeps none");
   }

@@ -10,12 +10,15 @@
 
 #include "base/arithmetic.h"
 #include "base/log.h"
+#include "engine/adapter_library.h"
 #include "engine/assembly.h"
 #include "engine/compilation.h"
+#include "engine/live_weights.h"
 #include "engine/loop.h"
 #include "engine/mailbox.h"
 #include "engine/tiered_cache.h"
 #include "engine/validation.h"
+#include "exec/adapters/device_adapters.h"
 
 namespace sapwood {
 namespace {
@@ -33,13 +36,23 @@ class EngineThread {
 
   // Throws what loading threw.
   ModelInfo wait_until_loaded() { return info_.get(); }
-  TieredCache* tiers() const { return tiers_; }  // once it has loaded
+  // Once it has loaded.
+  TieredCache* tiers() const { return tiers_; }
+  AdapterLibrary* adapters() const { return adapters_.get(); }
+  LiveWeights* weights() const { return weights_.get(); }
 
  private:
   void run(const EngineOptions& options, const ModelFiles& files) {
     ComputeParts parts;
     try {
       parts = ComputeParts::load(options, files, [this] { mailbox_.wake(); });
+      if (options.adapters.any()) {
+        adapters_ =
+            std::make_unique<AdapterLibrary>(options.adapters, parts.executor->adapters()->shape());
+      }
+      if (!files.embedder) {
+        weights_ = LiveWeights::make(options, files, parts, mailbox_);
+      }
     } catch (...) {
       loaded_.set_exception(std::current_exception());
       return;
@@ -50,12 +63,15 @@ class EngineThread {
       EncoderLoop(mailbox_, parts.encoder).run();
       return;
     }
-    Loop(mailbox_, *parts.scheduler, *parts.executor, parts.executor->backend().is_host(), tiers_)
-        .run();
+    Loop loop(mailbox_, *parts.scheduler, *parts.executor, parts.executor->backend().is_host(), tiers_);
+    loop.set_weight_version(options.weight_version);
+    loop.run();
   }
 
   Mailbox& mailbox_;
   TieredCache* tiers_ = nullptr;
+  std::unique_ptr<AdapterLibrary> adapters_;
+  std::unique_ptr<LiveWeights> weights_;
   std::promise<ModelInfo> loaded_;
   std::future<ModelInfo> info_ = loaded_.get_future();
   std::thread thread_;
@@ -137,6 +153,8 @@ class RunningEngine final : public Engine {
     return load;
   }
   TieredCache* tiers() override { return thread_.tiers(); }
+  AdapterLibrary* adapters() override { return thread_.adapters(); }
+  LiveWeights* weights() override { return thread_.weights(); }
 
  private:
   // Runs on the caller's thread, which keeps this work away from the steps.

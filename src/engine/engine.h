@@ -14,6 +14,8 @@
 namespace sapwood {
 
 struct EngineOptions;
+class AdapterLibrary;
+class LiveWeights;
 class Readout;
 class TieredCache;
 namespace media {
@@ -58,6 +60,7 @@ struct EngineLoad {
   Handoff role = Handoff::kNone;
   int open_rooms = 0;
   Pause pause = Pause::kNone;  // that has taken effect
+  bool is_released = false;    // the weights or the cache are away, so no step can run
 };
 
 class Engine {
@@ -93,6 +96,8 @@ class Engine {
 
   virtual EngineLoad load() const = 0;
   virtual TieredCache* tiers() = 0;  // null without --enable-hierarchical-cache
+  virtual AdapterLibrary* adapters() = 0;  // null without --enable-lora
+  virtual LiveWeights* weights() = 0;      // null unless the model generates text
 };
 
 }  // namespace sapwood

@@ -25,6 +25,7 @@ void Chunk::append(Chunk later) {
   retractions = later.retractions;
   queue_seconds = later.queue_seconds;
   acceptance += later.acceptance;
+  weight_version = std::move(later.weight_version);
   finish = std::move(later.finish);
 }
 

@@ -16,6 +16,7 @@
 
 namespace sapwood {
 
+struct Adapter;
 struct Grammar;
 class StopPattern;
 
@@ -35,6 +36,8 @@ struct Generation {
   std::vector<uint8_t> token_types{};        // of the prompt, for an encoder; empty: all 0
   PromptPictures pictures{};   // the engine derives the request's content spans from them
   std::optional<Room> room{};  // only on a server of a disaggregated pair
+
+  std::shared_ptr<const Adapter> adapter{};  // the request must have its identity
 
   // Engine::compile makes these from the text of `constraint` and `stop_patterns`, and drops that.
   std::shared_ptr<const Grammar> grammar{};
@@ -62,6 +65,7 @@ struct Chunk {
   float queue_seconds = 0;  // from the submission to its first step
   TierHits tier_hits{};
   Acceptance acceptance{};
+  std::string weight_version{};  // when it was made
 
   void append(Chunk later);
 };

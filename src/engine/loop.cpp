@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "engine/tiered_cache.h"
+#include "exec/adapters/device_adapters.h"
 
 namespace sapwood {
 
@@ -10,20 +11,20 @@ Loop::Loop(Mailbox& mailbox, Scheduler& scheduler, Executor& executor, bool on_h
            TieredCache* tiers)
     : mailbox_(mailbox),
       scheduler_(scheduler),
-      executor_(executor),
+      executor_(&executor),
       on_host_(on_host),
       tiers_(tiers),
       throughput_(executor.cache_tokens()) {}
 
 void Loop::run() {
   while (!(closed_ && idle())) {
-    if (idle() || pause_ != Pause::kNone) {
+    if (idle() || is_held()) {
       start_transfers();
       mailbox_.wait_for_mail();
       throughput_.restart();
     }
     read_mail();
-    if (pause_ != Pause::kNone) {
+    if (is_held()) {
       deliver_progress();
       continue;
     }
@@ -47,7 +48,12 @@ void Loop::run() {
 }
 
 bool Loop::idle() const {
-  return outlets_.empty() && scheduler_.idle();
+  return outlets_.empty() && scheduler_.idle() && !chore_;
+}
+
+void Loop::set_executor(Executor* executor) {
+  executor_ = executor;
+  publish_load();
 }
 
 void Loop::read_mail() {
@@ -60,10 +66,14 @@ void Loop::read_mail() {
       tiers_->enter_room(scheduler_, submission.request.id, *room);
     }
     outlets_.emplace(submission.request.id.value, std::move(submission.outlet));
-    scheduler_.submit(std::move(submission.request));
+    if (const RequestId id = submission.request.id; chore_) {
+      behind_chore_.emplace(id, std::move(submission.request));
+    } else {
+      scheduler_.submit(std::move(submission.request));
+    }
   }
   for (const RequestId id : mail.aborts) {
-    scheduler_.abort(id);
+    abort(id);
   }
   pause(mail.closed ? Pause::kNone : mail.pause);
   for (std::promise<bool>& flush : mail.flushes) {
@@ -73,9 +83,33 @@ void Loop::read_mail() {
   }
   if (mail.closed && !std::exchange(closed_, true)) {
     for (const auto& [id, outlet] : outlets_) {
-      scheduler_.abort(RequestId(id));
+      abort(RequestId(id));
     }
   }
+  if (mail.chore) {
+    chore_ = std::move(mail.chore);
+  }
+  if (chore_ && (scheduler_.idle() || is_held())) {
+    do_chore();
+  }
+}
+
+void Loop::abort(RequestId id) {
+  if (auto behind = behind_chore_.extract(id)) {
+    scheduler_.submit(std::move(behind.mapped()));  // which reports its end
+  }
+  scheduler_.abort(id);
+}
+
+void Loop::do_chore() {
+  deliver_progress();
+  Status outcome = chore_->work(*this);
+  for (auto& [id, request] : std::exchange(behind_chore_, {})) {
+    scheduler_.submit(std::move(request));
+  }
+  publish_load();
+  chore_->outcome.set_value(std::move(outcome));
+  chore_.reset();
 }
 
 void Loop::pause(Pause wanted) {
@@ -103,7 +137,10 @@ void Loop::launch_steps() {
     if (tiers_ != nullptr) {
       tiers_->prepare(scheduler_, *plan);
     }
-    masks_ = executor_.launch(*plan);
+    if (DeviceAdapters* adapters = executor_->adapters()) {
+      adapters->prepare(*plan, [this](RequestId id) { return outlets_.at(id.value)->adapter.get(); });
+    }
+    masks_ = executor_->launch(*plan);
     throughput_.count(*plan);
     if (!masks_.empty()) {
       for (const StepRow& row : plan->rows) {
@@ -133,12 +170,12 @@ void Loop::send_masks() {
     const auto found = outlets_.find(row.request.value);
     row.matcher = found == outlets_.end() ? nullptr : found->second->matcher.get();
   }
-  const std::vector<DraftedToken> trees = executor_.masked_trees();
+  const std::vector<DraftedToken> trees = executor_->masked_trees();
   for (const RequestId id : mask_workers_.fill(masked_rows_, trees, std::exchange(masks_, {}))) {
     scheduler_.abort(id);
   }
   masked_rows_.clear();
-  executor_.resume();
+  executor_->resume();
 }
 
 void Loop::complete_step() {
@@ -149,7 +186,7 @@ void Loop::complete_step() {
     }
     return;
   }
-  StepResult result = executor_.collect();
+  StepResult result = executor_->collect();
   throughput_.count(result);
   scheduler_.complete(std::move(result));
   publish_load();
@@ -182,6 +219,7 @@ void Loop::deliver_progress() {
     const bool scheduler_finished = progress.finish.has_value();
     Chunk chunk = outlet.transcriber.transcribe(std::move(progress));
     chunk.queue_seconds = outlet.queue_seconds.value_or(0);
+    chunk.weight_version = weight_version_;
     const bool finished = chunk.finish.has_value();
     if (finished && !scheduler_finished) {
       scheduler_.stop(id);
@@ -201,12 +239,12 @@ void Loop::deliver_progress() {
 void Loop::publish_load() {
   const SchedulerLoad load = scheduler_.load();
   mailbox_.publish({.running_requests = load.running_requests,
-                    .waiting_requests = load.waiting_requests,
+                    .waiting_requests = load.waiting_requests + static_cast<int>(behind_chore_.size()),
                     .used_tokens = load.used_tokens,
                     .cached_tokens = load.cached_tokens,
                     .host_used_tokens = load.host.used_tokens,
                     .host_total_tokens = load.host.total_tokens,
-                    .pause = pause_});
+                    .pause = pause_, .is_released = executor_ == nullptr});
 }
 
 }  // namespace sapwood

@@ -3,8 +3,11 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <optional>
 #include <span>
+#include <string>
 #include <unordered_map>
 #include <vector>
 
@@ -25,9 +28,16 @@ class Loop {
   // Returns once the mailbox is closed and every sink has had its last chunk.
   void run();
 
+  // Before `run`, or from a chore. With no executor, requests are held as by a pause.
+  void set_executor(Executor* executor);
+  void set_weight_version(const std::string& version) { weight_version_ = version; }
+
  private:
   bool idle() const;
+  bool is_held() const { return pause_ != Pause::kNone || executor_ == nullptr; }
   void read_mail();
+  void abort(RequestId id);
+  void do_chore();
   void pause(Pause wanted);
   void launch_steps();
   void start_transfers();
@@ -39,7 +49,7 @@ class Loop {
 
   Mailbox& mailbox_;
   Scheduler& scheduler_;
-  Executor& executor_;
+  Executor* executor_;
   bool on_host_;
   TieredCache* tiers_;
   ThroughputLog throughput_;
@@ -48,6 +58,9 @@ class Loop {
   std::vector<Progress> undelivered_;
   Pause pause_ = Pause::kNone;
   bool closed_ = false;
+  std::string weight_version_;
+  std::optional<Chore> chore_;
+  std::map<RequestId, Request> behind_chore_;
 
   // Of the newest step, while it waits for them.
   std::span<uint32_t> masks_;

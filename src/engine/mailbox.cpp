@@ -10,7 +10,8 @@ Outlet::Outlet(const Generation& generation, const Tokenizer* tokenizer, ChunkSi
     : transcriber(generation, tokenizer),
       sink(std::move(chunk_sink)),
       pictures(generation.pictures),
-      room(generation.room) {
+      room(generation.room),
+      adapter(generation.adapter) {
   if (generation.grammar) {
     // Tags are often special tokens.
     const bool has_tags = generation.constraint.kind == Constraint::Kind::kStructuralTag;
@@ -68,6 +69,18 @@ bool Mailbox::flush_cache() {
   return flushed.get();
 }
 
+Status Mailbox::perform(std::function<Status(Loop&)> work) {
+  std::unique_lock lock(mutex_);
+  if (mail_.closed) {
+    return Error{.message = "the engine is shutting down", .kind = ErrorKind::kUnavailable};
+  }
+  SAPWOOD_CHECK(!mail_.chore);
+  std::future<Status> outcome = mail_.chore.emplace(Chore{std::move(work)}).outcome.get_future();
+  posted_.notify_one();
+  lock.unlock();
+  return outcome.get();
+}
+
 void Mailbox::wake() {
   const std::scoped_lock lock(mutex_);
   woken_ = true;
@@ -89,7 +102,7 @@ void Mailbox::wait_for_mail(std::optional<std::chrono::steady_clock::time_point>
   std::unique_lock lock(mutex_);
   const auto has_mail = [this] {
     return woken_ || mail_.closed || !mail_.submissions.empty() || !mail_.aborts.empty() ||
-           !mail_.flushes.empty() || mail_.pause != load_.pause;
+           !mail_.flushes.empty() || mail_.chore || mail_.pause != load_.pause;
   };
   if (deadline) {
     posted_.wait_until(lock, *deadline, has_mail);

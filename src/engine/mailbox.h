@@ -3,9 +3,11 @@
 
 #include <chrono>
 #include <condition_variable>
+#include <functional>
 #include <future>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "base/error.h"
@@ -14,6 +16,8 @@
 #include "grammar/matcher.h"
 
 namespace sapwood {
+
+class Loop;
 
 // Where a request's progress goes.
 struct Outlet {
@@ -25,6 +29,7 @@ struct Outlet {
   ChunkSink sink;
   PromptPictures pictures;  // kept to the end, since a retraction feeds the prompt again
   std::optional<Room> room;
+  std::shared_ptr<const Adapter> adapter;
   std::unique_ptr<Matcher> matcher;  // while a constrained request needs masks
   std::chrono::steady_clock::time_point submitted = std::chrono::steady_clock::now();
   std::optional<float> queue_seconds;  // once a step has taken it
@@ -36,12 +41,19 @@ struct Submission {
   std::vector<uint8_t> token_types{};  // as in Generation
 };
 
+// Work for the engine's thread that no step may overlap.
+struct Chore {
+  std::function<Status(Loop&)> work;
+  std::promise<Status> outcome{};
+};
+
 // To be handled in the order of its members, so that an abort finds its request.
 struct Mail {
   std::vector<Submission> submissions;
   std::vector<RequestId> aborts;
   Pause pause = Pause::kNone;               // stays as it is from one mail to the next
   std::vector<std::promise<bool>> flushes;  // each is told whether the cache was emptied
+  std::optional<Chore> chore{};
   bool closed = false;
 };
 
@@ -54,6 +66,9 @@ class Mailbox {
   void abort(RequestId id);
   void set_pause(Pause pause);
   bool flush_cache();
+  // Waits until the earlier requests have ended or are held, and the work is done. Later requests
+  // wait too. One thread at a time may call it.
+  Status perform(std::function<Status(Loop&)> work);
   void wake();  // for news that is not mail
   void close();
   EngineLoad load() const;

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "base/json.h"
+#include "engine/adapter_options.h"
 #include "engine/speculation_options.h"
 #include "engine/tier_options.h"
 #include "sched/options.h"
@@ -71,6 +72,8 @@ struct EngineOptions {
   bool overlap_on_host = false;
 
   SpeculationChoices speculation;
+  AdapterOptions adapters;
+  std::string weight_version = "default";
 };
 
 // What to plan for. By default, the device that the options choose on this machine, as it is now.

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/log.h"
+#include "exec/adapters/device_adapters.h"
 #include "exec/adjuster.h"
 #include "exec/images/image_feed.h"
 #include "exec/memory_plan.h"
@@ -21,6 +22,9 @@ namespace {
 
 // Prompts are scored this many rows at a time, even where few requests may run at once.
 constexpr int kLeastLogitRows = 128;
+
+// A GPU moves rows in vectors of this many.
+constexpr int kVectorColumns = 8;
 
 // Only many long prefix hits in the same step bind more pages, and they are sent ahead of it.
 constexpr int kMaxUploadedBindings = 1 << 17;
@@ -97,6 +101,10 @@ class LocalExecutor final : public Executor {
   int64_t cache_tokens() const override;
   const std::vector<std::string>& kernels() const override { return kernels_; }
   DeviceCache device_cache() override;
+  DeviceAdapters* adapters() override { return adapters_.get(); }
+  int64_t weight_bytes() const override { return memory_->weight_bytes(); }
+  void release_cache() override;
+  void restore_cache(const std::vector<int>& pages) override;
 
   void attach(RequestId request, const PromptPictures& pictures) override {
     images_->attach(request, pictures);
@@ -110,7 +118,7 @@ class LocalExecutor final : public Executor {
 
  private:
   void allocate_messages(const StepSizes& largest, MemoryPlan& memory);
-  void allocate_cache(const ExecutorOptions& options);
+  void allocate_cache(const std::vector<int>& pages);
 
   Upload send(Flight& flight, const StepPlan& plan, std::span<const PageBinding> bindings,
               const RoundShape& round = {});
@@ -125,6 +133,8 @@ class LocalExecutor final : public Executor {
   std::unique_ptr<Model> model_;
   std::unique_ptr<ImageFeed> images_;  // null if the model sees none
   std::unique_ptr<StepOps> step_ops_;
+  std::optional<Adaptation> adaptation_;
+  std::unique_ptr<LowRankOp> low_rank_;
   std::unique_ptr<StepResources> resources_;
   std::vector<std::string> kernels_;
   PackingLimits limits_;
@@ -135,6 +145,7 @@ class LocalExecutor final : public Executor {
   Allocation download_;
   std::unique_ptr<Runner> runner_;
   std::unique_ptr<Adjuster> adjuster_;
+  std::unique_ptr<DeviceAdapters> adapters_;
   std::unique_ptr<Speculator> speculator_;  // null if there is no speculation
   std::vector<Flight> flights_;             // step n uses number n modulo their count
   int64_t launched_ = 0;
@@ -149,9 +160,17 @@ LocalExecutor::LocalExecutor(std::unique_ptr<Backend> backend, const Checkpoint&
   const int context_tokens = options.backend.context_tokens;
   const Builder builder(*backend_, checkpoint, {most.step_tokens, most.logit_rows, context_tokens},
                         assembly_);
+  if (options.adaptation) {
+    assembly_.adaptation =
+        &adaptation_.emplace(*options.adaptation, backend_->is_host() ? 1 : kVectorColumns);
+  }
   model_ = build(builder);
   if (options.vision) {
     images_ = std::make_unique<ImageFeed>(*backend_, builder, assembly_, *options.vision);
+  }
+  if (adaptation_) {
+    low_rank_ = backend_->bind_low_rank(adaptation_->spec());
+    assembly_.ops.push_back({"adapters", low_rank_.get()});
   }
   std::optional<Drafter> drafter;
   if (options.speculation) {
@@ -186,6 +205,11 @@ LocalExecutor::LocalExecutor(std::unique_ptr<Backend> backend, const Checkpoint&
     speculator_ = std::make_unique<Speculator>(*backend_, std::move(*drafter), *options.speculation,
                                                limits_, *runner_, *adjuster_, *resources_, memory);
   }
+  if (adaptation_) {
+    resources_->low_rank = low_rank_.get();
+    adapters_ = std::make_unique<DeviceAdapters>(*backend_, *adaptation_, most.slots,
+                                                 resources_->adapters, memory);
+  }
   allocate_messages(largest_step(most, limits_.state_width, limits_.samples), memory);
 }
 
@@ -211,8 +235,8 @@ void LocalExecutor::allocate_messages(const StepSizes& largest, MemoryPlan& memo
   }
 }
 
-void LocalExecutor::allocate_cache(const ExecutorOptions& options) {
-  limits_.step.pages = plan_cache(layout(), options, backend_->memory(), backend_->is_host());
+void LocalExecutor::allocate_cache(const std::vector<int>& pages) {
+  limits_.step.pages = pages;
   limits_.step.slots = usable_slots(layout(), limits_.step.pages, limits_.step.slots);
   limits_.graph_rows = std::min(limits_.graph_rows, limits_.step.slots);
   for (const CacheGroup& group : layout().groups) {
@@ -224,7 +248,7 @@ Footprint LocalExecutor::plan(const ExecutorOptions& options) {
   const int64_t missing_bytes =
       missing_cache_bytes(layout(), options, backend_->memory(), backend_->is_host());
   if (missing_bytes == 0) {
-    allocate_cache(options);
+    allocate_cache(plan_cache(layout(), options, backend_->memory(), backend_->is_host()));
   }
   return {.device = backend_->description(),
           .memory = backend_->memory(),
@@ -238,7 +262,23 @@ Footprint LocalExecutor::plan(const ExecutorOptions& options) {
 
 void LocalExecutor::start(const ExecutorOptions& options) {
   log_info("memory: {}", memory_->summary());
-  allocate_cache(options);
+  restore_cache(plan_cache(layout(), options, backend_->memory(), backend_->is_host()));
+}
+
+void LocalExecutor::release_cache() {
+  SAPWOOD_CHECK(launched_ == collected_);
+  runner_->forget_graphs();
+  if (speculator_) {
+    speculator_->forget_graphs();
+  }
+  resources_->planes.clear();
+  resources_->arrivals = {};
+  pools_.clear();
+}
+
+void LocalExecutor::restore_cache(const std::vector<int>& pages) {
+  SAPWOOD_CHECK(pools_.empty());
+  allocate_cache(pages);
   std::vector<PageBinding> spare_pages;
   const int padded_tokens = std::min(limits().max_advance, limits().context_tokens);
   for (const CacheGroup& group : layout().groups) {
@@ -401,6 +441,13 @@ std::unique_ptr<Executor> Executor::load(std::unique_ptr<Backend> backend,
   auto executor = std::make_unique<LocalExecutor>(std::move(backend), checkpoint, build, options);
   executor->start(options);
   return executor;
+}
+
+std::unique_ptr<Executor> Executor::load_without_cache(std::unique_ptr<Backend> backend,
+                                                       const Checkpoint& checkpoint,
+                                                       const ModelFactory& build,
+                                                       const ExecutorOptions& options) {
+  return std::make_unique<LocalExecutor>(std::move(backend), checkpoint, build, options);
 }
 
 Footprint Executor::plan(std::unique_ptr<Backend> backend, const Checkpoint& checkpoint,

@@ -13,6 +13,7 @@
 #include "exec/footprint.h"
 #include "exec/speculation/options.h"
 #include "format/cache_layout.h"
+#include "layers/adaptation.h"
 #include "layers/model.h"
 #include "ops/backend.h"
 #include "ops/device_cache.h"
@@ -22,6 +23,7 @@
 namespace sapwood {
 
 struct VisionSettings;
+class DeviceAdapters;
 
 struct ExecutorOptions {
   // What the back end was made with. `max_rows` is the number of slots (--max-running-requests) and
@@ -34,6 +36,7 @@ struct ExecutorOptions {
   std::optional<SpeculationOptions> speculation{};
   std::shared_ptr<const VisionSettings> vision{};  // null: prompts have no pictures
   std::optional<int> image_cache_tokens{};
+  std::optional<AdaptationOptions> adaptation{};
 };
 
 class Executor {
@@ -45,6 +48,12 @@ class Executor {
   static std::unique_ptr<Executor> load(std::unique_ptr<Backend> backend,
                                         const Checkpoint& checkpoint, const ModelFactory& build,
                                         const ExecutorOptions& options);
+
+  // As `load`, but no step may be launched before `restore_cache`.
+  static std::unique_ptr<Executor> load_without_cache(std::unique_ptr<Backend> backend,
+                                                      const Checkpoint& checkpoint,
+                                                      const ModelFactory& build,
+                                                      const ExecutorOptions& options);
 
   // Takes the steps of `load` on a back end that only plans.
   static Footprint plan(std::unique_ptr<Backend> backend, const Checkpoint& checkpoint,
@@ -62,6 +71,14 @@ class Executor {
   virtual const std::vector<std::string>& kernels() const = 0;
   // The caller starts a plan's restores, through this, before it launches the plan.
   virtual DeviceCache device_cache() = 0;
+  // The caller has this prepare each plan, too. Null unless adapters are served.
+  virtual DeviceAdapters* adapters() { return nullptr; }
+  virtual int64_t weight_bytes() const { return 0; }
+
+  // Both need that no step is in flight. The first frees the pools and the graphs. The second takes
+  // pools with these numbers of pages, or throws a StartupError.
+  virtual void release_cache() {}
+  virtual void restore_cache(const std::vector<int>& /*pages*/) {}
 
   // Comes before the launch of each plan that feeds known tokens of a request with pictures. They
   // must live until that launch returns.

@@ -37,6 +37,7 @@ class Runner {
   void replay(const StepSizes& sizes, const Upload& upload, const Download& download);
   void finish(const StepSizes& sizes, const Upload& upload, const Download& download,
               Adjuster& adjuster) const;
+  void forget_graphs() { graphs_.clear(); }  // which hold the addresses of the cache
   // Applies the bindings, and leaves the model out.
   void bind_pages(const StepSizes& sizes, const Upload& upload) const;
 
@@ -70,8 +71,8 @@ class Runner {
   Allocation head_memory_;
   Tensor gathered_;  // float32 [logit_rows, width]
   Tensor logits_;    // float32 [logit_rows, vocabulary]
-  // By shape, state width, and whether sampling is left out.
-  std::map<std::tuple<BatchShape, int, bool>, std::function<void()>> graphs_;
+  // By shape, state width, whether sampling is left out, and whether there are adapters.
+  std::map<std::tuple<BatchShape, int, bool, bool>, std::function<void()>> graphs_;
 };
 
 }  // namespace sapwood

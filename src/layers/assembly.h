@@ -13,6 +13,8 @@
 
 namespace sapwood {
 
+class Adaptation;
+
 using ClaimId = Id<struct ClaimTag>;
 using RotaryId = Id<struct RotaryTag>;
 
@@ -43,6 +45,7 @@ struct Assembly {
   int selection_columns = 0;
   std::function<void(const ExpertsSpec&, ExpertsOp&)>
       on_experts;  // if set, sees each layer of experts
+  Adaptation* adaptation = nullptr;                    // null unless adapters are served
 };
 
 }  // namespace sapwood

@@ -28,6 +28,24 @@ Builder Builder::for_draft(const Checkpoint* checkpoint) const {
   return draft;
 }
 
+Builder Builder::adaptable() const {
+  Builder layer = *this;
+  if (assembly_.adaptation != nullptr && plane_prefix_.empty()) {  // a draft only guesses
+    layer.layer_start_ = prefix_.rfind("layers.");
+  }
+  return layer;
+}
+
+std::optional<LowRankSite> Builder::adapt(std::vector<Projection> parts, Gate gate) const {
+  if (!layer_start_) {
+    return std::nullopt;
+  }
+  for (Projection& part : parts) {
+    part.module.insert(0, prefix_, *layer_start_);
+  }
+  return assembly_.adaptation->add(std::move(parts), gate);
+}
+
 bool Builder::has(std::string_view name) const {
   return checkpoint_.has(prefix_ + std::string(name));
 }

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -11,6 +12,7 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
+#include "layers/adaptation.h"
 #include "layers/assembly.h"
 #include "ops/backend.h"
 
@@ -47,6 +49,8 @@ class Builder {
   Builder at(std::string_view child) const;
   // One for a draft model, whose planes get names of their own. Null: it is in this checkpoint.
   Builder for_draft(const Checkpoint* checkpoint) const;
+  // The same place, which is a layer of the language model, with its projections open to adapters.
+  Builder adaptable() const;
   const BuildLimits& limits() const { return limits_; }
 
   bool has(std::string_view name) const;
@@ -82,6 +86,9 @@ class Builder {
   // Equal specs get the same id, so their angles are computed once in a step.
   RotaryId bind_rotary(const RotarySpec& spec) const;
 
+  // Offers the parts of a product to adapters, by names relative to this place.
+  std::optional<LowRankSite> adapt(std::vector<Projection> parts, Gate gate) const;
+
   // Layers with equal retention share a group, and so their page ids.
   int cache_group(const Retention& retention) const;
   ClaimId claim(int group, const Plane& plane, int heads = 0) const;
@@ -101,6 +108,7 @@ class Builder {
   Assembly& assembly_;
   std::string prefix_;
   std::string_view plane_prefix_;
+  std::optional<size_t> layer_start_;  // in the prefix, if this place can be adapted
 };
 
 }  // namespace sapwood

@@ -1,6 +1,8 @@
 #include "layers/linear.h"
 
 #include <algorithm>
+#include <numeric>
+#include <utility>
 
 #include "base/strings.h"
 #include "ops/handover.h"
@@ -28,6 +30,37 @@ std::vector<float> read_bias(const Builder& builder, const LinearSettings& setti
                                 ? settings.sharding
                                 : Sharding::replicated();
   return concatenate(find_parts(builder, settings, "bias", {}, sharding));
+}
+
+std::vector<Projection> projections_of(const LinearSettings& settings) {
+  const bool is_stacked = settings.modules.size() < settings.outputs.size();
+  const int all_outputs = std::accumulate(settings.outputs.begin(), settings.outputs.end(), 0);
+  std::vector<Projection> parts;
+  int first_row = 0;
+  for (const int outputs : settings.outputs) {
+    parts.push_back({.module = settings.modules[is_stacked ? 0 : parts.size()],
+                     .inputs = settings.inputs,
+                     .module_outputs = is_stacked ? all_outputs : outputs,
+                     .outputs = outputs,
+                     .first_row = is_stacked ? first_row : 0});
+    first_row += outputs;
+  }
+  return parts;
+}
+
+std::vector<Projection> projections_of(const StackedModules& stored, int inputs) {
+  std::vector<Projection> parts;
+  for (const auto& [module, sizes, rounds] : stored.modules) {
+    const int all_outputs = std::accumulate(sizes.begin(), sizes.end(), 0);
+    int first_row = 0;
+    for (const int outputs : sizes) {
+      parts.push_back({module, inputs, all_outputs, outputs, first_row, rounds});
+      first_row += outputs / rounds;
+    }
+  }
+  std::vector<Projection> arranged = parts;
+  std::ranges::transform(stored.order, arranged.begin(), [&](int index) { return parts[index]; });
+  return arranged;
 }
 
 }  // namespace
@@ -71,7 +104,7 @@ std::vector<float> concatenate(const std::vector<WeightSource>& parts) {
 }
 
 void PendingProduct::finish(Step& step, Tensor output, bool accumulate) const {
-  step.run(op_, LinearArguments{
+  linear_.run(step, {
                     .input = input_, .norm = norm_, .output = output, .accumulate = accumulate});
 }
 
@@ -80,6 +113,7 @@ Linear::Linear(const Builder& builder, const LinearSettings& settings) {
       .parts = find_parts(builder, settings, "weight", {settings.inputs}, settings.sharding),
       .gate = settings.gate,
   };
+  site_ = builder.adapt(projections_of(settings), settings.gate);
   bind(builder, matrix, settings.bias ? read_bias(builder, settings) : std::vector<float>(),
        settings.modules);
 }
@@ -98,12 +132,17 @@ Linear::Linear(const Builder& builder, const StackedModules& stored, int inputs,
   }
   std::vector<std::string> names(stored.modules.size());
   std::ranges::transform(stored.modules, names.begin(), &StackedModules::Module::name);
-  bind(builder, matrix, biases, names);
+  site_ = builder.adapt(projections_of(stored, inputs), Gate::kNone);
+  bind(builder, std::move(matrix), biases, names);
 }
 
-void Linear::bind(const Builder& builder, const MatrixSpec& matrix, const std::vector<float>& bias,
+void Linear::bind(const Builder& builder, MatrixSpec matrix, const std::vector<float>& bias,
                   const std::vector<std::string>& modules) {
   outputs_ = matrix.outputs();
+  if (site_) {
+    matrix.gate = Gate::kNone;
+    norm_ = builder.bind_norm(matrix.inputs());
+  }
   op_ = builder.bind_linear(
       {
           .matrix = builder.load(matrix),
@@ -114,7 +153,9 @@ void Linear::bind(const Builder& builder, const MatrixSpec& matrix, const std::v
 }
 
 void Linear::feed_only(Linear& next) {
-  offer_handover(*op_, *next.op_);
+  if (!site_ && !next.site_) {
+    offer_handover(*op_, *next.op_);
+  }
 }
 
 Tensor Linear::operator()(Step& step, const Normed& input) const {
@@ -124,7 +165,29 @@ Tensor Linear::operator()(Step& step, const Normed& input) const {
 }
 
 void Linear::write(Step& step, const Normed& input, Tensor output) const {
-  step.run(*op_, LinearArguments{.input = input.rows, .norm = input.norm, .output = output});
+  run(step, {.input = input.rows, .norm = input.norm, .output = output});
+}
+
+// A site takes the same memory with or without adapters, since the dry run has none.
+void Linear::run(Step& step, LinearArguments arguments) const {
+  if (!site_) {
+    step.run(*op_, arguments);
+    return;
+  }
+  const int64_t kept_bytes = step.arena().used_bytes();
+  const Tensor normed = step.activations(arguments.norm ? site_->inputs : 0);
+  if (arguments.norm && step.has_adapters()) {
+    step.run(*norm_, std::exchange(arguments.norm, {}), std::exchange(arguments.input, normed),
+             normed, /*accumulate=*/false);
+  }
+  const bool is_gated = site_->gate != Gate::kNone;
+  const Tensor gated =
+      is_gated ? std::exchange(arguments.output, step.activations(2 * outputs_)) : Tensor();
+  step.run(*op_, arguments);
+  if (is_gated || step.has_adapters()) {
+    step.adapt(*site_, arguments.input, arguments.output, gated);
+  }
+  step.arena().rewind(kept_bytes);
 }
 
 }  // namespace sapwood

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -41,15 +42,17 @@ struct StackedModules {
 
 std::vector<float> concatenate(const std::vector<WeightSource>& parts);
 
+class Linear;
+
 class PendingProduct final : public Pending {
  public:
-  PendingProduct(const LinearOp& op, Tensor input, Norm norm = {})
-      : op_(op), input_(input), norm_(norm) {}
+  PendingProduct(const Linear& linear, Tensor input, Norm norm = {})
+      : linear_(linear), input_(input), norm_(norm) {}
 
   void finish(Step& step, Tensor output, bool accumulate) const override;
 
  private:
-  const LinearOp& op_;
+  const Linear& linear_;
   Tensor input_;
   Norm norm_;
 };
@@ -67,17 +70,22 @@ class Linear {
   void write(Step& step, const Normed& input, Tensor output) const;
 
   // Closes a sublayer.
-  PendingProduct deferred(Tensor input, Norm norm = {}) const { return {*op_, input, norm}; }
+  PendingProduct deferred(Tensor input, Norm norm = {}) const { return {*this, input, norm}; }
 
   // Promises that each output goes straight to `next`, and to nothing else.
   void feed_only(Linear& next);
 
  private:
-  void bind(const Builder& builder, const MatrixSpec& matrix, const std::vector<float>& bias,
+  friend PendingProduct;
+
+  void run(Step& step, LinearArguments arguments) const;
+  void bind(const Builder& builder, MatrixSpec matrix, const std::vector<float>& bias,
             const std::vector<std::string>& modules);
 
   std::unique_ptr<LinearOp> op_;
   int outputs_ = 0;
+  std::optional<LowRankSite> site_;  // if adapters may change it
+  std::unique_ptr<NormOp> norm_;     // with a site, whose terms need the normed rows too
 };
 
 }  // namespace sapwood

@@ -11,6 +11,9 @@ Step::Step(const StepResources& resources, const Batch& batch, Arena& arena, Led
   if (!is_dry_run()) {
     resources.ops.begin(batch);
   }
+  if (has_adapters()) {
+    resources.low_rank->begin(batch, resources.adapters);
+  }
   Batch rotated = batch;
   if (batch.tree_positions != nullptr) {
     rotated.positions = const_cast<int32_t*>(batch.tree_positions);  // it is only read
@@ -36,6 +39,12 @@ Tensor Step::floats(int columns) {
 PlaneView Step::plane(ClaimId claim) const {
   resources_.arrivals.await(claim.value);
   return is_dry_run() ? PlaneView{} : resources_.planes[claim.value];
+}
+
+void Step::adapt(const LowRankSite& site, Tensor input, Tensor sums, Tensor gated) const {
+  if (!is_dry_run()) {
+    resources_.low_rank->run({batch_, resources_.adapters, site, input, sums, gated});
+  }
 }
 
 void Step::soft_cap(Tensor logits, float cap) const {

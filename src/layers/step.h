@@ -12,6 +12,7 @@
 #include "layers/assembly.h"
 #include "ops/batch.h"
 #include "ops/device_cache.h"
+#include "ops/low_rank.h"
 #include "ops/step_ops.h"
 
 namespace sapwood {
@@ -45,6 +46,8 @@ struct StepResources {
   mutable Arrivals arrivals{};    // by ClaimId
   const LayerObserver* observer = nullptr;
   const StepImages* images = nullptr;
+  const LowRankOp* low_rank = nullptr;  // null unless adapters are served
+  AdapterBank adapters{};               // of the step that is being enqueued
 };
 
 class Step {
@@ -69,6 +72,10 @@ class Step {
       op.run(arguments...);
     }
   }
+
+  bool has_adapters() const { return static_cast<bool>(resources_.adapters); }
+  // See LowRankArguments.
+  void adapt(const LowRankSite& site, Tensor input, Tensor sums, Tensor gated) const;
 
   void soft_cap(Tensor logits, float cap) const;
   // From float32, to that or the activation type.

@@ -26,8 +26,10 @@
 
 namespace sapwood {
 
+class LowRankOp;
 class SpeculationOp;
 class VisionOp;
+struct LowRankSpec;
 
 class CopyQueue;
 enum class CopyMethod : uint8_t;
@@ -132,6 +134,7 @@ class Backend {
   virtual std::unique_ptr<StreamWeightsOp> bind_stream_weights(const StreamWeightsSpec& spec) = 0;
   virtual std::unique_ptr<StreamMixOp> bind_stream_mix(int width) = 0;
   virtual std::unique_ptr<EncoderOps> bind_encoder_ops(const EncoderSpec& spec) = 0;
+  virtual std::unique_ptr<LowRankOp> bind_low_rank(const LowRankSpec& spec) = 0;
   virtual std::unique_ptr<StepOps> bind_step_ops(const StepOpsSpec& spec) = 0;
   virtual std::unique_ptr<SpeculationOp> bind_speculation() = 0;
   virtual std::unique_ptr<VisionOp> bind_vision() = 0;

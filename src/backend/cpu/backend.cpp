@@ -6,6 +6,7 @@
 
 #include "backend/cpu/encoder.h"
 #include "backend/cpu/latent.h"
+#include "backend/cpu/low_rank.h"
 #include "backend/cpu/moe.h"
 #include "backend/cpu/ops.h"
 #include "backend/cpu/packed_matrix.h"
@@ -102,6 +103,9 @@ class CpuBackend final : public ref::HostBackend {
   }
   std::unique_ptr<EncoderOps> bind_encoder_ops(const EncoderSpec& spec) override {
     return make_encoder_ops(workers_, spec, options().dtype);
+  }
+  std::unique_ptr<LowRankOp> bind_low_rank(const LowRankSpec& spec) override {
+    return make_low_rank(workers_, spec, options().max_tokens);
   }
   std::unique_ptr<StepOps> bind_step_ops(const StepOpsSpec& spec) override {
     return make_step_ops(workers_, spec);

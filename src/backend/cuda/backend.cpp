@@ -5,6 +5,7 @@
 #include "backend/cuda/encoder.h"
 #include "backend/cuda/kernels/rows.h"
 #include "backend/cuda/latent.h"
+#include "backend/cuda/low_rank.h"
 #include "backend/cuda/moe.h"
 #include "backend/cuda/quantized.h"
 #include "backend/cuda/recurrence.h"
@@ -143,6 +144,9 @@ class CudaBackend : public Backend {
   }
   std::unique_ptr<EncoderOps> bind_encoder_ops(const EncoderSpec& spec) override {
     return cuda::bind_encoder_ops(context_, spec);
+  }
+  std::unique_ptr<LowRankOp> bind_low_rank(const LowRankSpec& spec) override {
+    return cuda::bind_low_rank(context_, spec);
   }
   std::unique_ptr<StepOps> bind_step_ops(const StepOpsSpec& spec) override {
     return cuda::bind_step_ops(context_, spec);

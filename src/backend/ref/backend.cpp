@@ -3,6 +3,7 @@
 #include "backend/ref/encoder.h"
 #include "backend/ref/host_backend.h"
 #include "backend/ref/latent.h"
+#include "backend/ref/low_rank.h"
 #include "backend/ref/moe.h"
 #include "backend/ref/ops.h"
 #include "backend/ref/recurrence.h"
@@ -73,6 +74,9 @@ class ReferenceBackend final : public HostBackend {
   }
   std::unique_ptr<EncoderOps> bind_encoder_ops(const EncoderSpec& spec) override {
     return make_encoder_ops(spec);
+  }
+  std::unique_ptr<LowRankOp> bind_low_rank(const LowRankSpec& /*spec*/) override {
+    return make_low_rank();
   }
   std::unique_ptr<StepOps> bind_step_ops(const StepOpsSpec& /*spec*/) override {
     return make_step_ops();

@@ -52,13 +52,6 @@ double dot(std::span<const float> left, std::span<const float> right) {
   return std::transform_reduce(left.begin(), left.end(), right.begin(), 0.0);
 }
 
-double activate(Gate gate, double x) {
-  if (gate == Gate::kSilu) {
-    return x / (1 + std::exp(-x));
-  }
-  return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
-}
-
 class Embedding final : public EmbeddingOp {
  public:
   explicit Embedding(EmbeddingSpec spec) : spec_(std::move(spec)) {}
@@ -134,6 +127,13 @@ class Linear final : public LinearOp {
 };
 
 }  // namespace
+
+double activate(Gate gate, double x) {
+  if (gate == Gate::kSilu) {
+    return x / (1 + std::exp(-x));
+  }
+  return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
+}
 
 void normalize(const Norm& norm, std::span<float> values) {
   if (!norm) {

@@ -8,6 +8,8 @@
 
 namespace sapwood::ref {
 
+double activate(Gate gate, double x);
+
 // Does nothing if there is no norm.
 void normalize(const Norm& norm, std::span<float> values);
 

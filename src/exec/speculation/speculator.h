@@ -25,6 +25,7 @@ class Speculator {
 
   // Once the resources have their planes.
   void start() { passes_.start(); }
+  void forget_graphs() { graphs_.clear(); }
 
   // Each step comes here as it is launched, to `finish` in place of the runner, and last to
   // `learn`.
@@ -61,7 +62,7 @@ class Speculator {
   const StepResources& resources_;
   SpeculationPasses passes_;
   DepthPolicy policy_;
-  std::map<std::tuple<Stage, BatchShape, RoundShape, int, bool>, std::function<void()>> graphs_;
+  std::map<std::tuple<Stage, BatchShape, RoundShape, int, bool, bool>, std::function<void()>> graphs_;
 
   Buffer staged_trees_;
   std::unique_ptr<Fence> trees_fence_;

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include "server/api/adapters.h"
 #include "server/api/finish.h"
 #include "server/api/images.h"
 #include "server/api/prompts.h"
@@ -150,6 +151,7 @@ class GenerateWriter final : public ReplyWriter {
       json.field("prompt_token_ids", request.prompt);
     }
     json.key("meta_info").begin_object().field("id", choice.name);
+    json.field("weight_version", chunk.weight_version);
     json.field("prompt_tokens", request.prompt.size());
     json.field("completion_tokens", choice.completion_tokens);
     json.field("cached_tokens", choice.cached_tokens).field("num_retractions", choice.retractions);
@@ -248,6 +250,7 @@ void read_item(Call& call, Fields item, Prompt& prompt, Job& job) {
   Request& request = prompt.generation.request;
   read_logprobs(call, item, request);
   read_request_fields(item, request);
+  read_adapter(call, item, prompt.generation);
 
   Fields params = item.child("sampling_params");
   read_settings(call, params, "sampling_seed", prompt.generation);

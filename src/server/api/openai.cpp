@@ -3,6 +3,7 @@
 #include <ctime>
 
 #include "base/utf8.h"
+#include "server/api/adapters.h"
 #include "server/api/finish.h"
 #include "server/api/settings.h"
 
@@ -11,20 +12,12 @@ namespace {
 
 constexpr int kMaxSamples = 128;
 
-// Any name gets the one model, as in SGLang, except for its way of naming an adapter.
-void check_model(Call& call) {
-  const std::string name = call.fields.text("model", kMaxNameBytes).value_or("");
-  if (name.starts_with(call.service.model_name + ":")) {
-    call.fields.fail("model", "names a LoRA adapter, which is not supported");
-  }
-}
-
 }  // namespace
 
 Job read_openai_job(Call& call, std::string_view id_prefix, Generation settings,
                     std::vector<Prompt> prompts) {
   Fields& fields = call.fields;
-  check_model(call);
+  read_adapter(call, fields, settings, fields.text("model", kMaxNameBytes).value_or(""));
   refuse_extensions(fields);
   read_settings(call, fields, "seed", settings);
   read_response_format(fields, settings.constraint);

@@ -60,7 +60,7 @@ constexpr Description kDescriptions[] = {
     {routes::cancel_batch, "Cancel a batch"},
     {routes::health, "Say whether the server is ready"},
     {routes::health_generate, "Say whether the model produces tokens"},
-    {routes::list_models, "List the one model"},
+    {routes::list_models, "List the model and its adapters"},
     {routes::retrieve_model, "Describe the model, in OpenAI's form"},
     {routes::model_info, "Describe the model, in SGLang's form"},
     {routes::server_info, "List the resolved flags"},
@@ -76,6 +76,15 @@ constexpr Description kDescriptions[] = {
     {routes::abort_request, "Abort requests", R"({"rid": "job-1", "abort_all": false})"},
     {routes::pause_generation, "Abort or hold the open requests, and hold new ones", R"({"mode": "abort"})"},
     {routes::continue_generation, "Release the held requests"},
+    {routes::load_adapter, "Load a LoRA adapter",
+     R"({"lora_name": "sql", "lora_path": "/adapters/sql", "pinned": false})"},
+    {routes::unload_adapter, "Unload a LoRA adapter", R"({"lora_name": "sql"})"},
+    {routes::update_weights, "Replace the model's weights",
+     R"({"model_path": "/checkpoints/step-100", "weight_version": "100"})"},
+    {routes::update_weight_version, "Rename the weights' version",
+     R"({"new_version": "default", "abort_all_requests": false})"},
+    {routes::release_memory, "Free the cache, the weights or both", R"({"tags": ["kv_cache"]})"},
+    {routes::resume_memory, "Take back what was freed", R"({"tags": ["kv_cache"]})"},
 };
 // clang-format on
 

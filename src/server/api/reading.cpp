@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "server/api/prompts.h"
+#include "server/api/adapters.h"
 #include "server/api/settings.h"
 #include "server/responses.h"
 #include "text/tokenizer/unicode.h"
@@ -104,14 +105,14 @@ std::span<const Json> list_inputs(Call& call, std::string_view name) {
 // A decoder's state is the one that its first token would come from.
 Result<HttpResponse> start_reading(Call& call, std::vector<Prompt> prompts, ReadingWriter write) {
   refuse_extensions(call.fields);
-  const std::string model = call.fields.text("model", kMaxNameBytes).value_or("");
-  if (model.starts_with(call.service.model_name + ":")) {
-    call.fields.fail("model", "names a LoRA adapter, which is not supported");
-  }
+  Generation adapted;
+  read_adapter(call, call.fields, adapted, call.fields.text("model", kMaxNameBytes).value_or(""));
   Request shared;
   read_request_fields(call.fields, shared);
   for (Prompt& prompt : prompts) {
     Request& request = prompt.generation.request;
+    prompt.generation.adapter = adapted.adapter;
+    request.adapter_identity = adapted.request.adapter_identity;
     request.cache_salt = shared.cache_salt;
     request.priority = shared.priority;
     request.max_new_tokens = 1;

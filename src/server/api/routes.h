@@ -124,6 +124,16 @@ Result<HttpResponse> attach_storage(Call& call);
 Result<HttpResponse> detach_storage(Call& call);
 Result<HttpResponse> clear_storage(Call& call);
 
+// adapters.cpp
+Result<HttpResponse> load_adapter(Call& call);
+Result<HttpResponse> unload_adapter(Call& call);
+
+// weights.cpp
+Result<HttpResponse> update_weights(Call& call);
+Result<HttpResponse> update_weight_version(Call& call);
+Result<HttpResponse> release_memory(Call& call);
+Result<HttpResponse> resume_memory(Call& call);
+
 // control.cpp
 Result<HttpResponse> flush_cache(Call& call);
 Result<HttpResponse> abort_request(Call& call);

@@ -196,7 +196,7 @@ std::string read_cache_salt(Fields& fields) {
 }
 
 void refuse_extensions(Fields& fields) {
-  fields.refuse({"lora_path", "session_params", "input_embeds", "image_data", "video_data",
+  fields.refuse({"session_params", "input_embeds", "image_data", "video_data",
                  "audio_data", "custom_logit_processor", "return_routed_experts"});
 }
 

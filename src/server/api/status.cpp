@@ -2,6 +2,8 @@
 #include <ctime>
 
 #include "base/version.h"
+#include "engine/adapter_library.h"
+#include "engine/live_weights.h"
 #include "server/api/routes.h"
 #include "server/responses.h"
 
@@ -26,6 +28,25 @@ Json model_card(const Call& call) {
                        {"root", call.service.model_name},
                        {"parent", nullptr},
                        {"max_model_len", call.model().context_tokens}});
+}
+
+// The model's, then its adapters'.
+Json::Array model_cards(const Call& call) {
+  Json::Array cards = {model_card(call)};
+  if (const AdapterLibrary* adapters = call.service.engine.adapters()) {
+    for (const AdapterSource& source : adapters->list()) {
+      Json& card = cards.emplace_back(model_card(call));
+      card.set("id", source.name);
+      card.set("root", source.path);
+      card.set("parent", call.service.model_name);
+    }
+  }
+  return cards;
+}
+
+WeightsState weights_state(const Call& call) {
+  const LiveWeights* weights = call.service.engine.weights();
+  return weights != nullptr ? weights->state() : WeightsState{call.model().model_path, "default"};
 }
 
 Json current_load(const Call& call) {
@@ -78,7 +99,7 @@ Result<HttpResponse> routes::health_generate(Call& call) {
   Dispatcher& dispatcher = call.service.dispatcher;
   const auto silence = Metrics::Clock::now() - dispatcher.metrics().last_chunk_time();
   const bool is_working = call.service.engine.load().running_requests > 0 && silence < kMaxSilence;
-  if (is_working || dispatcher.is_paused()) {
+  if (is_working || dispatcher.is_paused() || call.service.engine.load().is_released) {
     return HttpResponse{};
   }
   Job job{.id = random_id("health-")};
@@ -88,25 +109,28 @@ Result<HttpResponse> routes::health_generate(Call& call) {
 
 Result<HttpResponse> routes::list_models(Call& call) {
   return json_response(
-      Json::object({{"object", "list"}, {"data", Json::array({model_card(call)})}}));
+      Json::object({{"object", "list"}, {"data", model_cards(call)}}));
 }
 
 Result<HttpResponse> routes::retrieve_model(Call& call) {
   const std::string_view name = call.path_id;
-  if (name != call.service.model_name) {
-    return Error{.message = sapwood::format("there is no model '{}'; this server has '{}'", name,
-                                            call.service.model_name),
-                 .param = "model",
-                 .kind = ErrorKind::kNotFound};
+  for (const Json& card : model_cards(call)) {
+    if (card["id"].as_string() == name) {
+      return json_response(card);
+    }
   }
-  return json_response(model_card(call));
+  return Error{.message = sapwood::format("there is no model '{}'; this server has '{}'", name,
+                                          call.service.model_name),
+               .param = "model",
+               .kind = ErrorKind::kNotFound};
 }
 
 Result<HttpResponse> routes::model_info(Call& call) {
   const ModelInfo& model = call.model();
   const ReplyFormat& replies = call.service.chat_format.replies;
   const auto name_of = [](const auto* format) { return format ? format->names.front() : Json(); };
-  return json_response(Json::object({{"model_path", model.model_path},
+  const WeightsState weights = weights_state(call);
+  return json_response(Json::object({{"model_path", weights.model_path}, {"weight_version", weights.version},
                                      {"served_model_name", call.service.model_name},
                                      {"tokenizer_path", model.tokenizer_path},
                                      {"is_generation", model.readout == nullptr},
@@ -123,6 +147,7 @@ Result<HttpResponse> routes::server_info(Call& call) {
   const ModelInfo& model = call.model();
   const ServerOptions& options = call.service.options;
   const auto redacted = [](const std::string& key) { return key.empty() ? Json() : "<redacted>"; };
+  const WeightsState weights = weights_state(call);
   Json state = current_load(call);
   if (model.speculates) {
     state.set("avg_spec_accept_length",
@@ -131,7 +156,7 @@ Result<HttpResponse> routes::server_info(Call& call) {
   const Json::Object resolved = {{"api_key", redacted(options.api_key)},
                                  {"admin_api_key", redacted(options.admin_api_key)},
                                  {"port", options.port},
-                                 {"model_path", model.model_path},
+                                 {"model_path", weights.model_path}, {"weight_version", weights.version},
                                  {"tokenizer_path", model.tokenizer_path},
                                  {"served_model_name", call.service.model_name},
                                  {"device", model.device},

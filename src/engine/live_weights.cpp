@@ -1,0 +1,348 @@
+#include "engine/live_weights.h"
+
+#include <algorithm>
+#include <chrono>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "backend/ref/host_limits.h"
+#include "base/log.h"
+#include "checkpoint/hub.h"
+#include "engine/assembly.h"
+#include "engine/backends.h"
+#include "engine/loop.h"
+#include "engine/model_identity.h"
+#include "engine/tiered_cache.h"
+#include "exec/adapters/device_adapters.h"
+
+namespace sapwood {
+namespace {
+
+// What must be free beside a second model, for the driver and the loader.
+constexpr int64_t kSpareBytes = int64_t{2} << 30;
+
+// The size and the time of each file.
+using Stamps = std::vector<std::pair<int64_t, int64_t>>;
+
+Stamps stamp(const Checkpoint& checkpoint) {
+  Stamps stamps;
+  for (const std::shared_ptr<const File>& file : checkpoint.files()) {
+    stamps.emplace_back(file->bytes(), file->modified_nanoseconds());
+  }
+  return stamps;
+}
+
+// Open files, which can be read again even if they have been deleted or replaced since.
+struct Weights {
+  bool is_overwritten() const { return stamp(*checkpoint) != stamps; }
+
+  EngineOptions options;
+  ModelFiles files;
+  std::shared_ptr<const Checkpoint> checkpoint;
+  Stamps stamps = stamp(*checkpoint);
+  std::optional<Fingerprint> fingerprint{};  // until the tiers have it
+};
+
+bool have_equal_pages(const CacheLayout& one, const CacheLayout& other) {
+  const auto planes_agree = [](const Plane& left, const Plane& right) {
+    return left.name == right.name && left.format == right.format &&
+           left.page_bytes == right.page_bytes && left.layers == right.layers;
+  };
+  return std::ranges::equal(one.groups, other.groups, [&](const auto& left, const auto& right) {
+    return left.retention == right.retention &&
+           std::ranges::equal(left.planes, right.planes, planes_agree);
+  });
+}
+
+bool has_room_for_another(const Backend& backend) {
+  const DeviceMemory memory = backend.memory();
+  const int64_t free_bytes = backend.is_host() ? ref::host_memory().free_bytes : memory.free_bytes;
+  return free_bytes > memory.allocated_bytes + (backend.is_host() ? 0 : kSpareBytes);
+}
+
+class EngineWeights final : public LiveWeights {
+ public:
+  EngineWeights(const EngineOptions& options, const ModelFiles& files, ComputeParts& parts,
+                Mailbox& mailbox)
+      : mailbox_(mailbox),
+        parts_(parts),
+        setup_(parts.setup),
+        model_(files.description),
+        layout_(parts.executor->layout()),
+        pages_(parts.executor->limits().pages),
+        weight_bytes_(parts.executor->weight_bytes()),
+        weights_{options, files, std::move(parts.weights)},
+        state_{options.source.model_path, options.weight_version} {
+    if (const DeviceAdapters* adapters = parts.executor->adapters()) {
+      adapter_shape_ = adapters->shape();
+    }
+  }
+
+  Result<int> update(const WeightUpdate& update) override;
+  Status set_version(const std::string& version) override;
+  Status release(MemoryKinds kinds) override;
+  Status resume(MemoryKinds kinds) override;
+
+  WeightsState state() const override {
+    const std::scoped_lock lock(state_mutex_);
+    return state_;
+  }
+
+ private:
+  Status exclusively(const std::function<Status()>& change);
+  Weights open(const EngineOptions& options) const;
+  void check_fit(const Weights& weights) const;
+
+  // These run on the engine's thread.
+  Status replace(Loop& loop, Weights& next);
+  void vacate(Loop& loop);
+  void load(Weights& weights);
+  Status occupy(Loop& loop);
+  void name_version(Loop& loop, const std::string& version);
+
+  Mailbox& mailbox_;
+  ComputeParts& parts_;
+
+  // What the scheduler, the tiers and the server rely on.
+  const Setup setup_;
+  const ModelDescription model_;
+  const CacheLayout layout_;
+  const std::vector<int> pages_;
+  const int64_t weight_bytes_;
+  std::optional<AdapterShape> adapter_shape_;
+
+  std::mutex change_mutex_;  // for the next two, and held throughout a change
+  Weights weights_;
+  MemoryKinds released_;
+
+  mutable std::mutex state_mutex_;
+  WeightsState state_;
+};
+
+Result<int> EngineWeights::update(const WeightUpdate& update) {
+  int paused_requests = 0;
+  const Status updated = exclusively([&] {
+    EngineOptions options = weights_.options;
+    options.source.model_path = update.model_path;
+    options.source.revision.clear();
+    options.load_format = update.load_format.value_or(LoadFormat::kSafetensors);
+    Weights next = open(options);
+    if (update.on_accepted) {
+      update.on_accepted();
+    }
+    return mailbox_.perform([&](Loop& loop) {
+      const auto began = std::chrono::steady_clock::now();
+      Status replaced = replace(loop, next);
+      paused_requests = parts_.scheduler->load().waiting_requests;
+      if (replaced) {
+        name_version(loop, update.version.value_or(state().version));
+        const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
+        log_info("updated the weights in {:.2f} s", took.count());
+      }
+      return replaced;
+    });
+  });
+  return updated ? Result<int>(paused_requests) : updated.error();
+}
+
+Status EngineWeights::set_version(const std::string& version) {
+  return exclusively([&] {
+    return mailbox_.perform([&](Loop& loop) -> Status {
+      name_version(loop, version);
+      return Ok{};
+    });
+  });
+}
+
+Status EngineWeights::release(MemoryKinds kinds) {
+  return exclusively([&] {
+    return mailbox_.perform([&](Loop& loop) -> Status {
+      if (kinds.weights || kinds.cache) {
+        vacate(loop);
+      }
+      if (kinds.weights) {
+        parts_.executor.reset();
+      }
+      released_ = {released_.weights || kinds.weights, released_.cache || kinds.cache};
+      return Ok{};
+    });
+  });
+}
+
+// A trainer may have written over the files in the meantime. They are then the weights to serve.
+Status EngineWeights::resume(MemoryKinds kinds) {
+  return exclusively([&] {
+    std::optional<Weights> rewritten;
+    if (kinds.weights && released_.weights && weights_.is_overwritten()) {
+      log_warning("the checkpoint has been overwritten, so its new weights are loaded");
+      rewritten = open(weights_.options);
+    }
+    return mailbox_.perform([&](Loop& loop) -> Status {
+      if (!released_.weights && !released_.cache) {
+        return Ok{};
+      }
+      released_.cache &= !kinds.cache;
+      if (rewritten) {
+        return replace(loop, *rewritten);
+      }
+      released_.weights &= !kinds.weights;
+      return occupy(loop);
+    });
+  });
+}
+
+// A change can take long, and each one that waited for another would hold a thread of the server.
+Status EngineWeights::exclusively(const std::function<Status()>& change) {
+  const std::unique_lock lock(change_mutex_, std::try_to_lock);
+  if (!lock) {
+    return invalid("another change to the weights or the memory is under way");
+  }
+  try {
+    return change();
+  } catch (const StartupError& error) {
+    return invalid("{}", error.what());
+  }
+}
+
+Weights EngineWeights::open(const EngineOptions& options) const {
+  EngineOptions reading = options;
+  reading.skip_tokenizer = true;  // the one that is loaded stays
+  const ModelFiles files = ModelFiles::read(
+      reading, resolve_model({.path_or_id = options.source.model_path,
+                              .revision = options.source.revision,
+                              .needs_weights = options.load_format != LoadFormat::kDummy}));
+  Weights weights{options, files, files.open_weights(options)};
+  check_fit(weights);
+  const std::optional<SpeculationOptions>& speculation = setup_.executor.speculation;
+  weights.fingerprint = identify_model(
+      options, files, setup_,
+      {weights.checkpoint.get(), speculation ? speculation->weights.get() : nullptr});
+  weights.fingerprint->layout = layout_;
+  return weights;
+}
+
+// Builds the model on a back end that only plans, which finds any tensor that is missing or odd.
+void EngineWeights::check_fit(const Weights& weights) const {
+  const ModelDescription& model = weights.files.description;
+  if (model.model_type != model_.model_type || model.vocabulary != model_.vocabulary) {
+    throw StartupError("it is a {} with a vocabulary of {}, and the server runs a {} with {}",
+                       model.model_type, model.vocabulary, model_.model_type, model_.vocabulary);
+  }
+  ExecutorOptions options = setup_.executor;
+  const int context_tokens = std::max(model.context_tokens, model.extended_context_tokens);
+  if (context_tokens < options.backend.context_tokens) {
+    throw StartupError("its context of {} tokens is less than the server's {}",
+                       context_tokens, options.backend.context_tokens);
+  }
+  options.backend.planned_device = BackendOptions::kLocalDevice;
+  const Footprint footprint = Executor::plan(backend_for(setup_.device).make(options.backend),
+                                             *weights.checkpoint, model.build, options);
+  if (!have_equal_pages(footprint.layout, layout_)) {
+    throw StartupError("its layers or heads need another cache than the server has");
+  }
+  if (footprint.weight_bytes > weight_bytes_) {
+    throw StartupError("its weights take {}, and the server has room for {}",
+                       format_bytes(footprint.weight_bytes), format_bytes(weight_bytes_));
+  }
+}
+
+// The old weights stay until the new ones are complete, which load into the room of the cache. If
+// that is too small, the way back is through the old files.
+Status EngineWeights::replace(Loop& loop, Weights& next) {
+  vacate(loop);
+  if (parts_.executor && !has_room_for_another(parts_.executor->backend())) {
+    parts_.executor.reset();
+  }
+  try {
+    load(next);
+  } catch (const StartupError& error) {
+    const Status restored = occupy(loop);
+    return restored ? invalid("{}", error.what())
+                    : invalid("{}; and {}", error.what(), restored.error().message);
+  }
+  if (parts_.tiers) {
+    parts_.tiers->set_fingerprint(*std::exchange(next.fingerprint, std::nullopt));
+  }
+  weights_ = std::move(next);
+  released_.weights = false;
+  {
+    const std::scoped_lock lock(state_mutex_);
+    state_.model_path = weights_.options.source.model_path;
+  }
+  return occupy(loop);
+}
+
+// Leaves no page on the device or the host, and none on its way to or from a store.
+void EngineWeights::vacate(Loop& loop) {
+  loop.set_executor(nullptr);
+  parts_.scheduler->retract_all();
+  SAPWOOD_CHECK(parts_.scheduler->flush_cache());
+  if (parts_.tiers) {
+    parts_.tiers->leave_device(*parts_.scheduler);
+  }
+  if (parts_.executor) {
+    parts_.executor->release_cache();
+  }
+}
+
+// Throws a StartupError, and then has changed nothing.
+void EngineWeights::load(Weights& weights) {
+  const auto check_files = [&] {
+    if (weights.is_overwritten()) {
+      throw StartupError("the files in {} have been overwritten", weights.files.folder.string());
+    }
+  };
+  check_files();
+  std::unique_ptr<Executor> executor =
+      Executor::load_without_cache(backend_for(setup_.device).make(setup_.executor.backend),
+                                   *weights.checkpoint, weights.files.description.build,
+                                   setup_.executor);
+  check_files();
+  if (adapter_shape_ && executor->adapters()->shape() != *adapter_shape_) {
+    throw StartupError("its layers have other shapes than the LoRA adapters were loaded for");
+  }
+  parts_.executor = std::move(executor);
+}
+
+// Takes all the memory that is not released, and lets steps run if none is. What cannot be had
+// counts as released.
+Status EngineWeights::occupy(Loop& loop) {
+  try {
+    if (!released_.weights && !parts_.executor) {
+      load(weights_);
+    }
+    if (released_.weights || released_.cache) {
+      return Ok{};
+    }
+    parts_.executor->restore_cache(pages_);
+  } catch (const StartupError& error) {
+    if (parts_.executor) {
+      parts_.executor->release_cache();
+    }
+    (parts_.executor ? released_.cache : released_.weights) = true;
+    return invalid("the server's {} released: {}", parts_.executor ? "cache stays" : "weights stay",
+                   error.what());
+  }
+  if (parts_.tiers) {
+    parts_.tiers->join_device(*parts_.executor);
+  }
+  loop.set_executor(parts_.executor.get());
+  return Ok{};
+}
+
+void EngineWeights::name_version(Loop& loop, const std::string& version) {
+  loop.set_weight_version(version);
+  const std::scoped_lock lock(state_mutex_);
+  state_.version = version;
+}
+
+}  // namespace
+
+std::unique_ptr<LiveWeights> LiveWeights::make(const EngineOptions& options,
+                                               const ModelFiles& files, ComputeParts& parts,
+                                               Mailbox& mailbox) {
+  return std::make_unique<EngineWeights>(options, files, parts, mailbox);
+}
+
+}  // namespace sapwood

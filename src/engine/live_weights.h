@@ -1,0 +1,58 @@
+// Replaces a running engine's weights, and gives its memory away for a while.
+//
+// Both work by building the executor anew, under the same scheduler and tiers. Nothing that the old
+// weights computed can so survive on the device, and every format that can be loaded can be updated.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "base/error.h"
+#include "engine/options.h"
+
+namespace sapwood {
+
+class Mailbox;
+struct ComputeParts;
+struct ModelFiles;
+
+struct WeightUpdate {
+  std::string model_path;
+  std::optional<LoadFormat> load_format;
+  std::optional<std::string> version;
+  std::function<void()> on_accepted;  // called once the files are known to fit
+};
+
+struct MemoryKinds {
+  bool weights = false;
+  bool cache = false;
+};
+
+struct WeightsState {
+  std::string model_path;
+  std::string version;
+};
+
+// For any thread but the engine's. A change first waits for the requests that came before it, unless
+// they are paused, and holds back those that come after it.
+class LiveWeights {
+ public:
+  // For the engine's thread, which alone touches `parts` from then on.
+  static std::unique_ptr<LiveWeights> make(const EngineOptions& options, const ModelFiles& files,
+                                           ComputeParts& parts, Mailbox& mailbox);
+  virtual ~LiveWeights() = default;
+
+  // Returns how many paused requests will go on under the new weights.
+  virtual Result<int> update(const WeightUpdate& update) = 0;
+  virtual Status set_version(const std::string& version) = 0;
+
+  // Requests wait for as long as either kind is released.
+  virtual Status release(MemoryKinds kinds) = 0;
+  virtual Status resume(MemoryKinds kinds) = 0;
+
+  virtual WeightsState state() const = 0;
+};
+
+}  // namespace sapwood

@@ -1,0 +1,118 @@
+#include "exec/adapters/adapter.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <map>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "base/sha256.h"
+
+namespace sapwood {
+namespace {
+
+constexpr int kAlignmentBytes = 256;
+
+// Terms by their numbers. A module that several parts share has one for each.
+using TermsByModule = std::map<std::string_view, std::vector<int>>;
+
+// Places a term for each projection, given its rank, and returns the bytes of the whole image.
+int64_t lay_out(const AdapterShape& shape, std::vector<LowRankTerm>& terms) {
+  int64_t bytes = round_up(std::ssize(terms) * int64_t{sizeof(LowRankTerm)}, kAlignmentBytes);
+  for (size_t index = 0; index < terms.size(); ++index) {
+    const Projection& projection = shape.projections[index];
+    LowRankTerm& term = terms[index];
+    term.rank = round_up(term.rank, LowRankTerm::kRankStep);
+    const int64_t rank_bytes = int64_t{term.rank} * element_bytes(shape.dtype);
+    term.down_offset = bytes;
+    term.up_offset = bytes + round_up(rank_bytes * projection.inputs, kAlignmentBytes);
+    bytes = term.up_offset + rank_bytes * round_up(projection.outputs, LowRankTerm::kOutputStep);
+  }
+  return bytes;
+}
+
+const std::vector<int>& check_module(const std::string& name, const PeftModule& module,
+                                     const AdapterShape& shape, const TermsByModule& terms) {
+  const auto found = terms.find(name);
+  if (found == terms.end()) {
+    throw StartupError(
+        "it adapts {}, which the model lacks, --lora-target-modules leaves out, or is not supported",
+        name);
+  }
+  const Projection& projection = shape.projections[found->second.front()];
+  if (module.down.columns() != projection.inputs || module.up.rows() != projection.module_outputs) {
+    throw StartupError("its {} has {} inputs and {} outputs, but the model's has {} and {}", name,
+                       module.down.columns(), module.up.rows(), projection.inputs,
+                       projection.module_outputs);
+  }
+  if (module.rank() > shape.max_rank) {
+    throw StartupError("its {} has rank {}, but --max-lora-rank is {}", name, module.rank(),
+                       shape.max_rank);
+  }
+  return found->second;
+}
+
+std::vector<float> read_finite(const WeightSource& factor) {
+  std::vector<float> values = factor.to_floats();
+  if (!std::ranges::all_of(values, [](float value) { return std::isfinite(value); })) {
+    throw StartupError("tensor {} holds a value that is not finite", factor.name);
+  }
+  return values;
+}
+
+// This is part of the stored format, since pages in a store are keyed by it.
+Digest extend_hash(const Digest& hash, const std::string& name, const PeftModule& module,
+                   std::span<const float> down, std::span<const float> up) {
+  const std::string heading =
+      format("{} {} {:08x}\n", name, module.rank(), std::bit_cast<uint32_t>(module.scale));
+  return sha256({std::as_bytes(std::span(hash)), std::as_bytes(std::span(heading)),
+                 std::as_bytes(down), std::as_bytes(up)});
+}
+
+}  // namespace
+
+int64_t AdapterShape::largest_image_bytes() const {
+  std::vector<LowRankTerm> terms(projections.size(), {.rank = max_rank});
+  return lay_out(*this, terms);
+}
+
+Adapter::Adapter(const PeftAdapter& modules, const AdapterShape& shape, bool is_pinned)
+    : identity("lora1:"), pinned(is_pinned) {
+  std::vector<LowRankTerm> terms(shape.projections.size());
+  TermsByModule terms_of;
+  for (int index = 0; index < std::ssize(terms); ++index) {
+    terms_of[shape.projections[index].module].push_back(index);
+  }
+  for (const auto& [name, module] : modules) {
+    for (const int index : check_module(name, module, shape, terms_of)) {
+      terms[index] = {.rank = module.rank(), .scale = module.scale};
+    }
+  }
+  image.resize(lay_out(shape, terms));
+  std::memcpy(image.data(), terms.data(), terms.size() * sizeof(LowRankTerm));
+
+  Digest hash{};
+  for (const auto& [name, module] : modules) {
+    const std::vector<float> down = read_finite(module.down);
+    const std::vector<float> up = read_finite(module.up);
+    hash = extend_hash(hash, name, module, down, up);
+    const size_t rank = module.rank();
+    for (const int index : terms_of[name]) {
+      const Projection& projection = shape.projections[index];
+      const LowRankTerm& term = terms[index];
+      narrow(down, shape.dtype, &image[term.down_offset]);
+      const int64_t row_bytes = int64_t{term.rank} * element_bytes(shape.dtype);
+      for (int output = 0; output < projection.outputs; ++output) {
+        narrow({&up[projection.module_row(output) * rank], rank}, shape.dtype,
+               &image[term.up_offset + output * row_bytes]);
+      }
+    }
+  }
+  for (const uint8_t byte : hash) {
+    identity += format("{:02x}", byte);
+  }
+}
+
+}  // namespace sapwood

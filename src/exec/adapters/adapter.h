@@ -1,0 +1,32 @@
+// An adapter in host memory, laid out as the device will hold it.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "checkpoint/peft.h"
+#include "layers/adaptation.h"
+
+namespace sapwood {
+
+// What a model takes.
+struct AdapterShape {
+  std::vector<Projection> projections;
+  int max_rank = 0;
+  DType dtype = DType::kF32;
+
+  int64_t largest_image_bytes() const;
+  bool operator==(const AdapterShape&) const = default;
+};
+
+struct Adapter {
+  // Reads the values. Throws a StartupError that names a module that does not fit the model.
+  Adapter(const PeftAdapter& modules, const AdapterShape& shape, bool is_pinned);
+
+  std::string identity;          // a hash of its modules' names, scales and values
+  std::vector<std::byte> image;  // see LowRankTerm
+  bool pinned;                   // it is the last to leave the device
+};
+
+}  // namespace sapwood
