@@ -126,7 +126,8 @@ class HubModel {
     }
     std::vector<std::string> small_files = listing.file_names;
     std::erase_if(small_files, [&](const std::string& name) {
-      return !describes_model(name) && std::ranges::count(more_files_, name) == 0 && !(needs_weights_ && name == kShardIndexName);
+      return !describes_model(name) && std::ranges::count(more_files_, name) == 0 &&
+             !(needs_weights_ && name == kShardIndexName);
     });
     hub::download_files(settings_, id_, listing.commit, small_files);
     fs::path snapshot = cache_.snapshot(listing.commit);

@@ -24,12 +24,30 @@ constexpr std::string_view kDown = ".lora_A.weight";
 constexpr std::string_view kUp = ".lora_B.weight";
 
 // Settings that are read here, that concern only training, or that the tensors say as well.
-constexpr auto kUnderstood = std::to_array<std::string_view>(
-    {"peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path",
-     "revision", "inference_mode", "r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora",
-     "lora_dropout", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern",
-     "fan_in_fan_out", "init_lora_weights", "eva_config", "megatron_core", "qalora_group_size",
-     "runtime_config", "ensure_weight_tying"});
+constexpr auto kUnderstood = std::to_array<std::string_view>({"peft_type",
+                                                              "peft_version",
+                                                              "task_type",
+                                                              "auto_mapping",
+                                                              "base_model_name_or_path",
+                                                              "revision",
+                                                              "inference_mode",
+                                                              "r",
+                                                              "rank_pattern",
+                                                              "lora_alpha",
+                                                              "alpha_pattern",
+                                                              "use_rslora",
+                                                              "lora_dropout",
+                                                              "target_modules",
+                                                              "exclude_modules",
+                                                              "layers_to_transform",
+                                                              "layers_pattern",
+                                                              "fan_in_fan_out",
+                                                              "init_lora_weights",
+                                                              "eva_config",
+                                                              "megatron_core",
+                                                              "qalora_group_size",
+                                                              "runtime_config",
+                                                              "ensure_weight_tying"});
 
 // Other ways to start training also change the base model's weights.
 constexpr auto kPlainStarts = std::to_array<std::string_view>({"gaussian", "eva", "orthogonal"});

@@ -163,7 +163,8 @@ ComputeParts ComputeParts::load(const EngineOptions& options, const ModelFiles& 
     log_info("the cache limits a sequence to {} tokens, of a context of {}", info.max_prompt_tokens,
              info.context_tokens);
   }
-  return {std::move(executor), std::move(tiers), std::move(scheduler), std::move(info), {}, std::move(setup), weights};
+  return {std::move(executor), std::move(tiers), std::move(scheduler), std::move(info), {},
+          std::move(setup),    weights};
 }
 
 }  // namespace sapwood

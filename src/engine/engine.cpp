@@ -50,7 +50,7 @@ class EngineThread {
         adapters_ =
             std::make_unique<AdapterLibrary>(options.adapters, parts.executor->adapters()->shape());
       }
-      if (!files.embedder) {
+      if (!files.embedder && options.tiers.peer.role == Handoff::kNone) {
         weights_ = LiveWeights::make(options, files, parts, mailbox_);
       }
     } catch (...) {
@@ -63,7 +63,8 @@ class EngineThread {
       EncoderLoop(mailbox_, parts.encoder).run();
       return;
     }
-    Loop loop(mailbox_, *parts.scheduler, *parts.executor, parts.executor->backend().is_host(), tiers_);
+    Loop loop(mailbox_, *parts.scheduler, *parts.executor, parts.executor->backend().is_host(),
+              tiers_);
     loop.set_weight_version(options.weight_version);
     loop.run();
   }

@@ -207,7 +207,10 @@ Status EngineWeights::exclusively(const std::function<Status()>& change) {
 
 Weights EngineWeights::open(const EngineOptions& options) const {
   EngineOptions reading = options;
-  reading.skip_tokenizer = true;  // the one that is loaded stays
+  // The tokenizer and the image processor that are loaded stay.
+  reading.skip_tokenizer = true;
+  reading.images.required = false;
+  reading.images.disabled = true;
   const ModelFiles files = ModelFiles::read(
       reading, resolve_model({.path_or_id = options.source.model_path,
                               .revision = options.source.revision,
@@ -232,8 +235,8 @@ void EngineWeights::check_fit(const Weights& weights) const {
   ExecutorOptions options = setup_.executor;
   const int context_tokens = std::max(model.context_tokens, model.extended_context_tokens);
   if (context_tokens < options.backend.context_tokens) {
-    throw StartupError("its context of {} tokens is less than the server's {}",
-                       context_tokens, options.backend.context_tokens);
+    throw StartupError("its context of {} tokens is less than the server's {}", context_tokens,
+                       options.backend.context_tokens);
   }
   options.backend.planned_device = BackendOptions::kLocalDevice;
   const Footprint footprint = Executor::plan(backend_for(setup_.device).make(options.backend),
@@ -294,10 +297,9 @@ void EngineWeights::load(Weights& weights) {
     }
   };
   check_files();
-  std::unique_ptr<Executor> executor =
-      Executor::load_without_cache(backend_for(setup_.device).make(setup_.executor.backend),
-                                   *weights.checkpoint, weights.files.description.build,
-                                   setup_.executor);
+  std::unique_ptr<Executor> executor = Executor::load_without_cache(
+      backend_for(setup_.device).make(setup_.executor.backend), *weights.checkpoint,
+      weights.files.description.build, setup_.executor);
   check_files();
   if (adapter_shape_ && executor->adapters()->shape() != *adapter_shape_) {
     throw StartupError("its layers have other shapes than the LoRA adapters were loaded for");

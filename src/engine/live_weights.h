@@ -1,7 +1,8 @@
 // Replaces a running engine's weights, and gives its memory away for a while.
 //
 // Both work by building the executor anew, under the same scheduler and tiers. Nothing that the old
-// weights computed can so survive on the device, and every format that can be loaded can be updated.
+// weights computed can so survive on the device, and every format that can be loaded can be
+// updated.
 #pragma once
 
 #include <functional>
@@ -35,8 +36,8 @@ struct WeightsState {
   std::string version;
 };
 
-// For any thread but the engine's. A change first waits for the requests that came before it, unless
-// they are paused, and holds back those that come after it.
+// For any thread but the engine's. A change first waits for the requests that came before it,
+// unless they are paused, and holds back those that come after it.
 class LiveWeights {
  public:
   // For the engine's thread, which alone touches `parts` from then on.

@@ -130,7 +130,7 @@ void Loop::launch_steps() {
       if (found != outlets_.end()) {
         found->second->leave_queue();
         if (!found->second->pictures.empty()) {
-          executor_.attach(row.request, found->second->pictures);
+          executor_->attach(row.request, found->second->pictures);
         }
       }
     }
@@ -138,7 +138,8 @@ void Loop::launch_steps() {
       tiers_->prepare(scheduler_, *plan);
     }
     if (DeviceAdapters* adapters = executor_->adapters()) {
-      adapters->prepare(*plan, [this](RequestId id) { return outlets_.at(id.value)->adapter.get(); });
+      adapters->prepare(*plan,
+                        [this](RequestId id) { return outlets_.at(id.value)->adapter.get(); });
     }
     masks_ = executor_->launch(*plan);
     throughput_.count(*plan);
@@ -238,13 +239,15 @@ void Loop::deliver_progress() {
 
 void Loop::publish_load() {
   const SchedulerLoad load = scheduler_.load();
-  mailbox_.publish({.running_requests = load.running_requests,
-                    .waiting_requests = load.waiting_requests + static_cast<int>(behind_chore_.size()),
-                    .used_tokens = load.used_tokens,
-                    .cached_tokens = load.cached_tokens,
-                    .host_used_tokens = load.host.used_tokens,
-                    .host_total_tokens = load.host.total_tokens,
-                    .pause = pause_, .is_released = executor_ == nullptr});
+  mailbox_.publish(
+      {.running_requests = load.running_requests,
+       .waiting_requests = load.waiting_requests + static_cast<int>(behind_chore_.size()),
+       .used_tokens = load.used_tokens,
+       .cached_tokens = load.cached_tokens,
+       .host_used_tokens = load.host.used_tokens,
+       .host_total_tokens = load.host.total_tokens,
+       .pause = pause_,
+       .is_released = executor_ == nullptr});
 }
 
 }  // namespace sapwood

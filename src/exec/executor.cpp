@@ -271,6 +271,9 @@ void LocalExecutor::release_cache() {
   if (speculator_) {
     speculator_->forget_graphs();
   }
+  if (images_) {
+    images_->forget();
+  }
   resources_->planes.clear();
   resources_->arrivals = {};
   pools_.clear();

@@ -93,7 +93,8 @@ void Runner::run(const StepSizes& sizes, const Upload& upload, const Download& d
 
 void Runner::replay(const StepSizes& sizes, const Upload& upload, const Download& download) {
   resources_.arrivals.await_all();
-  std::function<void()>& graph = graphs_[{sizes.shape, sizes.state_width, sizes.is_adjusted, bool(resources_.adapters)}];
+  std::function<void()>& graph =
+      graphs_[{sizes.shape, sizes.state_width, sizes.is_adjusted, bool(resources_.adapters)}];
   if (!graph) {
     graph = backend_.capture([this, sizes, upload, download] { run(sizes, upload, download); });
   }

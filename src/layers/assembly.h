@@ -44,8 +44,8 @@ struct Assembly {
   std::shared_ptr<std::byte> selection_memory;  // of sparse attention; it outlives a sublayer
   int selection_columns = 0;
   std::function<void(const ExpertsSpec&, ExpertsOp&)>
-      on_experts;  // if set, sees each layer of experts
-  Adaptation* adaptation = nullptr;                    // null unless adapters are served
+      on_experts;                    // if set, sees each layer of experts
+  Adaptation* adaptation = nullptr;  // null unless adapters are served
 };
 
 }  // namespace sapwood

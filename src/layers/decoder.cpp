@@ -50,7 +50,8 @@ Decoder::Decoder(const Builder& builder, const DecoderSettings& settings,
   const std::string trunk = find_trunk(builder, settings.names);
   load_embedding_and_head(builder, format("{}{}.weight", trunk, settings.names.embedding));
   for (int layer = 0; layer < settings.layers; ++layer) {
-    layers_.push_back(make_block(builder.at(format("{}layers.{}", trunk, layer)).adaptable(), layer));
+    layers_.push_back(
+        make_block(builder.at(format("{}layers.{}", trunk, layer)).adaptable(), layer));
   }
   norm_ = load_norm(builder.at(trunk + settings.names.norm), settings.norm);
   norm_op_ = builder.bind_norm(settings.width);

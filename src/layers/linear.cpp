@@ -104,8 +104,7 @@ std::vector<float> concatenate(const std::vector<WeightSource>& parts) {
 }
 
 void PendingProduct::finish(Step& step, Tensor output, bool accumulate) const {
-  linear_.run(step, {
-                    .input = input_, .norm = norm_, .output = output, .accumulate = accumulate});
+  linear_.run(step, {.input = input_, .norm = norm_, .output = output, .accumulate = accumulate});
 }
 
 Linear::Linear(const Builder& builder, const LinearSettings& settings) {

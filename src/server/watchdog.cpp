@@ -35,8 +35,8 @@ void watch(const std::stop_token& stop, const Engine& engine, const Metrics& met
     const Pulse pulse{metrics.chunks(), load.running_requests, load.used_tokens,
                       load.cached_tokens};
     const bool has_moved = std::exchange(last, pulse) != pulse;
-    const bool has_work =
-        load.running_requests + load.waiting_requests > 0 && load.pause == Pause::kNone && !load.is_released;
+    const bool has_work = load.running_requests + load.waiting_requests > 0 &&
+                          load.pause == Pause::kNone && !load.is_released;
     still_looks = has_work && !has_moved ? still_looks + 1 : 0;
     if (still_looks > kLooksPerTimeout) {
       log_error(

@@ -210,6 +210,12 @@ def test_openapi_describes_every_route_and_its_examples_work(served):
                 assert response.status_code == 400  # they need another kind of model
             elif path == "/hicache/storage-backend":
                 assert "--enable-hierarchical-cache" in response.json()["message"]
+            elif path in (
+                "/load_lora_adapter",
+                "/unload_lora_adapter",
+                "/update_weights_from_disk",
+            ):
+                assert response.json()["success"] is False  # they need files
             else:
                 status = 404 if path == "/v1/batches" else 200
                 assert response.status_code == status, response.text

@@ -38,7 +38,8 @@ const std::vector<int>& check_module(const std::string& name, const PeftModule& 
   const auto found = terms.find(name);
   if (found == terms.end()) {
     throw StartupError(
-        "it adapts {}, which the model lacks, --lora-target-modules leaves out, or is not supported",
+        "it adapts {}, which the model lacks, --lora-target-modules leaves out, or is not "
+        "supported",
         name);
   }
   const Projection& projection = shape.projections[found->second.front()];

@@ -98,8 +98,8 @@ void Speculator::play(Stage stage, const PackedStep& packed, const StepMessages&
     return;
   }
   const StepSizes& sizes = step.sizes;
-  std::function<void()>& graph =
-      graphs_[{stage, sizes.shape, sizes.round, sizes.state_width, sizes.is_adjusted, bool(resources_.adapters)}];
+  std::function<void()>& graph = graphs_[{stage, sizes.shape, sizes.round, sizes.state_width,
+                                          sizes.is_adjusted, bool(resources_.adapters)}];
   if (!graph) {
     graph = backend_.capture([this, stage, step] { enqueue(stage, step); });
   }

@@ -62,7 +62,8 @@ class Speculator {
   const StepResources& resources_;
   SpeculationPasses passes_;
   DepthPolicy policy_;
-  std::map<std::tuple<Stage, BatchShape, RoundShape, int, bool, bool>, std::function<void()>> graphs_;
+  std::map<std::tuple<Stage, BatchShape, RoundShape, int, bool, bool>, std::function<void()>>
+      graphs_;
 
   Buffer staged_trees_;
   std::unique_ptr<Fence> trees_fence_;

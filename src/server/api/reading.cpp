@@ -4,8 +4,8 @@
 #include <cmath>
 #include <utility>
 
-#include "server/api/prompts.h"
 #include "server/api/adapters.h"
+#include "server/api/prompts.h"
 #include "server/api/settings.h"
 #include "server/responses.h"
 #include "text/tokenizer/unicode.h"

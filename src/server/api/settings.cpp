@@ -196,8 +196,8 @@ std::string read_cache_salt(Fields& fields) {
 }
 
 void refuse_extensions(Fields& fields) {
-  fields.refuse({"session_params", "input_embeds", "image_data", "video_data",
-                 "audio_data", "custom_logit_processor", "return_routed_experts"});
+  fields.refuse({"session_params", "input_embeds", "image_data", "video_data", "audio_data",
+                 "custom_logit_processor", "return_routed_experts"});
 }
 
 }  // namespace sapwood

@@ -108,8 +108,7 @@ Result<HttpResponse> routes::health_generate(Call& call) {
 }
 
 Result<HttpResponse> routes::list_models(Call& call) {
-  return json_response(
-      Json::object({{"object", "list"}, {"data", model_cards(call)}}));
+  return json_response(Json::object({{"object", "list"}, {"data", model_cards(call)}}));
 }
 
 Result<HttpResponse> routes::retrieve_model(Call& call) {
@@ -130,7 +129,8 @@ Result<HttpResponse> routes::model_info(Call& call) {
   const ReplyFormat& replies = call.service.chat_format.replies;
   const auto name_of = [](const auto* format) { return format ? format->names.front() : Json(); };
   const WeightsState weights = weights_state(call);
-  return json_response(Json::object({{"model_path", weights.model_path}, {"weight_version", weights.version},
+  return json_response(Json::object({{"model_path", weights.model_path},
+                                     {"weight_version", weights.version},
                                      {"served_model_name", call.service.model_name},
                                      {"tokenizer_path", model.tokenizer_path},
                                      {"is_generation", model.readout == nullptr},
@@ -156,7 +156,8 @@ Result<HttpResponse> routes::server_info(Call& call) {
   const Json::Object resolved = {{"api_key", redacted(options.api_key)},
                                  {"admin_api_key", redacted(options.admin_api_key)},
                                  {"port", options.port},
-                                 {"model_path", weights.model_path}, {"weight_version", weights.version},
+                                 {"model_path", weights.model_path},
+                                 {"weight_version", weights.version},
                                  {"tokenizer_path", model.tokenizer_path},
                                  {"served_model_name", call.service.model_name},
                                  {"device", model.device},
