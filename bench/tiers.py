@@ -1,4 +1,4 @@
-"""Prints the server's figures of docs/caching.md, each against a baseline from the same run.
+"""Prints the server's figures for tiers and disaggregation, against baselines of the same run.
 
     python bench/tiers.py host MODEL [FLAGS]    a host hit, and what writing through costs
     python bench/tiers.py file MODEL [FLAGS]    a hit from the file store after a restart
