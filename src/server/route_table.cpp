@@ -50,6 +50,8 @@ constexpr Route kRoutes[] = {
     {"/v1/loads", "GET, HEAD", kUser, kInstant, routes::loads},
     {"/get_load", "GET, HEAD", kUser, kInstant, routes::get_load},
     {"/openapi.json", "GET, HEAD", kUser, kBlocking, routes::openapi},
+    {"/", "GET, HEAD", kOpen, kInstant, routes::page},
+    {"/page/{name}", "GET, HEAD", kOpen, kInstant, routes::page_file},
 
     {"/flush_cache", "GET, POST", kAdmin, kBlocking, routes::flush_cache},
     {"/abort_request", "POST", kAdmin, kJson, routes::abort_request},
@@ -75,7 +77,7 @@ bool Route::allows(std::string_view method) const {
 }
 
 std::optional<std::string_view> Route::match(std::string_view request_path) const {
-  if (request_path.ends_with('/')) {
+  if (request_path.size() > 1 && request_path.ends_with('/')) {
     request_path.remove_suffix(1);
   }
   const size_t open = path.find('{');

@@ -24,7 +24,7 @@ struct Route {
   // If the path is this route's, the part of it that stands for the braces, if there are any.
   std::optional<std::string_view> match(std::string_view request_path) const;
 
-  std::string_view path;  // `{id}` is one segment, and `{model}` any number of them
+  std::string_view path;  // `{model}` is any number of segments, and other braces are one
   std::string_view methods;
   Access access;
   Work work;

@@ -68,6 +68,8 @@ constexpr Description kDescriptions[] = {
     {routes::get_load, "Report the load, as SGLang's router reads it"},
     {routes::metrics, "Export Prometheus metrics; needs --enable-metrics"},
     {routes::openapi, "Describe the routes"},
+    {routes::page, "Serve the web page"},
+    {routes::page_file, "Serve a script, style sheet or icon of the web page"},
     {routes::flush_cache, "Empty the prefix cache"},
     {routes::describe_storage, "Describe the cache's store"},
     {routes::attach_storage, "Attach a store to the cache", R"({"hicache_storage_backend": "file"})"},

@@ -118,6 +118,10 @@ Result<HttpResponse> metrics(Call& call);
 
 Result<HttpResponse> openapi(Call& call);  // openapi.cpp
 
+// page.cpp
+Result<HttpResponse> page(Call& call);
+Result<HttpResponse> page_file(Call& call);
+
 // storage.cpp
 Result<HttpResponse> describe_storage(Call& call);
 Result<HttpResponse> attach_storage(Call& call);
