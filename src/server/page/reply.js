@@ -1,6 +1,6 @@
 // One reply of the model: gathers its stream, shows it, and gives it back as history.
 import { element } from "./dom.js";
-import { count, duration, rate } from "./figures.js";
+import { count, duration } from "./figures.js";
 import { markdownNodes } from "./markdown.js";
 
 const ENDINGS = { length: "cut off at the token limit", abort: "aborted by the server" };
@@ -88,10 +88,10 @@ export class Reply {
     if (!this.#usage || !this.#firstTokenAt) return [];
     const { completion_tokens: output, prompt_tokens: prompt } = this.#usage;
     const cached = this.#usage.prompt_tokens_details.cached_tokens;
-    const decodeSeconds = (performance.now() - this.#firstTokenAt) / 1000;
+    // A rate from the first token on would be far too high whenever events arrive in a bunch.
+    const seconds = (performance.now() - this.#sentAt) / 1000;
     return [
-      output === 1 ? "1 token" : `${count(output)} tokens`,
-      output > 1 && decodeSeconds > 0 && `${rate((output - 1) / decodeSeconds)} tokens/s`,
+      `${count(output)} ${output === 1 ? "token" : "tokens"} in ${duration(seconds)}`,
       `first after ${duration((this.#firstTokenAt - this.#sentAt) / 1000)}`,
       `${count(cached)} of ${count(prompt)} prompt tokens cached`,
     ];
