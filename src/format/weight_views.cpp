@@ -1,9 +1,12 @@
 #include "format/weight_views.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <numeric>
 #include <utility>
+
+#include "base/log.h"
 
 namespace sapwood {
 namespace {
@@ -179,6 +182,10 @@ WeightSource cut(const WeightSource& whole, const WeightWindow& window) {
   if (whole.quantized && (whole_rows || starts_a_block(*whole.quantized, window.first_column))) {
     return cut_quantized(whole, window);
   }
+  if (static std::atomic_flag warned; whole.quantized && !warned.test_and_set()) {
+    log_warning("weights that are cut across their groups of scales, such as {}, are dequantized",
+                whole.name);
+  }
   const auto read = [whole, window, whole_rows](int64_t offset, std::span<std::byte> out) {
     const int64_t value_bytes = element_bytes(whole.dtype);
     const int64_t row_bytes = whole.columns() * value_bytes;
@@ -250,6 +257,10 @@ WeightSource pick(const WeightSource& whole, std::vector<int> indices) {
 WeightSource transposed(const WeightSource& matrix) {
   if (matrix.quantized && matrix.quantized->input_order.empty()) {
     return transpose_quantized(matrix);
+  }
+  if (static std::atomic_flag warned; matrix.quantized && !warned.test_and_set()) {
+    log_warning("transposed weights with an activation order, such as in {}, are dequantized",
+                matrix.name);
   }
   const auto read = [matrix](int64_t offset, std::span<std::byte> out) {
     const int64_t bytes = element_bytes(matrix.dtype);

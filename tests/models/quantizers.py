@@ -57,6 +57,11 @@ def byte_codes(dtype, rows=None, columns=None, key="weight_scale", static=False)
     return quantize
 
 
+def modelopt_blocks(weight):
+    stored, values = byte_codes(E4M3, 128, 128)(weight)
+    return stored | dict(weight_scale=stored["weight_scale"][:, None, :, None]), values
+
+
 def awq(weight):
     codes, zeros, scales, values = _integers(weight, 4, 64)
 

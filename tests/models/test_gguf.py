@@ -179,9 +179,15 @@ def test_a_file_on_the_hub_is_named_by_its_path_or_its_type(llama, tmp_path):
     assert [path.name for path in tmp_path.rglob("*.gguf")] == ["tiny-Q4_K_M.gguf"]
 
 
-def _retyped(data):
-    at = data.index(b"token_embd.weight") + len(b"token_embd.weight") + 4 + 2 * 8
-    return data[:at] + struct.pack("<I", 16) + data[at + 4 :]
+def _with_entry(field, value):
+    """Changes one field of the embedding's entry in the header."""
+    skipped, layout = dict(columns=(4, "<Q"), type=(20, "<I"), offset=(24, "<Q"))[field]
+
+    def damage(data):
+        at = data.index(b"token_embd.weight") + len(b"token_embd.weight") + skipped
+        return data[:at] + struct.pack(layout, value) + data[at + struct.calcsize(layout) :]
+
+    return damage
 
 
 @pytest.mark.parametrize(
@@ -194,7 +200,13 @@ def _retyped(data):
         (lambda data: data.replace(b"llama", b"llamb", 1), '"llamb" is not supported'),
         (lambda data: data.replace(b"gpt-2", b"gpt-9", 1), "--tokenizer-path"),
         (lambda data: data.replace(b"blk.1.ffn_down", b"blk.1.ffn_dawn"), "blk.1.ffn_down.weight"),
-        (_retyped, "IQ2_XXS"),
+        (lambda data: data.replace(b"blk.1.ffn_down", b"blk.0.ffn_down"), "two tensors named"),
+        (_with_entry("type", 16), "IQ2_XXS"),
+        (_with_entry("columns", 0), "token_embd.weight has a dimension of 0"),
+        (_with_entry("columns", 2**40), "token_embd.weight has a dimension of"),
+        (_with_entry("offset", 2), "token_embd.weight does not start at a multiple of 32"),
+        (_with_entry("offset", 2**40), "tensor token_embd.weight ends"),
+        (_with_entry("offset", 2**63), "bytes before tensor token_embd.weight"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_refused(llama, tmp_path, damage, words):

@@ -100,7 +100,9 @@ class Cursor {
     }
     const auto type = number<uint32_t>();
     Json::Array items;
-    for (uint64_t left = count(kMaxItems, "items in a list"); left > 0; --left) {
+    const uint64_t length = count(spare_items_, "items in a list");
+    spare_items_ -= length;
+    for (uint64_t left = length; left > 0; --left) {
       items.push_back(value(type, depth + 1));
     }
     return items;
@@ -111,6 +113,7 @@ class Cursor {
   int64_t offset_ = 0;
   std::string buffer_;
   int64_t buffer_offset_ = 0;
+  uint64_t spare_items_ = kMaxItems;  // of all lists together: a byte there is a whole value here
 };
 
 void check_signature(Cursor& cursor, const File& file) {
@@ -138,12 +141,14 @@ TensorEntry read_entry(Cursor& cursor, const std::string& name) {
   TensorEntry entry{.shape = Shape(dimensions)};
   int64_t elements = 1;
   for (auto size = entry.shape.rbegin(); size != entry.shape.rend(); ++size) {
-    *size = static_cast<int64_t>(
-        cursor.count(std::min(kMaxSize, kMaxBytes / elements), "rows or columns"));
-    elements *= std::max<int64_t>(*size, 1);
+    *size = cursor.number<int64_t>();
+    if (*size <= 0 || *size > std::min(kMaxSize, kMaxBytes / elements)) {
+      cursor.fail(format("is damaged: tensor {} has a dimension of {}", name, *size));
+    }
+    elements *= *size;
   }
   entry.type = cursor.number<uint32_t>();
-  entry.offset = static_cast<int64_t>(cursor.count(kMaxBytes, "bytes before a tensor"));
+  entry.offset = static_cast<int64_t>(cursor.count(kMaxBytes, "bytes before tensor " + name));
   return entry;
 }
 
@@ -167,7 +172,9 @@ Container::Container(const std::filesystem::path& path) : file(path, File::Mode:
   }
   for (uint64_t index = 0; index < tensor_count; ++index) {
     const std::string name = cursor.text();
-    tensors[name] = read_entry(cursor, name);
+    if (!tensors.emplace(name, read_entry(cursor, name)).second) {
+      cursor.fail(format("is damaged: it has two tensors named {}", name));
+    }
   }
   const Json& stated = metadata["general.alignment"];
   const int64_t alignment = stated.is_integer() ? stated.as_integer() : 32;
@@ -175,6 +182,10 @@ Container::Container(const std::filesystem::path& path) : file(path, File::Mode:
     cursor.fail(format("is damaged: its general.alignment is {}", alignment));
   }
   for (auto& [name, entry] : tensors) {
+    if (entry.offset % alignment != 0) {
+      cursor.fail(format("is damaged: tensor {} does not start at a multiple of {} bytes", name,
+                         alignment));
+    }
     entry.offset += round_up(cursor.offset(), alignment);
   }
 }

@@ -6,6 +6,7 @@
 //
 // The settings are flat in config.json, or under "quantization" in hf_quant_config.json.
 #include <algorithm>
+#include <cctype>
 #include <map>
 
 #include "checkpoint/schemes/fields.h"
@@ -87,6 +88,9 @@ class Modelopt final : public Scheme {
     if (format_.code != Element::kE2M1 || !stored.has("weight", {"U8"})) {
       return std::nullopt;
     }
+    if (stored.has("weight_scale", {"U8"})) {  // would pass for powers of two
+      stored.scales("weight_scale").refuse("is stored as U8, but NVFP4 has F8_E4M3");
+    }
     WeightParts parts = read_e2m1(stored, "weight", format_.scales.columns);
     read_scales(stored, stored.scales("weight_scale_2"), Field::kSuperScales, parts);
     parts.weight.format.inputs = stored.has("input_scale") ? format_.inputs : InputFormat{};
@@ -103,7 +107,9 @@ class Modelopt final : public Scheme {
 
 std::shared_ptr<const Scheme> schemes::modelopt(const Config& settings) {
   const Config nested = settings.section("quantization");
-  const std::string algorithm = settings.text("quant_algo", nested.text("quant_algo", ""));
+  std::string algorithm = settings.text("quant_algo", nested.text("quant_algo", ""));
+  std::ranges::transform(algorithm, algorithm.begin(),
+                         [](unsigned char c) { return std::toupper(c); });
   if (algorithm.empty() && (settings.has("kv_cache_scheme") || nested.has("kv_cache_quant_algo"))) {
     return nullptr;  // only the cache is quantized
   }

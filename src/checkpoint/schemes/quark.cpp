@@ -30,6 +30,10 @@ std::optional<WeightFormat> read_format(const Config& layer) {
     format.inputs.element = is_mxfp4(inputs) ? Element::kE2M1 : Element::kE4M3;
   } else if ((type == "fp8_e4m3" || (type == "int8" && weight.flag("symmetric", true))) &&
              (granularity == "per_tensor" || granularity == "per_channel")) {
+    if (const int axis = weight.integer("ch_axis", 0); granularity == "per_channel" && axis != 0) {
+      throw StartupError("quantization_config: quark weights with ch_axis {} are not supported; 0 is",
+                         axis);
+    }
     format = named_format(type == "int8" ? "int8" : "fp8_channel");
     format.scales.rows = granularity == "per_tensor" ? Grid::kAll : 1;
     format.inputs.is_static =
@@ -65,6 +69,10 @@ class Quark final : public Scheme {
   }
 
   std::optional<QuantizedWeight> read(const StoredWeight& stored) const override {
+    if (stored.has("input_rotation")) {
+      throw StartupError("{} has an input_rotation; quark's online rotations are not supported",
+                         stored.name());
+    }
     if (!stored.has("weight", {"F8_E4M3", "I8", "U8"})) {
       return std::nullopt;
     }
