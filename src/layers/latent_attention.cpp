@@ -12,6 +12,20 @@ namespace {
 constexpr float kIndexKeyEpsilon = 1e-6F;
 constexpr int kRowAlignment = 8;  // elements, so that every row of a product starts at 16 bytes
 
+// Where a scheme quantizes only weights, a back end may still round the inputs to 8 bits. Latent
+// attention chains twice as many products as plain attention, and their errors add up. So its
+// small ones ask for bfloat16 inputs, which costs little time.
+MatrixSpec with_precise_inputs(MatrixSpec spec) {
+  for (WeightSource& part : spec.parts) {
+    if (part.quantized && part.quantized->format.inputs.element == Element::kNone) {
+      QuantizedWeight weight = *part.quantized;
+      weight.format.inputs.element = Element::kBF16;
+      part.quantized = std::make_shared<const QuantizedWeight>(std::move(weight));
+    }
+  }
+  return spec;
+}
+
 }  // namespace
 
 class LatentAttention::Stack {
@@ -36,6 +50,8 @@ class LatentAttention::Stack {
     matrix_.parts.push_back(std::move(part));
     return columns;
   }
+
+  void keep_inputs_precise() { matrix_ = with_precise_inputs(std::move(matrix_)); }
 
   Product bind(const Builder& builder, std::string_view label) {
     const int outputs = matrix_.rows();
@@ -84,6 +100,7 @@ LatentAttention::LatentAttention(const Builder& builder, LatentAttentionSettings
       load_indexer(builder.at("indexer"), *indexer, down, up);
     }
   }
+  down.keep_inputs_precise();
   down_ = down.bind(builder, "latent projections");
   if (settings_.query_rank > 0) {
     up_ = up.bind(builder, "query projections");
@@ -196,7 +213,7 @@ void LatentAttention::load_head_products(const Builder& builder) {
     }
   }
   absorb_ = builder.bind_head_product(keys, "kv_b_proj keys");
-  expand_ = builder.bind_head_product(values, "kv_b_proj values");
+  expand_ = builder.bind_head_product(with_precise_inputs(std::move(values)), "kv_b_proj values");
 }
 
 PendingProduct LatentAttention::operator()(Step& step, const Normed& input) const {

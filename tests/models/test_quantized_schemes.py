@@ -160,6 +160,12 @@ CASES = {
     "fp8-rows-latent": ("latent", FP8_ROWS, method("w8a8_fp8"), FP8),
     "fbgemm": ("dense", FP8_ROWS, method("fbgemm_fp8", activation_scale_ub=1200.0), FP8),
     "modelopt-fp8": ("experts", FP8_TENSOR, method("modelopt", quant_algo="FP8"), FP8),
+    "modelopt-blocks": (
+        "dense",
+        q.modelopt_blocks,
+        method("modelopt", quant_algo="fp8_pb_wo"),
+        FP8,
+    ),
     "w8a8-int8": ("dense", where("k_proj", None, INT8_ROWS), method("w8a8_int8"), INT8),
     "blockwise-int8": ("experts", INT8_BLOCKS, method("blockwise_int8", **BLOCKS), INT8),
     "experts-int8": ("experts", where(r"experts\.", INT8_ROWS), method("experts_int8"), A16),
@@ -167,6 +173,12 @@ CASES = {
     "awq-latent": ("latent", q.awq, AWQ, A16),
     "gptq-symmetric": ("experts", q.gptq(4, symmetric=True), GPTQ | dict(sym=True), A16),
     "gptq-ordered": ("dense", q.gptq(4, shuffle=q.order_by_width), GPTQ, A16),
+    "gptq-ordered-keys": (
+        "latent",
+        where("kv_b_proj", q.gptq(4, shuffle=q.order_by_width)),
+        GPTQ,
+        A16,
+    ),
     "gptq-own-orders": ("experts", q.gptq(4, shuffle=q.order_by_values), GPTQ, A16),
     "gptq-v2-mixed-bits": (
         "dense",
@@ -209,12 +221,9 @@ def case_pair(case):
 
 @on([REFERENCE, *ROUNDED])
 @pytest.mark.parametrize("case", CASES)
-def test_a_scheme_matches_its_dequantized_weights(case, target, request):
-    if (case, target[0]) == ("awq-latent", "cpu"):
-        reason = "the CPU rounds the inputs of 4-bit weights to INT8, which costs 0.053 here"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+def test_a_scheme_matches_its_dequantized_weights(case, target):
     log = assert_matches(*case_pair(case), target, CASES[case][3])
-    assert ("are dequantized" in log) == (case == "gptq-own-orders")
+    assert ("are dequantized" in log) == (case in ("gptq-ordered-keys", "gptq-own-orders"))
 
 
 @on([REFERENCE, *ROUNDED])
@@ -312,6 +321,7 @@ def test_dummy_weights_come_in_any_format(name, target):
             "sparse-24",
         ),
         (quark(dict(dtype="fp6_e2m3")), "", "fp6_e2m3"),
+        (quark(dict(dtype="int8", qscheme="per_channel", ch_axis=1)), "", "ch_axis 1"),
     ],
 )
 def test_what_cannot_be_followed_is_refused(settings, flag, words):
@@ -328,6 +338,7 @@ def test_what_cannot_be_followed_is_refused(settings, flag, words):
         ("fp8-blocks-latent", "weight_scale_inv", lambda tensor: torch.ones(3, 7)),
         ("gptq-ordered", "g_idx", lambda tensor: tensor + 1),
         ("gptq-ordered", "qzeros", lambda tensor: tensor.float()),
+        ("nvfp4", "weight_scale", lambda tensor: tensor.view(torch.uint8)),
         ("nf4", "weight.absmax", lambda tensor: tensor[1:]),
     ],
 )
@@ -337,3 +348,10 @@ def test_a_damaged_tensor_is_named(tmp_path, case, key, damage):
     tensor = tensors.pop(name)
     checkpoints.write_tensors(folder, tensors | ({name: damage(tensor).clone()} if damage else {}))
     assert name in server.refusal(folder)
+
+
+def test_a_rotation_of_the_inputs_is_refused(tmp_path):
+    folder = shutil.copytree(case_pair("quark-mxfp4")[0], tmp_path / "model")
+    rotation = {"model.layers.1.mlp.down_proj.input_rotation": torch.eye(32)}
+    checkpoints.write_tensors(folder, checkpoints.read_tensors(folder) | rotation)
+    assert "down_proj.weight has an input_rotation" in server.refusal(folder)

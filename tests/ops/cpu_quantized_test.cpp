@@ -77,6 +77,35 @@ TEST_P(CpuQuantized, RowsMayEndAnywhere) {
   }
 }
 
+// Rounded to 8 bits, the small inputs would be zeros beside the large one, whose weights are zero.
+TEST_P(CpuQuantized, InputsThatAskForBfloat16AreNotRoundedFurther) {
+  constexpr int kInputs = 1120;
+  constexpr int kOutputs = 40;
+  for (const char* name : {"q4_0", "q5_0", "q8_0", "mxfp4"}) {
+    QuantizedWeight codes = *random_quantized(name, kOutputs, kInputs, 1).quantized;
+    codes.format.inputs = {Element::kBF16};
+    codes.read = [format = codes.format, read = codes.read](int64_t first, int64_t rows,
+                                                            const FieldPointers& out) {
+      read(first, rows, out);
+      const int zeros = format.zero * (format.has_nibbles() ? 0x11 : 1);
+      const int64_t block_bytes = format.row_bytes(Field::kCodes, 32);
+      for (int64_t block = 0; block < rows * kInputs / 32; ++block) {
+        out[Field::kCodes][block * block_bytes] = zeros;
+      }
+    };
+    const WeightSource weight = WeightSource::from_quantized(name, {kOutputs, kInputs}, codes);
+    for (const int64_t rows : {1, 19}) {
+      Floats input = noise(2, rows * kInputs);
+      for (size_t index = 0; index < input.size(); index += 32) {
+        input[index] = 1024;
+      }
+      EXPECT_TRUE(all_close(multiply(GetParam(), weight, input), exact_product(weight, input),
+                            kOutputs, 0.025))
+          << name << ", " << rows;
+    }
+  }
+}
+
 TEST_P(CpuQuantized, TheLargestCodesAndInputsDoNotSaturate) {
   constexpr int kInputs = 64;
   for (const char* name : {"q4_0", "q5_0", "q6_k", "q8_0", "mxfp4", "iq4_nl"}) {

@@ -197,8 +197,9 @@ std::shared_ptr<PackedMatrix> make_matrix(const MatrixSpec& spec, DType dtype,
     return make_dense_matrix(spec, dtype, kernels);
   }
   CodeLayout layout(*spec.parts.front().quantized, spec.inputs());
-  const bool rounds_inputs =
-      dtype != DType::kF32 && layout.has_integers() && !layout.is_transposed();
+  const bool rounds_inputs = dtype != DType::kF32 && layout.has_integers() &&
+                             !layout.is_transposed() &&
+                             layout.format.inputs.element != Element::kBF16;
   return std::make_shared<QuantizedMatrix>(spec, std::move(layout),
                                            rounds_inputs ? integers : kernels.widening);
 }

@@ -185,8 +185,9 @@ class GgufCheckpoint final : public Checkpoint {
   // llama.cpp rotates neighbours, where transformers rotates the two halves of a head.
   WeightSource with_halves_apart(const WeightSource& source) const {
     if (source.shape.front() % paired_head_size_ != 0) {
-      throw StartupError("tensor {} in {} has {} rows, which are not whole heads of {}", source.name,
-                         container_->origin(), source.shape.front(), paired_head_size_);
+      throw StartupError("tensor {} in {} has {} rows, which are not whole heads of {}",
+                         source.name, container_->origin(), source.shape.front(),
+                         paired_head_size_);
     }
     const int pairs = std::max(paired_head_size_ / 2, 1);
     std::vector<int> rows(source.shape.front());

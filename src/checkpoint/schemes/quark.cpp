@@ -31,8 +31,8 @@ std::optional<WeightFormat> read_format(const Config& layer) {
   } else if ((type == "fp8_e4m3" || (type == "int8" && weight.flag("symmetric", true))) &&
              (granularity == "per_tensor" || granularity == "per_channel")) {
     if (const int axis = weight.integer("ch_axis", 0); granularity == "per_channel" && axis != 0) {
-      throw StartupError("quantization_config: quark weights with ch_axis {} are not supported; 0 is",
-                         axis);
+      throw StartupError(
+          "quantization_config: quark weights with ch_axis {} are not supported; 0 is", axis);
     }
     format = named_format(type == "int8" ? "int8" : "fp8_channel");
     format.scales.rows = granularity == "per_tensor" ? Grid::kAll : 1;

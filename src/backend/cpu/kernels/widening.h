@@ -71,10 +71,8 @@ class Widening {
       run<E4M3Codes>(chunk, panel);
     } else if (chunk.layout.coding == Coding::kFloatTable) {
       run<FloatTableCodes>(chunk, panel);
-    } else if constexpr (Stored::kWords == kBlock) {
-      run_on_integers<Widening>(chunk.layout.coding, chunk, panel);
     } else {
-      SAPWOOD_UNREACHABLE();  // beside bfloat16, integers are multiplied as they are
+      run_on_integers<Widening>(chunk.layout.coding, chunk, panel);
     }
   }
 
