@@ -9,6 +9,7 @@
 #include "base/arithmetic.h"
 #include "base/log.h"
 #include "server/inbox.h"
+#include "server/responses.h"
 
 namespace sapwood {
 namespace {
@@ -80,6 +81,10 @@ void count_chunk(Choice& choice, const Chunk& chunk) {
   }
   choice.retractions = std::max(choice.retractions, chunk.retractions);
   choice.acceptance += chunk.acceptance;
+}
+
+bool is_aborted(const Chunk& chunk) {
+  return chunk.finish && chunk.finish->reason == FinishReason::kAbort;
 }
 
 }  // namespace
@@ -179,6 +184,8 @@ class Dispatcher::OpenJob final : public BodySource {
 
   bool has_heavy_work() const override { return inbox_->backlog() > kHeavyBacklog; }
 
+  int status() const override { return status_; }
+
   bool produce(std::string& out) override {
     inbox_->take(delivery_);
     if (delivery_.chunks.empty()) {
@@ -191,7 +198,11 @@ class Dispatcher::OpenJob final : public BodySource {
         writer_->write_chunk(out, choice, delivery_.chunks[place]);
       }
     }
-    if (!job_.streamed) {
+    // Unlike a text, a vector or a score cannot be cut short.
+    if (job_.only_reads && std::ranges::any_of(delivery_.chunks, is_aborted)) {
+      status_ = 503;
+      out += error_response(status_, "the request was aborted").body;
+    } else if (!job_.streamed) {
       writer_->write_whole(out, choices_, delivery_.chunks);
     } else if (delivery_.is_last) {
       writer_->write_end(out, choices_);
@@ -237,6 +248,7 @@ class Dispatcher::OpenJob final : public BodySource {
   std::vector<RequestId> requests_;  // one for each choice, once submitted
   std::vector<int> early_aborts_;    // choices that were aborted before then
   Inbox::Delivery delivery_;
+  int status_ = 200;
   Clock::time_point started_ = Clock::now();
 };
 

@@ -1,6 +1,7 @@
 """Embeddings, classes and scores agree with transformers."""
 
 import base64
+import concurrent.futures
 import json
 import random
 import string
@@ -286,6 +287,17 @@ def test_an_encoder_pauses_and_continues(plain):
         assert running.post("/flush_cache").status_code == 200
         running.reply("/continue_generation")
         assert len(embed(running, TEXTS)) == len(TEXTS)
+
+
+def test_an_aborted_request_is_a_503(plain):
+    running = plain[0]
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        reply = pool.submit(running.post, "/v1/embeddings", input=[[5] * 256] * 2048, rid="long")
+        server.eventually(lambda: running.load()["num_waiting_reqs"] > 0)
+        assert running.post("/abort_request", rid="long").status_code == 200
+        assert reply.result().status_code == 503
+        assert "aborted" in reply.result().json()["message"]
+    assert len(embed(running, TEXTS)) == len(TEXTS)
 
 
 def test_what_cannot_be_followed_is_refused_at_start_up(tmp_path):

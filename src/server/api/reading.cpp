@@ -7,7 +7,6 @@
 #include "server/api/adapters.h"
 #include "server/api/prompts.h"
 #include "server/api/settings.h"
-#include "server/responses.h"
 #include "text/tokenizer/unicode.h"
 
 namespace sapwood {
@@ -24,15 +23,8 @@ class WholeWriter final : public ReplyWriter {
 
   void write_whole(std::string& out, std::span<const Choice> choices,
                    std::span<const Chunk> chunks) override {
-    const bool is_aborted = std::ranges::any_of(chunks, [](const Chunk& chunk) {
-      return chunk.states.empty() && chunk.output_scores.empty();
-    });
-    if (is_aborted) {
-      out += error_response(503, "the request was aborted").body;
-    } else {
-      JsonWriter json(out);
-      write_(json, choices, chunks);
-    }
+    JsonWriter json(out);
+    write_(json, choices, chunks);
   }
 
   ReadingWriter write_;

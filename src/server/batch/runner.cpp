@@ -95,6 +95,7 @@ void BatchRunner::collect(int64_t ticket) {
   }
   auto& [work, request, response] = found->second;
   if (response.source->produce(response.body)) {
+    response.status = response.source->status();
     record(*work, request, response);
     flights_.erase(found);
   }

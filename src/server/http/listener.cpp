@@ -286,6 +286,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
       append_stream_piece(output_, response_.body, is_last, framing_);
       response_.body.clear();
     } else if (is_last) {
+      response_.status = response_.source->status();
       append_response(output_, response_, framing_);
     }
     if (is_last) {

@@ -46,6 +46,9 @@ class BodySource {
   // Appends what is ready, which may be nothing. Returns true once the body is complete.
   virtual bool produce(std::string& out) = 0;
 
+  // Replaces the status of a reply that is not streamed, once its body is complete.
+  virtual int status() const { return 200; }
+
   // If so, the connection is closed, which is the only way to tell a client that has the headers.
   virtual bool has_failed() const { return false; }
 };
