@@ -61,6 +61,7 @@ struct EngineLoad {
   int open_rooms = 0;
   Pause pause = Pause::kNone;  // that has taken effect
   bool is_released = false;    // the weights or the cache are away, so no step can run
+  bool awaits_pages = false;   // all requests wait for storage or a peer
 };
 
 class Engine {

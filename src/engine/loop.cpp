@@ -183,6 +183,7 @@ void Loop::complete_step() {
   if (scheduler_.steps_in_flight() == 0) {
     if (!scheduler_.idle()) {  // all its requests wait for storage or a peer
       SAPWOOD_CHECK(scheduler_.transfers_in_flight() > 0);
+      publish_load(/*awaits_pages=*/true);
       mailbox_.wait_for_mail(TieredCache::deadline(scheduler_));
     }
     return;
@@ -237,7 +238,7 @@ void Loop::deliver_progress() {
   undelivered_.clear();
 }
 
-void Loop::publish_load() {
+void Loop::publish_load(bool awaits_pages) {
   const SchedulerLoad load = scheduler_.load();
   mailbox_.publish(
       {.running_requests = load.running_requests,
@@ -247,7 +248,8 @@ void Loop::publish_load() {
        .host_used_tokens = load.host.used_tokens,
        .host_total_tokens = load.host.total_tokens,
        .pause = pause_,
-       .is_released = executor_ == nullptr});
+       .is_released = executor_ == nullptr,
+       .awaits_pages = awaits_pages});
 }
 
 }  // namespace sapwood

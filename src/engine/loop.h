@@ -45,7 +45,7 @@ class Loop {
   void complete_step();
   void take_progress();
   void deliver_progress();
-  void publish_load();
+  void publish_load(bool awaits_pages = false);
 
   Mailbox& mailbox_;
   Scheduler& scheduler_;

@@ -36,7 +36,7 @@ void watch(const std::stop_token& stop, const Engine& engine, const Metrics& met
                       load.cached_tokens};
     const bool has_moved = std::exchange(last, pulse) != pulse;
     const bool has_work = load.running_requests + load.waiting_requests > 0 &&
-                          load.pause == Pause::kNone && !load.is_released;
+                          load.pause == Pause::kNone && !load.is_released && !load.awaits_pages;
     still_looks = has_work && !has_moved ? still_looks + 1 : 0;
     if (still_looks > kLooksPerTimeout) {
       log_error(

@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 import subprocess
 from contextlib import ExitStack
 from pathlib import Path
@@ -130,6 +131,18 @@ def test_the_watchdog_sits_out_a_pause(launch):
         running.reply("/pause_generation", mode="in_place")
         with pytest.raises(subprocess.TimeoutExpired):
             running.process.wait(1.5)
+
+
+def test_the_watchdog_sits_out_a_wait_for_pages(launch):
+    flags = "--watchdog-timeout", 1, "--disaggregation-mode", "decode"
+    with socket.create_server(("127.0.0.1", 0)) as silent_peer, launch(*flags) as running:
+        host, port = silent_peer.getsockname()
+        request = endless(bootstrap_host=host, bootstrap_port=port, bootstrap_room=1)
+        with connect(running, request):
+            wait_for_requests(running, 1)
+            with pytest.raises(subprocess.TimeoutExpired):
+                running.process.wait(1.5)
+            assert running.load()["num_waiting_reqs"] == 1
 
 
 def test_a_response_runs_in_the_background_until_it_ends_or_is_cancelled(served, client):
