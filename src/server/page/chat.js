@@ -74,7 +74,7 @@ async function send() {
   try {
     const messages = [...systemMessages(), ...history.flatMap((turn) => turn.messages())];
     const streaming = { stream: true, stream_options: { include_usage: true } };
-    await stream(reply, { model: "default", messages, ...streaming, ...requestFields() });
+    await stream(reply, { messages, ...streaming, ...requestFields() });
   } catch (error) {
     if (!inFlight.signal.aborted) byId("error").textContent = `Failed: ${error.message}`;
     if (error.status === 401) openSettings();
