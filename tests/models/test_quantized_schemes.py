@@ -307,6 +307,7 @@ def test_dummy_weights_come_in_any_format(name, target):
         (GPTQ | dict(checkpoint_format="marlin"), "", "marlin"),
         (method("fp8", weight_block_size=[128]), "", "weight_block_size"),
         (method("fp8", ignore=["re:("]), "", "no regular expression"),
+        (method("fp8", ignore=[r"re:(.*.*)*\s"]), "", "too many steps"),
         (method("bitsandbytes", load_in_8bit=True), "", "int8"),
         (method("modelopt", quant_algo="NVFP4"), "", "needs a group_size"),
         (

@@ -141,7 +141,12 @@ class Vocabulary {
     std::ranges::stable_sort(order, std::greater(), [&](int id) { return scores[id].as_number(); });
     Json merges = Json::array();
     for (const int id : order) {
+      constexpr size_t kMaxTokenBytes = 1024;  // trying every cut takes quadratic time
       const std::string_view whole = text(id);
+      if (whole.size() > kMaxTokenBytes) {
+        throw StartupError("{}: token {} is longer than {} bytes", container_.origin(), id,
+                           kMaxTokenBytes);
+      }
       for (size_t cut = 1; cut < whole.size(); ++cut) {
         if (ids_.contains(whole.substr(0, cut)) && ids_.contains(whole.substr(cut))) {
           merges.push_back(Json::array({whole.substr(0, cut), whole.substr(cut)}));

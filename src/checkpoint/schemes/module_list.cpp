@@ -1,11 +1,44 @@
 #include "checkpoint/schemes/module_list.h"
 
+#define PCRE2_CODE_UNIT_WIDTH 8
 #include <fnmatch.h>
+#include <pcre2.h>
 
 #include <algorithm>
-#include <regex>
+#include <array>
+#include <memory>
 
 namespace sapwood {
+namespace {
+
+// Matches as Python's `re.match` does. PCRE2's limit on steps ends a search that backtracks wildly.
+std::function<bool(const std::string&)> compile_expression(const std::string& entry) {
+  const std::string pattern = entry.substr(std::string_view("re:").size());
+  int error = 0;
+  PCRE2_SIZE offset = 0;
+  const std::shared_ptr<pcre2_code> code(
+      pcre2_compile(reinterpret_cast<PCRE2_SPTR>(pattern.data()), pattern.size(), PCRE2_ANCHORED,
+                    &error, &offset, nullptr),
+      pcre2_code_free);
+  if (!code) {
+    std::array<char, 256> message{};
+    pcre2_get_error_message(error, reinterpret_cast<PCRE2_UCHAR*>(message.data()), message.size());
+    throw StartupError("quantization_config: \"{}\" is no regular expression: {}", entry,
+                       message.data());
+  }
+  return [code, entry](const std::string& module) {
+    pcre2_match_data* data = pcre2_match_data_create(1, nullptr);
+    const int result = pcre2_match(code.get(), reinterpret_cast<PCRE2_SPTR>(module.data()),
+                                   module.size(), 0, 0, data, nullptr);
+    pcre2_match_data_free(data);
+    if (result < PCRE2_ERROR_NOMATCH) {
+      throw StartupError("quantization_config: \"{}\" takes too many steps on {}", entry, module);
+    }
+    return result >= 0;
+  };
+}
+
+}  // namespace
 
 ModuleList::ModuleList(const Config& settings, std::initializer_list<std::string_view> keys) {
   for (const std::string_view key : keys) {
@@ -17,14 +50,7 @@ ModuleList::ModuleList(const Config& settings, std::initializer_list<std::string
 
 void ModuleList::add(const std::string& entry) {
   if (entry.starts_with("re:")) {
-    try {
-      patterns_.emplace_back([pattern = std::regex(entry.substr(3))](const std::string& module) {
-        return std::regex_search(module, pattern, std::regex_constants::match_continuous);
-      });
-    } catch (const std::regex_error& error) {
-      throw StartupError("quantization_config: \"{}\" is no regular expression: {}", entry,
-                         error.what());
-    }
+    patterns_.emplace_back(compile_expression(entry));
   } else if (entry.find_first_of("*?[") != std::string::npos) {
     patterns_.emplace_back([entry, below = entry + ".*"](const std::string& module) {
       return fnmatch(entry.c_str(), module.c_str(), 0) == 0 ||
