@@ -21,7 +21,7 @@ constexpr IgnoredFlags kIgnored[] = {
     {"cuda-graph-max-bs-prefill", Arity::kOne, kOwnGraphs},
     {"cuda-graph-bs", Arity::kMany, kOwnGraphs},
     {"tokenizer-mode tokenizer-worker-num dist-timeout nccl-port gpu-id-step "
-     "load-balance-method log-level-http num-continuous-decode-steps",
+     "log-level-http num-continuous-decode-steps",
      Arity::kOne, kOneProcess},
     {"disable-custom-all-reduce enable-p2p-check enable-nccl-nvls enable-symm-mem "
      "weight-loader-disable-mmap",
@@ -50,18 +50,16 @@ constexpr IgnoredFlags kIgnored[] = {
 };
 
 constexpr RefusedFlags kRefused[] = {
-    {"tp-size tensor-parallel-size", "tensor parallelism", "1"},
     {"pp-size pipeline-parallel-size", "pipeline parallelism", "1"},
-    {"dp-size data-parallel-size attn-dp-size", "data parallelism", "1"},
-    {"ep-size expert-parallel-size", "expert parallelism", "1"},
+    {"attn-dp-size", "data-parallel attention", "1"},
     {"dcp-size", "context parallelism", "1"},
     {"nnodes", "serving from several hosts", "1"},
     {"node-rank", "serving from several hosts", "0"},
     {"dist-init-addr", "serving from several hosts"},
-    {"enable-dp-attention enable-dp-lm-head", "data parallelism"},
-    {"moe-a2a-backend", "expert parallelism", "none"},
+    {"enable-dp-attention enable-dp-lm-head", "data-parallel attention"},
+    {"moe-a2a-backend", "all-to-all dispatch to experts", "none"},
     {"enable-ep-moe enable-deepep-moe enable-eplb enable-two-batch-overlap deepep-* tbo-*",
-     "expert parallelism"},
+     "this option of expert parallelism"},
     {"disaggregation-ib-device", "transfer by RDMA"},
     {"disaggregation-decode-tp disaggregation-decode-dp disaggregation-prefill-pp",
      "a peer with other ranks"},

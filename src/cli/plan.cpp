@@ -56,7 +56,8 @@ Json make_report(const std::string& model, const CapacityPlan& plan) {
   return Json::object({
       {"model", model},
       {"device", footprint.device},
-      {"device_bytes", footprint.memory.total_bytes},
+      {"ranks", plan.setup.executor.mesh.devices()},
+      {"device_bytes", footprint.memory.total_bytes / plan.setup.executor.mesh.devices()},
       {"weight_bytes", footprint.weight_bytes},
       {"offloaded_weight_bytes", footprint.memory.offloaded_bytes},
       {"workspaces", std::move(workspaces)},
@@ -86,6 +87,9 @@ std::string format_plane(const Json& plane) {
 std::string format_report(const Json& report) {
   std::string text =
       sapwood::format("{} on {}\n\n", report["model"].as_string(), report["device"].as_string());
+  if (const int64_t ranks = report["ranks"].as_integer(); ranks > 1) {
+    text += sapwood::format("For each of {} ranks:\n", ranks);
+  }
   text += format_line("Weights", report["weight_bytes"]);
   if (report["offloaded_weight_bytes"].as_integer() > 0) {
     text += format_line("Offloaded weights", report["offloaded_weight_bytes"], "in host memory");

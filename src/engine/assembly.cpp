@@ -12,6 +12,7 @@
 #include "engine/model_identity.h"
 #include "engine/speculation.h"
 #include "engine/tiered_cache.h"
+#include "exec/mesh/mesh_executor.h"
 
 namespace sapwood {
 namespace {
@@ -136,8 +137,8 @@ ComputeParts ComputeParts::load(const EngineOptions& options, const ModelFiles& 
   Setup setup = files.setup ? *files.setup : choose_fitting_setup(options, files.description);
   const Checkpoint* draft_weights = open_draft_weights(options, setup.executor.speculation);
   Fingerprint fingerprint = identify_model(options, files, setup, {weights.get(), draft_weights});
-  auto executor = Executor::load(backend_for(setup.device).make(setup.executor.backend), *weights,
-                                 files.description.build, setup.executor);
+  auto executor =
+      load_ranks(backend_for(setup.device).make, *weights, files.description.build, setup.executor);
   for (const std::string& kernel : executor->kernels()) {
     log_debug("{}", kernel);
   }

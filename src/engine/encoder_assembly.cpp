@@ -49,6 +49,9 @@ void check_embedding_options(const EngineOptions& options, const ModelFiles& fil
   if (files.embedder && options.adapters.any()) {
     throw StartupError("--enable-lora needs a model that generates text");
   }
+  if (files.embedder && options.mesh.tensor_ranks * options.mesh.replicas > 1) {
+    throw StartupError("--tp-size and --dp-size need a model that generates text");
+  }
   if (files.is_encoder() && (options.tiers.enabled || !options.tiers.storage.backend.empty())) {
     throw StartupError("--enable-hierarchical-cache needs a cache, and this model keeps none");
   }

@@ -16,6 +16,7 @@
 #include "engine/live_weights.h"
 #include "engine/loop.h"
 #include "engine/mailbox.h"
+#include "engine/replicas.h"
 #include "engine/tiered_cache.h"
 #include "engine/validation.h"
 #include "exec/adapters/device_adapters.h"
@@ -50,7 +51,8 @@ class EngineThread {
         adapters_ =
             std::make_unique<AdapterLibrary>(options.adapters, parts.executor->adapters()->shape());
       }
-      if (!files.embedder && options.tiers.peer.role == Handoff::kNone) {
+      if (!files.embedder && options.tiers.peer.role == Handoff::kNone &&
+          parts.setup.executor.mesh.devices() == 1) {
         weights_ = LiveWeights::make(options, files, parts, mailbox_);
       }
     } catch (...) {
@@ -90,10 +92,11 @@ std::vector<TokenId> collect_eos_tokens(const ModelFiles& files, const Tokenizer
 
 class RunningEngine final : public Engine {
  public:
-  RunningEngine(const EngineOptions& options, const ModelFiles& files)
+  RunningEngine(const EngineOptions& options, const ModelFiles& files, int replica)
       : seed_(options.seed || options.deterministic ? options.seed.value_or(0)
                                                     : std::random_device()()),
         repeats_draws_(options.deterministic),
+        next_draw_(static_cast<uint64_t>(replica) << 48),  // so that replicas draw apart
         mailbox_(options.max_queued_requests),
         thread_(options, files, mailbox_) {
     text_ = TextParts::load(options, files);  // while the thread loads the weights
@@ -174,7 +177,7 @@ class RunningEngine final : public Engine {
   const uint64_t seed_;
   const bool repeats_draws_;  // so that no request depends on those before it
   std::atomic<int64_t> next_id_ = 0;
-  std::atomic<uint64_t> next_draw_ = 0;
+  std::atomic<uint64_t> next_draw_;
   ModelInfo info_;
   std::vector<TokenId> eos_tokens_;
   TextParts text_;
@@ -189,7 +192,9 @@ class RunningEngine final : public Engine {
 std::unique_ptr<Engine> Engine::start(const EngineOptions& options) {
   const ModelFiles files = ModelFiles::open(options);
   const auto began = std::chrono::steady_clock::now();
-  auto engine = std::make_unique<RunningEngine>(options, files);
+  auto engine = start_replicas(options, [&](int replica) {
+    return std::make_unique<RunningEngine>(options, files, replica);
+  });
   const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
   const ModelInfo& info = engine->info();
   log_info("loaded {} ({}, {}) on {} in {:.2f} s", info.model_path, info.model_type, info.dtype,

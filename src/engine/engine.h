@@ -38,6 +38,7 @@ struct ModelInfo {
   int step_tokens = 0;
   int max_running_requests = 0;
   Sampling default_sampling;  // from generation_config.json
+  int replicas = 1;           // `cache_tokens` and `max_running_requests` are their sums
   bool speculates = false;
   std::shared_ptr<const Readout> readout{};  // null unless the model embeds or classifies
   std::shared_ptr<const media::ImageProcessor> images{};  // null if the model takes only text
@@ -98,7 +99,7 @@ class Engine {
   virtual EngineLoad load() const = 0;
   virtual TieredCache* tiers() = 0;        // null without --enable-hierarchical-cache
   virtual AdapterLibrary* adapters() = 0;  // null without --enable-lora
-  virtual LiveWeights* weights() = 0;      // null for an embedder, or with a peer
+  virtual LiveWeights* weights() = 0;      // null for an embedder, or with a peer or ranks
 };
 
 }  // namespace sapwood

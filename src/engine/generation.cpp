@@ -21,6 +21,7 @@ void Chunk::append(Chunk later) {
   move_to_end(prompt_scores, later.prompt_scores);
   move_to_end(states, later.states);
   cached_tokens = later.cached_tokens;
+  replica = later.replica;
   tier_hits = later.tier_hits;
   retractions = later.retractions;
   queue_seconds = later.queue_seconds;

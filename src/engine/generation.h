@@ -36,6 +36,7 @@ struct Generation {
   std::vector<uint8_t> token_types{};        // of the prompt, for an encoder; empty: all 0
   PromptPictures pictures{};   // the engine derives the request's content spans from them
   std::optional<Room> room{};  // only on a server of a disaggregated pair
+  int replica = -1;            // if not negative, which of several takes it
 
   std::shared_ptr<const Adapter> adapter{};  // the request must have its identity
 
@@ -63,6 +64,7 @@ struct Chunk {
   std::vector<std::vector<float>>
       states{};             // the hidden state that each token came from, if wanted
   float queue_seconds = 0;  // from the submission to its first step
+  int replica = 0;
   TierHits tier_hits{};
   Acceptance acceptance{};
   std::string weight_version{};  // when it was made

@@ -7,6 +7,7 @@
 
 #include "base/json.h"
 #include "engine/adapter_options.h"
+#include "engine/mesh_options.h"
 #include "engine/speculation_options.h"
 #include "engine/tier_options.h"
 #include "sched/options.h"
@@ -48,7 +49,8 @@ struct EngineOptions {
   Precision precision = Precision::kAuto;
   int device_index = 0;
   double offload_gib = 0;
-  int threads = 0;  // 0: as many as the process may use
+  MeshOptions mesh;
+  int threads = 0;  // of each rank; 0: its part of all that the process may use
   int max_graph_rows = 512;
   bool disable_graphs = false;
   bool graphs_on_host = false;

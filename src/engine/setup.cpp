@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "base/log.h"
+#include "engine/mesh_setup.h"
 
 namespace sapwood {
 namespace {
@@ -117,6 +118,7 @@ Setup choose_setup(const EngineOptions& options, int model_context_tokens, const
   const int context_tokens = choose_context(options, model_context_tokens);
   const Device device = choose_device(options, probe);
   const bool on_gpu = device == Device::kCuda;
+  const Mesh mesh = choose_mesh(options, on_gpu);
   const BatchDefaults& defaults = on_gpu ? kGpuDefaults : kHostDefaults;
   const int step_tokens = choose_step_tokens(options, defaults);
   const int slots = choose_slots(options, defaults, step_tokens);
@@ -129,7 +131,7 @@ Setup choose_setup(const EngineOptions& options, int model_context_tokens, const
                                .max_rows = slots,
                                .max_tokens = step_tokens,
                                .context_tokens = context_tokens,
-                               .threads = options.threads,
+                               .threads = choose_rank_threads(options),
                                .device_index = options.device_index,
                                .cache_code = choose_cache_code(options),
                                .deterministic = options.deterministic,
@@ -138,7 +140,8 @@ Setup choose_setup(const EngineOptions& options, int model_context_tokens, const
                    .max_cache_tokens = options.max_cache_tokens,
                    .max_graph_rows =
                        options.disable_graphs ? 0 : std::min(options.max_graph_rows, slots),
-                   .graphs_on_host = options.graphs_on_host},
+                   .graphs_on_host = options.graphs_on_host,
+                   .mesh = mesh},
       .scheduler = {.policy = options.policy,
                     .seed = static_cast<uint64_t>(options.seed.value_or(0)),
                     .pipeline_depth = overlaps ? Executor::kMaxStepsInFlight : 1,

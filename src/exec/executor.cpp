@@ -155,7 +155,9 @@ class LocalExecutor final : public Executor {
 
 LocalExecutor::LocalExecutor(std::unique_ptr<Backend> backend, const Checkpoint& checkpoint,
                              const ModelFactory& build, const ExecutorOptions& options)
-    : backend_(std::move(backend)), assembly_{.layout = {options.backend.page_tokens}} {
+    : backend_(std::move(backend)),
+      assembly_{
+          .layout = {options.backend.page_tokens}, .mesh = options.mesh, .comm = options.comm} {
   const RunnerLimits most = runner_limits(options.backend);
   const int context_tokens = options.backend.context_tokens;
   const Builder builder(*backend_, checkpoint, {most.step_tokens, most.logit_rows, context_tokens},

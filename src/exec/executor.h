@@ -16,6 +16,7 @@
 #include "layers/adaptation.h"
 #include "layers/model.h"
 #include "ops/backend.h"
+#include "ops/comm.h"
 #include "ops/device_cache.h"
 #include "step/picture.h"
 #include "step/plan.h"
@@ -33,6 +34,8 @@ struct ExecutorOptions {
   std::optional<int64_t> max_cache_tokens;  // --max-total-tokens
   int max_graph_rows = 256;                 // --cuda-graph-max-bs; 0: no graphs
   bool graphs_on_host = false;              // pads and replays on a host too, for tests
+  Mesh mesh{};
+  Comm* comm = nullptr;  // to the other ranks, if there are any
   std::optional<SpeculationOptions> speculation{};
   std::shared_ptr<const VisionSettings> vision{};  // null: prompts have no pictures
   std::optional<int> image_cache_tokens{};

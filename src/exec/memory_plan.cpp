@@ -23,7 +23,16 @@ constexpr int kMaxPages = 1 << 24;
 constexpr int64_t kLeastStates = 2;
 constexpr int kTokensPerSnapshot = 2048;
 
-int64_t spare_bytes(const ExecutorOptions& options, const DeviceMemory& memory, bool is_host) {
+// The ranks and replicas on a host each get an equal part of its memory.
+DeviceMemory own_part(DeviceMemory memory, const ExecutorOptions& options, bool is_host) {
+  const int parts = is_host ? options.mesh.devices() : 1;
+  memory.total_bytes /= parts;
+  memory.free_bytes = (memory.free_bytes + memory.allocated_bytes) / parts - memory.allocated_bytes;
+  return memory;
+}
+
+int64_t spare_bytes(const ExecutorOptions& options, const DeviceMemory& whole, bool is_host) {
+  const DeviceMemory memory = own_part(whole, options, is_host);
   if (!options.memory_fraction) {
     return memory.free_bytes - (is_host ? 0 : kUsualDriverBytes);
   }
@@ -157,7 +166,7 @@ std::vector<int> plan_cache(const CacheLayout& layout, const ExecutorOptions& op
   } else if (is_host && !options.memory_fraction) {
     // The host is shared with other programs, so it gives only what one full context needs.
     const int context_pages = ceil_div(options.backend.context_tokens, layout.page_tokens);
-    const int64_t most_bytes = std::min(spare, memory.total_bytes / 4);
+    const int64_t most_bytes = std::min(spare, own_part(memory, options, is_host).total_bytes / 4);
     const int64_t context_bytes =
         PoolSizes(layout, options.backend, most_bytes).bytes(context_pages);
     budget_bytes = std::min(std::max(kUsualHostCacheBytes, context_bytes), most_bytes);

@@ -9,6 +9,7 @@
 #include "base/id.h"
 #include "format/cache_layout.h"
 #include "ops/attention.h"
+#include "ops/comm.h"
 #include "ops/moe.h"
 
 namespace sapwood {
@@ -38,6 +39,8 @@ struct Assembly {
   };
 
   CacheLayout layout;
+  Mesh mesh;
+  Comm* comm = nullptr;          // null for a single rank, and in a plan
   std::vector<Claim> claims;     // by ClaimId
   std::vector<Rotary> rotaries;  // by RotaryId
   std::vector<LabeledOp> ops;

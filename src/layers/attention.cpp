@@ -6,7 +6,15 @@
 namespace sapwood {
 namespace {
 
+// With this rank's heads.
+AttentionSettings own_heads(AttentionSettings settings, const Mesh& mesh) {
+  settings.query_heads = heads_per_rank(settings.query_heads, "attention heads", mesh);
+  settings.kv_heads = kv_heads_per_rank(settings.kv_heads, mesh);
+  return settings;
+}
+
 AttentionSpec load_spec(const Builder& builder, const AttentionSettings& settings) {
+  const AttentionSettings own = own_heads(settings, builder.mesh());
   const auto head_norm = [&](std::string_view module) {
     return settings.head_norm ? load_norm(builder.at(module), *settings.head_norm) : Norm{};
   };
@@ -16,8 +24,8 @@ AttentionSpec load_spec(const Builder& builder, const AttentionSettings& setting
   };
   const CacheScales scales = find_cache_scales(builder, settings.kv_heads);
   return {
-      .query_heads = settings.query_heads,
-      .kv_heads = settings.kv_heads,
+      .query_heads = own.query_heads,
+      .kv_heads = own.kv_heads,
       .head_size = settings.head_size,
       .rotary_size = settings.rope ? settings.rope->rotary_size() : 0,
       .scale = settings.scale,
@@ -38,9 +46,10 @@ Linear load_projections(const Builder& builder, const AttentionSettings& setting
   const int queries = settings.query_width();
   const int keys = settings.kv_width();
   if (settings.output_gate) {
+    const Sharding by_heads = Sharding::by_outputs(settings.head_size);
     const StackedModules stored = {{{"q_proj", {queries, queries}, settings.query_heads},
-                                    {"k_proj", {keys}},
-                                    {"v_proj", {keys}}},
+                                    {"k_proj", {keys}, 1, by_heads},
+                                    {"v_proj", {keys}, 1, by_heads}},
                                    {0, 2, 3, 1}};
     return {builder, stored, settings.width, settings.qkv_bias};
   }
@@ -55,14 +64,18 @@ Linear load_projections(const Builder& builder, const AttentionSettings& setting
 }  // namespace
 
 Attention::Attention(const Builder& builder, const AttentionSettings& settings)
+    : Attention(builder, settings, own_heads(settings, builder.mesh())) {}
+
+Attention::Attention(const Builder& builder, const AttentionSettings& settings,
+                     const AttentionSettings& own)
     : qkv_proj_(load_projections(builder, settings)),
       o_proj_(builder, {.modules = {"o_proj"},
                         .inputs = settings.query_width(),
                         .outputs = {settings.width},
                         .sharding = Sharding::by_inputs(settings.head_size),
                         .bias = settings.output_bias}),
-      query_width_(settings.query_width()),
-      qkv_width_(settings.query_width() + 2 * settings.kv_width()),
+      query_width_(own.query_width()),
+      qkv_width_(own.query_width() + 2 * own.kv_width()),
       rotary_(settings.rope
                   ? builder.bind_rotary(settings.rope->spec_for(builder.limits().context_tokens))
                   : RotaryId()) {

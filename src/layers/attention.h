@@ -40,6 +40,10 @@ class Attention {
   PendingProduct operator()(Step& step, const Normed& input) const;
 
  private:
+  // `own` has this rank's heads.
+  Attention(const Builder& builder, const AttentionSettings& settings,
+            const AttentionSettings& own);
+
   Linear qkv_proj_;
   Linear o_proj_;
   std::unique_ptr<AttentionOp> op_;

@@ -51,9 +51,8 @@ bool Builder::has(std::string_view name) const {
 }
 
 WeightSource Builder::weight(std::string_view name, const Shape& shape, Sharding sharding) const {
-  const int64_t divided = sharding.axis == Sharding::Axis::kInputs ? shape.back() : shape.front();
-  SAPWOOD_CHECK(divided % sharding.unit == 0);
-  return checkpoint_.weight(prefix_ + std::string(name), shape);
+  return shard(checkpoint_.weight(prefix_ + std::string(name), shape), sharding,
+               mesh().in_replica());
 }
 
 std::vector<WeightSource> Builder::stacked_weights(std::string_view name,
@@ -62,12 +61,12 @@ std::vector<WeightSource> Builder::stacked_weights(std::string_view name,
                                                    Sharding sharding) const {
   Shape shape = part_shape;
   shape.insert(shape.begin(), std::accumulate(sizes.begin(), sizes.end(), int64_t{0}));
-  const WeightSource whole = weight(name, shape, sharding);
+  const WeightSource whole = weight(name, shape, Sharding::replicated());
 
   std::vector<WeightSource> parts;
   int64_t first = 0;
   for (const int size : sizes) {
-    parts.push_back(slice(whole, first, size));
+    parts.push_back(shard(slice(whole, first, size), sharding, mesh().in_replica()));
     first += size;
   }
   return parts;

@@ -14,25 +14,10 @@
 #include "checkpoint/checkpoint.h"
 #include "layers/adaptation.h"
 #include "layers/assembly.h"
+#include "layers/sharding.h"
 #include "ops/backend.h"
 
 namespace sapwood {
-
-// How ranks divide a weight. A single rank holds all of it.
-struct Sharding {
-  enum class Axis : uint8_t {
-    kNone,
-    kOutputs,  // the first dimension: each rank computes some of the outputs
-    kInputs,   // the last dimension: each rank computes a partial sum of all outputs
-  };
-
-  static Sharding replicated() { return {}; }
-  static Sharding by_outputs(int unit = 1) { return {Axis::kOutputs, unit}; }
-  static Sharding by_inputs(int unit = 1) { return {Axis::kInputs, unit}; }
-
-  Axis axis = Axis::kNone;
-  int unit = 1;  // elements along the axis that stay together, such as a head
-};
 
 struct BuildLimits {
   int step_tokens = 0;
@@ -52,11 +37,13 @@ class Builder {
   // The same place, which is a layer of the language model, with its projections open to adapters.
   Builder adaptable() const;
   const BuildLimits& limits() const { return limits_; }
+  const Mesh& mesh() const { return assembly_.mesh; }
 
   bool has(std::string_view name) const;
+  // `shape` is that of the checkpoint's tensor. The result is this rank's part of it.
   WeightSource weight(std::string_view name, const Shape& shape, Sharding sharding) const;
   // One tensor that stacks several weights, cut into parts with these first dimensions.
-  // `part_shape` holds the other dimensions.
+  // `part_shape` holds the other dimensions. Ranks divide each part by itself.
   std::vector<WeightSource> stacked_weights(std::string_view name, std::span<const int> sizes,
                                             const Shape& part_shape, Sharding sharding) const;
   std::vector<int64_t> integers(std::string_view name, int64_t count) const;

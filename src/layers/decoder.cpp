@@ -4,6 +4,7 @@
 #include <cstring>
 #include <string_view>
 
+#include "base/error.h"
 #include "base/strings.h"
 
 namespace sapwood {
@@ -63,10 +64,10 @@ Decoder::Decoder(const Builder& builder, const DecoderSettings& settings,
 }
 
 // A tied matrix may be stored under either name, or under both. If the two copies differ, each is
-// used as it is, as in transformers.
+// used as it is, as in transformers. Ranks divide the table's columns and the head's rows.
 void Decoder::load_embedding_and_head(const Builder& builder, const std::string& embedding_name) {
   const auto weight = [&](std::string_view name) {
-    return builder.weight(name, {settings_.vocabulary, settings_.width}, Sharding::by_outputs());
+    return builder.weight(name, {settings_.vocabulary, settings_.width}, Sharding::replicated());
   };
   const bool tied = settings_.tied_head;
   const bool only_head = tied && builder.has(kHead) && !builder.has(embedding_name);
@@ -74,19 +75,34 @@ void Decoder::load_embedding_and_head(const Builder& builder, const std::string&
   const bool shared =
       tied && (only_head || !builder.has(kHead) || have_equal_bytes(table, weight(kHead)));
 
-  const std::shared_ptr<const Matrix> embedding = builder.load(MatrixSpec{{table}});
+  const Peer peer = builder.mesh().in_replica();
+  if (settings_.vocabulary < peer.peers) {
+    throw StartupError("--tp-size is more than the model's {} tokens", settings_.vocabulary);
+  }
+  const Sharding by_columns = Sharding::by_inputs(input_unit(table, peer));
+  embedded_columns_ = peer.portion(settings_.width, by_columns.unit);
+  scored_tokens_ = peer.portion(settings_.vocabulary);
+  const auto load_head = [&] {
+    return builder.load(
+        MatrixSpec{{shard(shared ? table : weight(kHead), Sharding::by_outputs(), peer)}});
+  };
+
+  const std::shared_ptr<const Matrix> embedding =
+      builder.load(MatrixSpec{{shard(table, by_columns, peer)}});
   embed_tokens_ = builder.bind_embedding({embedding, settings_.embedding_scale});
   lm_head_ = builder.bind_linear(
       {
-          .matrix = shared ? embedding : builder.load(MatrixSpec{{weight(kHead)}}),
+          .matrix = shared && peer.peers == 1 ? embedding : load_head(),
           .max_rows = builder.limits().logit_rows,
       },
-      format("lm_head {} -> {}", settings_.width, settings_.vocabulary));
+      format("lm_head {} -> {}", settings_.width, scored_tokens_.count));
 }
 
 Tensor Decoder::embed(Step& step) const {
   const Tensor embedded = step.floats(settings_.width);
-  step.run(*embed_tokens_, step.batch().tokens, embedded);
+  step.run(*embed_tokens_, step.batch().tokens,
+           embedded.column_range(embedded_columns_.first, embedded_columns_.count));
+  step.all_gather(embedded, embedded_columns_);
   return embedded;
 }
 
@@ -123,7 +139,9 @@ void Decoder::head(Step& step, Tensor hidden, Tensor logits) const {
 }
 
 void Decoder::project(Step& step, const Normed& input, Tensor logits) const {
-  step.run(*lm_head_, LinearArguments{.input = input.rows, .norm = input.norm, .output = logits});
+  const Tensor own = logits.column_range(scored_tokens_.first, scored_tokens_.count);
+  step.run(*lm_head_, LinearArguments{.input = input.rows, .norm = input.norm, .output = own});
+  step.all_gather(logits, scored_tokens_);
   if (settings_.logit_cap > 0) {
     step.soft_cap(logits, settings_.logit_cap);
   }

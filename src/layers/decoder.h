@@ -62,6 +62,8 @@ class Decoder final : public Model {
   Tensor mix_streams(Step& step, const float* weights, Tensor rows, int output_streams) const;
 
   DecoderSettings settings_;
+  Portion embedded_columns_;  // that this rank looks up
+  Portion scored_tokens_;     // whose logits it computes
   std::unique_ptr<EmbeddingOp> embed_tokens_;
   std::vector<std::unique_ptr<Block>> layers_;
   Norm norm_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "base/error.h"
 #include "base/log.h"
 #include "format/weight_views.h"
 #include "layers/mixed_formats.h"
@@ -13,7 +14,7 @@ namespace {
 ExpertWeights find_apart(const Builder& builder, const MoeSettings& settings, int inner_width) {
   const auto projection = [&](const std::string& module) {
     return builder.at(module).weight("weight", {inner_width, settings.width},
-                                     Sharding::by_outputs());
+                                     Sharding::replicated());
   };
   ExpertWeights expert;
   if (settings.activation.gated()) {
@@ -21,7 +22,7 @@ ExpertWeights find_apart(const Builder& builder, const MoeSettings& settings, in
   }
   expert.projections.push_back(projection(settings.names.up));
   expert.down = builder.at(settings.names.down)
-                    .weight("weight", {settings.width, inner_width}, Sharding::by_inputs());
+                    .weight("weight", {settings.width, inner_width}, Sharding::replicated());
   return expert;
 }
 
@@ -33,7 +34,7 @@ std::vector<ExpertWeights> find_stacked(const Builder& builder, const MoeSetting
     if (settings.biased_and_transposed) {
       return builder.transposed_experts(name, shape, parts);
     }
-    const WeightSource whole = builder.weight(name, shape, Sharding::by_outputs());
+    const WeightSource whole = builder.weight(name, shape, Sharding::replicated());
     std::vector<WeightSource> matrices(count * parts);
     for (int index = 0; index < count * parts; ++index) {
       matrices[index] = cut_rows(whole, index * outputs, outputs);
@@ -105,46 +106,84 @@ std::vector<ExpertWeights> unified(std::vector<ExpertWeights> experts) {
   return experts;
 }
 
-}  // namespace
-
-LayerExperts find_experts(const Builder& builder, const MoeSettings& settings) {
-  std::vector<ExpertWeights> routed = find_routed(builder.at("experts"), settings);
-  if (settings.shared_width == 0) {
-    return {unified(std::move(routed))};
+ExpertWeights shard_inner(ExpertWeights expert, int unit, Peer peer) {
+  for (WeightSource& projection : expert.projections) {
+    projection = shard(projection, Sharding::by_outputs(unit), peer);
   }
-  const ExpertWeights shared =
-      find_apart(builder.at(settings.names.shared), settings, settings.shared_width);
+  expert.down = shard(expert.down, Sharding::by_inputs(unit), peer);
+  return expert;
+}
+
+// The shared expert as narrow ones, or none if it cannot run with the routed ones.
+std::vector<ExpertWeights> parts_like(const ExpertWeights& routed, const ExpertWeights& shared,
+                                      const MoeSettings& settings) {
   std::vector<ExpertWeights> parts(settings.shared_parts());
   for (int part = 0; part < settings.shared_parts(); ++part) {
     parts[part] = part_of(shared, part, settings.inner_width);
+    if (!formats_agree(parts[part], routed)) {
+      return {};
+    }
   }
-  const auto fits = [&](const ExpertWeights& part) { return formats_agree(part, routed.front()); };
-  if (!std::ranges::all_of(parts, fits)) {
-    return {unified(std::move(routed)), unified(std::vector{shared})};
-  }
-  routed.insert(routed.end(), parts.begin(), parts.end());
-  return {unified(std::move(routed))};
+  return parts;
 }
 
-const float* load_projection_bias(const Builder& builder, const MoeSettings& settings) {
+}  // namespace
+
+LayerExperts find_experts(const Builder& builder, const MoeSettings& settings) {
+  const Mesh& mesh = builder.mesh();
+  const std::vector<ExpertWeights> all = find_routed(builder.at("experts"), settings);
+  if (std::ssize(all) < mesh.expert_groups) {
+    throw StartupError("--ep-size {} is more than the model's {} experts", mesh.expert_groups,
+                       all.size());
+  }
+  const int unit = input_unit(all.front().down, mesh.in_expert_group());
+  LayerExperts own{.routed = mesh.among_expert_groups().portion(std::ssize(all)),
+                   .inner = mesh.in_expert_group().portion(settings.inner_width, unit)};
+  for (int expert = own.routed.first; expert < own.routed.end(); ++expert) {
+    own.together.push_back(shard_inner(all[expert], unit, mesh.in_expert_group()));
+  }
+  if (settings.shared_width > 0) {
+    const ExpertWeights shared =
+        find_apart(builder.at(settings.names.shared), settings, settings.shared_width);
+    const std::vector<ExpertWeights> parts = mesh.is_divided()
+                                                 ? std::vector<ExpertWeights>()
+                                                 : parts_like(all.front(), shared, settings);
+    own.together.insert(own.together.end(), parts.begin(), parts.end());
+    if (parts.empty()) {
+      const Peer peer = mesh.in_replica();
+      own.apart = unified(std::vector{shard_inner(shared, input_unit(shared.down, peer), peer)});
+    }
+  }
+  own.together = unified(std::move(own.together));
+  return own;
+}
+
+const float* load_projection_bias(const Builder& builder, const MoeSettings& settings,
+                                  Portion routed, Portion inner) {
   const int64_t columns = int64_t{2} * settings.inner_width;
   const std::vector<float> stored =
       builder
           .weight("experts.gate_up_proj_bias", {settings.route.experts, columns},
-                  Sharding::by_outputs())
+                  Sharding::replicated())
           .to_floats();
-  std::vector<float> bias(stored.size());
-  for (int64_t index = 0; index < stored.size(); ++index) {
-    const int64_t column = index % columns;
-    bias[index - column + column % 2 * settings.inner_width + column / 2] = stored[index];
+  std::vector<float> bias;
+  for (int expert = routed.first; expert < routed.end(); ++expert) {
+    for (int projection = 0; projection < 2; ++projection) {
+      for (int64_t column = inner.first; column < inner.end(); ++column) {
+        bias.push_back(stored[expert * columns + 2 * column + projection]);
+      }
+    }
   }
   return builder.load(bias);
 }
 
-const float* load_down_bias(const Builder& builder, const MoeSettings& settings) {
+const float* load_down_bias(const Builder& builder, const MoeSettings& settings, Portion routed) {
+  if (builder.mesh().in_expert_group().index > 0) {
+    return nullptr;  // the sum must have it once
+  }
   const Shape shape = {settings.route.experts, settings.width};
-  return builder.load(
-      builder.weight("experts.down_proj_bias", shape, Sharding::by_outputs()).to_floats());
+  const WeightSource all = builder.weight("experts.down_proj_bias", shape, Sharding::replicated());
+  return builder.load(slice(all, routed.first, routed.count).to_floats());
 }
 
 }  // namespace sapwood

@@ -16,14 +16,18 @@ struct LayerExperts {
   // The routed experts, then the parts of the shared one. An activation works on each inner column
   // alone, so cutting a wide expert into narrow ones, the last padded with zeros, changes nothing.
   std::vector<ExpertWeights> together;
-  // Or the shared one is here, whole, because it is in another format than the routed ones.
+  // Or the shared one is here, whole, because it is in another format than the routed ones, or
+  // because all ranks divide it.
   std::vector<ExpertWeights> apart;
+  Portion routed;  // which of the layer's routed experts this rank has
+  Portion inner;   // and which of their inner columns
 };
 
 LayerExperts find_experts(const Builder& builder, const MoeSettings& settings);
 
 // The biases of transposed experts, in the order that ExpertsSpec wants.
-const float* load_projection_bias(const Builder& builder, const MoeSettings& settings);
-const float* load_down_bias(const Builder& builder, const MoeSettings& settings);
+const float* load_projection_bias(const Builder& builder, const MoeSettings& settings,
+                                  Portion routed, Portion inner);
+const float* load_down_bias(const Builder& builder, const MoeSettings& settings, Portion routed);
 
 }  // namespace sapwood

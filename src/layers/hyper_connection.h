@@ -28,8 +28,12 @@ class PendingMix final : public Pending {
   // The mix includes the streams as they were, so it can only be added to them.
   void finish(Step& step, Tensor output, bool accumulate) const override {
     SAPWOOD_CHECK(accumulate && output.data == arguments_.output.data);
-    sublayer_.finish(step, arguments_.extra, /*accumulate=*/false);
+    sublayer_.sum(step, arguments_.extra, /*accumulate=*/false);
     step.run(op_, arguments_);
+  }
+  // Ranks meet ahead of the mix.
+  void sum(Step& step, Tensor output, bool accumulate) const override {
+    finish(step, output, accumulate);
   }
 
  private:

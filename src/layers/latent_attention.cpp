@@ -78,6 +78,7 @@ Tensor LatentAttention::Product::operator()(Step& step, const Normed& input, boo
 
 LatentAttention::LatentAttention(const Builder& builder, LatentAttentionSettings settings)
     : settings_(std::move(settings)),
+      heads_(heads_per_rank(settings_.heads, "attention heads", builder.mesh())),
       rotary_(settings_.rope ? builder.bind_rotary(settings_.rope->spec) : RotaryId()),
       group_(builder.cache_group(Retention{})),
       o_proj_(builder, {.modules = {"o_proj"},
@@ -118,23 +119,23 @@ void LatentAttention::load_queries(const Builder& builder, Stack& down, Stack& u
   }
   const int head_size = settings_.content_size + settings_.rotary_size();
   RowOrder order;
-  for (int head = 0; head < settings_.heads; ++head) {
+  for (int head = 0; head < heads_; ++head) {
     order.append(head * head_size, settings_.content_size);
   }
-  for (int head = 0; head < settings_.heads; ++head) {
+  for (int head = 0; head < heads_; ++head) {
     order.append_rotary(head * head_size + settings_.content_size, settings_.rotary_size(),
                         settings_.interleaved);
   }
   const Columns all = (rank > 0 ? up : down)
                           .add(builder.at(rank > 0 ? "q_b_proj" : "q_proj"),
                                settings_.heads * head_size, order, Sharding::by_outputs(head_size));
-  content_queries_ = {all.first, settings_.heads * settings_.content_size};
+  content_queries_ = {all.first, heads_ * settings_.content_size};
   rotary_queries_ = {all.first + content_queries_.count, all.count - content_queries_.count};
 }
 
 void LatentAttention::load_cache(const Builder& builder, Stack& down) {
   const LatentAttentionSpec spec{
-      .heads = settings_.heads,
+      .heads = heads_,
       .latent_size = settings_.latent_size,
       .rotary_size = settings_.rotary_size(),
       .scale = settings_.scale,
@@ -196,8 +197,13 @@ void LatentAttention::load_indexer(const Builder& builder, const IndexerSettings
 void LatentAttention::load_head_products(const Builder& builder) {
   const int head_rows = settings_.content_size + settings_.value_size;
   const auto stack = [&](std::string_view name, int rows, int columns) {
-    return builder.stacked_weights(name, std::vector(settings_.heads, rows), {columns},
-                                   Sharding::by_outputs(rows));
+    const WeightSource own = builder.weight(name, {int64_t{settings_.heads} * rows, columns},
+                                            Sharding::by_outputs(rows));
+    std::vector<WeightSource> heads(heads_);
+    for (int head = 0; head < heads_; ++head) {
+      heads[head] = slice(own, int64_t{head} * rows, rows);
+    }
+    return heads;
   };
   MatrixSpec keys;
   MatrixSpec values;
@@ -239,8 +245,8 @@ PendingProduct LatentAttention::operator()(Step& step, const Normed& input) cons
                                             .queries = indexer_.queries.of(up),
                                             .selection = selection_});
   }
-  const Tensor latents = step.activations(settings_.heads * settings_.latent_size);
-  const Tensor values = step.activations(settings_.heads * settings_.value_size);
+  const Tensor latents = step.activations(heads_ * settings_.latent_size);
+  const Tensor values = step.activations(heads_ * settings_.value_size);
   step.run(*absorb_, content_queries_.of(up), latents);
   step.run(*op_,
            LatentAttentionArguments{batch, group_, plane, selection_, rotary_queries, latents});

@@ -72,6 +72,7 @@ class LatentAttention {
   void load_head_products(const Builder& builder);
 
   LatentAttentionSettings settings_;
+  int heads_;        // on this rank, which has all of the latents and of the indexer
   RotaryId rotary_;  // not valid if nothing rotates
   int group_;
   ClaimId plane_;

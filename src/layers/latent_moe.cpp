@@ -31,15 +31,18 @@ LatentMoe::LatentMoe(const Builder& builder, const LatentMoeSettings& settings)
     : routed_(builder, routed_settings(settings)),
       shared_(builder.at(settings.routed.names.shared), settings.shared) {
   if (settings.latent_width > 0) {
-    const auto projection = [&](const char* module, int inputs, int outputs) {
+    const auto projection = [&](const char* module, int inputs, int outputs,
+                                Sharding sharding = {}) {
       return LinearSettings{.modules = {module},
                             .inputs = inputs,
                             .outputs = {outputs},
+                            .sharding = sharding,
                             .bias = settings.shared.bias};
     };
     const int width = settings.routed.width;
     fc1_latent_proj_.emplace(builder, projection("fc1_latent_proj", width, settings.latent_width));
-    fc2_latent_proj_.emplace(builder, projection("fc2_latent_proj", settings.latent_width, width));
+    fc2_latent_proj_.emplace(
+        builder, projection("fc2_latent_proj", settings.latent_width, width, Sharding::by_terms()));
     identity_ = load_identity_norm(builder, settings.latent_width);
   }
 }

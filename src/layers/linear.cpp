@@ -26,6 +26,9 @@ std::vector<WeightSource> find_parts(const Builder& builder, const LinearSetting
 }
 
 std::vector<float> read_bias(const Builder& builder, const LinearSettings& settings) {
+  if (settings.sharding.gives_partial_sums() && builder.mesh().rank > 0) {
+    return {};  // the sum must have it once
+  }
   const Sharding sharding = settings.sharding.axis == Sharding::Axis::kOutputs
                                 ? settings.sharding
                                 : Sharding::replicated();
@@ -50,7 +53,7 @@ std::vector<Projection> projections_of(const LinearSettings& settings) {
 
 std::vector<Projection> projections_of(const StackedModules& stored, int inputs) {
   std::vector<Projection> parts;
-  for (const auto& [module, sizes, rounds] : stored.modules) {
+  for (const auto& [module, sizes, rounds, sharding] : stored.modules) {
     const int all_outputs = std::accumulate(sizes.begin(), sizes.end(), 0);
     int first_row = 0;
     for (const int outputs : sizes) {
@@ -66,9 +69,10 @@ std::vector<Projection> projections_of(const StackedModules& stored, int inputs)
 }  // namespace
 
 std::vector<WeightSource> StackedModules::find(const Builder& builder, std::string_view name,
-                                               const Shape& rest, Sharding sharding) const {
+                                               const Shape& rest) const {
   std::vector<std::vector<WeightSource>> parts;
-  for (const auto& [module, sizes, rounds] : modules) {
+  for (const auto& [module, sizes, rounds, part_sharding] : modules) {
+    const Sharding sharding = rounds > 1 ? Sharding::replicated() : part_sharding;
     std::vector<int> shares(rounds * sizes.size());
     for (size_t index = 0; index < shares.size(); ++index) {
       shares[index] = sizes[index % sizes.size()] / rounds;
@@ -82,7 +86,8 @@ std::vector<WeightSource> StackedModules::find(const Builder& builder, std::stri
                            : place.stacked_weights(name, shares, rest, sharding);
     const size_t first = parts.size();
     parts.resize(first + sizes.size());
-    for (size_t index = 0; index < slices.size(); ++index) {
+    const Portion own = builder.mesh().in_replica().portion(rounds);
+    for (size_t index = own.first * sizes.size(); index < own.end() * sizes.size(); ++index) {
       parts[first + index % sizes.size()].push_back(slices[index]);
     }
   }
@@ -119,14 +124,14 @@ Linear::Linear(const Builder& builder, const LinearSettings& settings) {
 
 Linear::Linear(const Builder& builder, const StackedModules& stored, int inputs, bool bias) {
   constexpr int kAlignmentColumns = 8;
-  MatrixSpec matrix{stored.find(builder, "weight", {inputs}, Sharding::by_outputs())};
+  MatrixSpec matrix{stored.find(builder, "weight", {inputs})};
   if (const int64_t zeros = round_up(matrix.rows(), kAlignmentColumns) - matrix.rows(); zeros > 0) {
     matrix.parts.push_back(
         WeightSource::from_values("padding", {zeros, inputs}, std::vector<float>(zeros * inputs)));
   }
   std::vector<float> biases;
   if (bias) {
-    biases = concatenate(stored.find(builder, "bias", {}, Sharding::by_outputs()));
+    biases = concatenate(stored.find(builder, "bias", {}));
     biases.resize(matrix.rows());
   }
   std::vector<std::string> names(stored.modules.size());
@@ -137,6 +142,7 @@ Linear::Linear(const Builder& builder, const StackedModules& stored, int inputs,
 
 void Linear::bind(const Builder& builder, MatrixSpec matrix, const std::vector<float>& bias,
                   const std::vector<std::string>& modules) {
+  inputs_ = matrix.inputs();
   outputs_ = matrix.outputs();
   if (site_) {
     matrix.gate = Gate::kNone;

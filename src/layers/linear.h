@@ -29,12 +29,13 @@ struct StackedModules {
   struct Module {
     std::string name;
     std::vector<int> sizes;
-    int rounds = 1;  // each stores an equal share of every part in turn
+    int rounds = 1;  // each stores an equal share of every part in turn, and ranks divide them
+    Sharding sharding = Sharding::by_outputs();  // of each part, if there is one round
   };
 
   // Slices of each module's tensor called `name`, whose other dimensions are `rest`.
-  std::vector<WeightSource> find(const Builder& builder, std::string_view name, const Shape& rest,
-                                 Sharding sharding) const;
+  std::vector<WeightSource> find(const Builder& builder, std::string_view name,
+                                 const Shape& rest) const;
 
   std::vector<Module> modules;
   std::vector<int> order;  // counts the parts of all modules; empty: as they are listed
@@ -63,6 +64,8 @@ class Linear {
   // Columns of zeros follow the last part where needed, so that every row of the output is aligned.
   Linear(const Builder& builder, const StackedModules& stored, int inputs, bool bias);
 
+  int inputs() const { return inputs_; }  // on this rank
+
   // Opens a sublayer. Returns the projections side by side, or their gated product.
   Tensor operator()(Step& step, const Normed& input) const;
 
@@ -83,6 +86,7 @@ class Linear {
             const std::vector<std::string>& modules);
 
   std::unique_ptr<LinearOp> op_;
+  int inputs_ = 0;
   int outputs_ = 0;
   std::optional<LowRankSite> site_;  // if adapters may change it
   std::unique_ptr<NormOp> norm_;     // with a site, whose terms need the normed rows too

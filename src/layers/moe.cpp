@@ -1,7 +1,11 @@
 #include "layers/moe.h"
 
+#include <numeric>
+
+#include "base/error.h"
 #include "base/strings.h"
 #include "layers/expert_weights.h"
+#include "ops/expert_placement.h"
 
 namespace sapwood {
 namespace {
@@ -13,9 +17,9 @@ const float* load_router_vector(const Builder& builder, const MoeSettings& setti
       router.weight(name, {settings.route.experts}, Sharding::replicated()).to_floats());
 }
 
-RouteSpec load_route(const Builder& builder, const MoeSettings& settings, int experts) {
+RouteSpec load_route(const Builder& builder, const MoeSettings& settings, int shared) {
   RouteSpec spec = settings.route;
-  spec.shared = experts - spec.experts;
+  spec.shared = shared;
   SAPWOOD_CHECK(spec.slots() <= RouteSpec::kMaxSlots);
   if (settings.correction_bias) {
     spec.bias = load_router_vector(builder, settings, "e_score_correction_bias");
@@ -40,7 +44,8 @@ std::unique_ptr<LinearOp> bind_router(const Builder& builder, const MoeSettings&
 }
 
 std::unique_ptr<ExpertsOp> bind_experts(const Builder& builder, const MoeSettings& settings,
-                                        std::vector<ExpertWeights> experts, int slots) {
+                                        std::vector<ExpertWeights> experts, int slots,
+                                        Portion routed = {}, Portion inner = {}) {
   const int64_t inner_width = experts.front().down.columns();
   const bool biased = settings.biased_and_transposed;
   SAPWOOD_CHECK(!biased || (settings.shared_width == 0 && settings.activation.gated()));
@@ -48,12 +53,23 @@ std::unique_ptr<ExpertsOp> bind_experts(const Builder& builder, const MoeSetting
       {
           .experts = std::move(experts),
           .activation = settings.activation,
-          .projection_bias = biased ? load_projection_bias(builder, settings) : nullptr,
-          .down_bias = biased ? load_down_bias(builder, settings) : nullptr,
+          .projection_bias =
+              biased ? load_projection_bias(builder, settings, routed, inner) : nullptr,
+          .down_bias = biased ? load_down_bias(builder, settings, routed) : nullptr,
           .slots = slots,
           .max_tokens = builder.limits().step_tokens,
       },
       format("{} experts {} -> {} -> {}", slots, settings.width, inner_width, settings.width));
+}
+
+void place_experts(ExpertsOp& op, int experts, Portion own) {
+  auto* placement = dynamic_cast<ExpertPlacement*>(&op);
+  if (placement == nullptr) {
+    throw StartupError("--ep-size is not supported on this device");
+  }
+  std::vector<int32_t> table(experts, ExpertPlacement::kElsewhere);
+  std::iota(table.begin() + own.first, table.begin() + own.end(), 0);
+  placement->place(std::move(table));
 }
 
 }  // namespace
@@ -66,12 +82,16 @@ void PendingExperts::finish(Step& step, Tensor output, bool accumulate) const {
 }
 
 Moe::Moe(const Builder& builder, const MoeSettings& settings) {
-  auto [together, apart] = find_experts(builder, settings);
-  route_spec_ = load_route(builder, settings, static_cast<int>(together.size()));
+  auto [together, apart, routed, inner] = find_experts(builder, settings);
+  route_spec_ = load_route(builder, settings, static_cast<int>(together.size()) - routed.count);
   router_ = bind_router(builder, settings);
   route_ = builder.bind_route(route_spec_,
                               format("route to {} of {}", route_spec_.chosen, route_spec_.experts));
-  experts_ = bind_experts(builder, settings, std::move(together), route_spec_.slots());
+  experts_ =
+      bind_experts(builder, settings, std::move(together), route_spec_.slots(), routed, inner);
+  if (routed.count < route_spec_.experts) {
+    place_experts(*experts_, route_spec_.experts, routed);
+  }
   if (!apart.empty()) {
     // Its gate is the last logit. With no gate, the softmax of that one logit gives the weight 1.
     const auto score =

@@ -45,7 +45,7 @@ class Moe {
   std::unique_ptr<LinearOp> router_;
   std::unique_ptr<RouteOp> route_;
   std::unique_ptr<ExpertsOp> experts_;
-  // Only for a shared expert that is quantized otherwise than the routed ones.
+  // Only for a shared expert that is quantized or divided otherwise than the routed ones.
   std::unique_ptr<NormOp> norm_;
   std::unique_ptr<RouteOp> shared_route_;
   std::unique_ptr<ExpertsOp> shared_;

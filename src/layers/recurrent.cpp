@@ -30,7 +30,7 @@ Recurrent::Storage Recurrent::Storage::of(const RecurrentSettings& settings) {
   const StackedModules grouped = {{{"in_proj_qkvz", {keys, keys, values, values}, rounds},
                                    {"in_proj_ba", {heads, heads}, rounds}},
                                   {0, 1, 2, 3, 5, 4}};
-  const StackedModules separate = {{{"in_proj_qkv", {spec.channels()}},
+  const StackedModules separate = {{{"in_proj_qkv", {keys, keys, values}},
                                     {"in_proj_z", {values}},
                                     {"in_proj_a", {heads}},
                                     {"in_proj_b", {heads}}}};
@@ -44,7 +44,7 @@ Recurrent::Storage Recurrent::Storage::of(const RecurrentSettings& settings) {
               .gate = {OutputGateSpec::Kind::kSiluFirst, values / spec.key_heads}};
     case RecurrenceRule::kGatedDelta:
       return {.projections = settings.grouped_by_key_head ? grouped : separate,
-              .filters = {{{"conv1d", {spec.channels()}}}},
+              .filters = {{{"conv1d", {keys, keys, values}}}},
               .norm = "norm",
               .norm_width = spec.value_size,
               .output = "out_proj",
@@ -53,8 +53,8 @@ Recurrent::Storage Recurrent::Storage::of(const RecurrentSettings& settings) {
       return {.projections = {{{"q_proj", {keys}},
                                {"k_proj", {keys}},
                                {"v_proj", {values}},
-                               {"g_a_proj", {spec.key_size}},
-                               {"f_a_proj", {spec.key_size}},
+                               {"g_a_proj", {spec.key_size}, 1, Sharding::replicated()},
+                               {"f_a_proj", {spec.key_size}, 1, Sharding::replicated()},
                                {"b_proj", {heads}}}},
               .filters = {{{"q_conv1d", {keys}}, {"k_conv1d", {keys}}, {"v_conv1d", {values}}}},
               .norm = "o_norm",
@@ -76,8 +76,7 @@ std::vector<float> read_vector(const Builder& builder, std::string_view name, in
 
 // A shorter filter gives its oldest inputs no weight.
 const float* load_filter(const Builder& builder, const StackedModules& filters, int taps) {
-  const std::vector<float> stored =
-      concatenate(filters.find(builder, "weight", {1, taps}, Sharding::by_outputs()));
+  const std::vector<float> stored = concatenate(filters.find(builder, "weight", {1, taps}));
   const size_t channels = stored.size() / taps;
   std::vector<float> filter(RecurrenceSpec::kTaps * channels);
   for (size_t index = 0; index < stored.size(); ++index) {
@@ -88,17 +87,20 @@ const float* load_filter(const Builder& builder, const StackedModules& filters, 
 
 RecurrenceSpec load_spec(const Builder& builder, const RecurrentSettings& settings,
                          const StackedModules& filters) {
-  RecurrenceSpec spec = settings.spec;
-  std::vector<float> rates = read_vector(builder, "A_log", spec.value_heads);
+  const RecurrenceSpec& whole = settings.spec;
+  RecurrenceSpec spec = whole;
+  spec.key_heads = heads_per_rank(whole.key_heads, "groups of recurrent heads", builder.mesh());
+  spec.value_heads = whole.value_heads / builder.mesh().tensor_ranks;
+  std::vector<float> rates = read_vector(builder, "A_log", whole.value_heads);
   std::ranges::transform(rates, rates.begin(), [](float log) { return std::exp(log); });
   spec.filter = load_filter(builder, filters, settings.taps);
-  spec.filter_bias = builder.load(
-      settings.filter_bias ? concatenate(filters.find(builder, "bias", {}, Sharding::by_outputs()))
-                           : std::vector<float>(spec.channels()));
+  spec.filter_bias =
+      builder.load(settings.filter_bias ? concatenate(filters.find(builder, "bias", {}))
+                                        : std::vector<float>(spec.channels()));
   spec.rates = builder.load(rates);
-  spec.step_bias = builder.load(read_vector(builder, "dt_bias", spec.step_width()));
+  spec.step_bias = builder.load(read_vector(builder, "dt_bias", whole.step_width()));
   spec.skips = builder.load(spec.is_delta() ? std::vector<float>(spec.value_heads)
-                                            : read_vector(builder, "D", spec.value_heads));
+                                            : read_vector(builder, "D", whole.value_heads));
   return spec;
 }
 
@@ -113,7 +115,7 @@ Recurrent::Recurrent(const Builder& builder, const RecurrentSettings& settings,
       in_proj_(builder, storage.projections, settings.width, settings.projection_bias),
       op_(builder.bind_recurrence(spec_)),
       out_proj_(builder, {.modules = {storage.output},
-                          .inputs = spec_.value_width(),
+                          .inputs = settings.spec.value_width(),
                           .outputs = {settings.width},
                           .sharding = Sharding::by_inputs(spec_.value_size),
                           .bias = settings.projection_bias}),
@@ -128,13 +130,18 @@ Recurrent::Recurrent(const Builder& builder, const RecurrentSettings& settings,
                               .outputs = {outputs},
                               .sharding = Sharding::by_outputs(spec_.key_size)});
     };
-    gate_proj_ = expansion("g_b_proj", spec_.value_width());
-    step_proj_ = expansion("f_b_proj", spec_.step_width());
+    gate_proj_ = expansion("g_b_proj", settings.spec.value_width());
+    step_proj_ = expansion("f_b_proj", settings.spec.step_width());
   }
-  std::vector<float> scale = read_vector(builder.at(storage.norm), "weight", storage.norm_width);
+  // A scale of one head is the same unit on every rank.
+  std::vector<float> scale =
+      builder.at(storage.norm)
+          .weight("weight", {storage.norm_width}, Sharding::by_outputs(spec_.value_size))
+          .to_floats();
+  const auto stored = static_cast<int>(scale.size());
   scale.resize(spec_.value_width());
-  for (int column = storage.norm_width; column < spec_.value_width(); ++column) {
-    scale[column] = scale[column - storage.norm_width];
+  for (int column = stored; column < spec_.value_width(); ++column) {
+    scale[column] = scale[column - stored];
   }
   OutputGateSpec gate = storage.gate;
   gate.norm = {builder.load(scale), settings.epsilon};

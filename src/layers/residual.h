@@ -24,8 +24,10 @@ struct Normed {
 // The last op of a sublayer, not yet run.
 class Pending {
  public:
-  // `output` is float32 [tokens, width].
+  // Writes this rank's term of the result. `output` is float32 [tokens, width].
   virtual void finish(Step& step, Tensor output, bool accumulate) const = 0;
+  // Writes the sum of all ranks' terms.
+  virtual void sum(Step& step, Tensor output, bool accumulate) const;
 
  protected:
   ~Pending() = default;

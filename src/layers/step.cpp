@@ -47,6 +47,18 @@ void Step::adapt(const LowRankSite& site, Tensor input, Tensor sums, Tensor gate
   }
 }
 
+void Step::all_reduce(Tensor partial, Tensor output, bool accumulate) const {
+  if (!is_dry_run()) {
+    resources_.assembly.comm->all_reduce(partial, output, accumulate);
+  }
+}
+
+void Step::all_gather(Tensor whole, Portion own) const {
+  if (is_divided() && !is_dry_run()) {
+    resources_.assembly.comm->all_gather(whole, own);
+  }
+}
+
 void Step::soft_cap(Tensor logits, float cap) const {
   if (!is_dry_run()) {
     resources_.ops.soft_cap(logits, cap);

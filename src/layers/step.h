@@ -77,6 +77,11 @@ class Step {
   // See LowRankArguments.
   void adapt(const LowRankSite& site, Tensor input, Tensor sums, Tensor gated) const;
 
+  // Whether ranks divide the model. If not, there is nothing to reduce or gather. See Comm.
+  bool is_divided() const { return resources_.assembly.mesh.is_divided(); }
+  void all_reduce(Tensor partial, Tensor output, bool accumulate) const;
+  void all_gather(Tensor whole, Portion own) const;
+
   void soft_cap(Tensor logits, float cap) const;
   // From float32, to that or the activation type.
   void copy(Tensor input, Tensor output) const;

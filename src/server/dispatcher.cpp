@@ -79,6 +79,7 @@ void count_chunk(Choice& choice, const Chunk& chunk) {
     choice.cached_tokens = chunk.cached_tokens;
     choice.tier_hits = chunk.tier_hits;
   }
+  choice.replica = chunk.replica;
   choice.retractions = std::max(choice.retractions, chunk.retractions);
   choice.acceptance += chunk.acceptance;
 }

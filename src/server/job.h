@@ -41,6 +41,7 @@ struct Choice {
   int cached_tokens = 0;
   TierHits tier_hits;
   int retractions = 0;
+  int replica = 0;
   Acceptance acceptance;
 
   const Request& request() const { return prompt->generation.request; }

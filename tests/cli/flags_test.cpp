@@ -79,7 +79,7 @@ TEST_F(Flags, EachMistakeIsNamed) {
       {"--log-requests=false", "--log-requests takes no value"},
       {"--api-key=", "--api-key must not be empty"},
       {"--json-model-override-args [1]", "--json-model-override-args must be a JSON object, not"},
-      {"--tp 2", "--tp-size 2 is refused: tensor parallelism is not supported"},
+      {"--pp 2", "--pp-size 2 is refused: pipeline parallelism is not supported"},
       {"--kv-cache-dtype=fp8_e5m2",
        "--kv-cache-dtype must be one of auto, bfloat16, fp8_e4m3, not 'fp8_e5m2'"},
       {"--cpu-offload-gb -1", "--cpu-offload-gb must be a number from 0"},

@@ -10,6 +10,7 @@
 #include "backend/cpu/packed_matrix.h"
 #include "backend/ref/moe.h"
 #include "base/strings.h"
+#include "ops/expert_placement.h"
 
 namespace sapwood::cpu {
 namespace {
@@ -60,7 +61,7 @@ struct Run {
 
 // Where a pair went.
 struct Place {
-  int run;
+  int run;  // or ExpertPlacement::kElsewhere
   int row;  // within the run
 };
 
@@ -79,7 +80,7 @@ struct Stage {
   const float* bias = nullptr;
 };
 
-class Experts final : public ExpertsOp {
+class Experts final : public ExpertsOp, public ExpertPlacement {
  public:
   Experts(Backend& backend, Workers& workers, const ExpertsSpec& spec)
       : workers_(workers),
@@ -169,7 +170,12 @@ class Experts final : public ExpertsOp {
     const int run_rows = max_run_rows();
     std::array<int, kMaxExperts> counts{};
     for (size_t pair = 0; pair < chosen.size(); ++pair) {
-      const int rank = counts[chosen[pair]]++;
+      const int expert = held_as(chosen[pair]);
+      if (expert == kElsewhere) {
+        places[pair] = {kElsewhere, 0};
+        continue;
+      }
+      const int rank = counts[expert]++;
       places[pair] = {rank / run_rows, rank % run_rows};
     }
     auto* runs = scratch<Run>(runs_offset_);
@@ -184,7 +190,9 @@ class Experts final : public ExpertsOp {
       }
     }
     for (size_t pair = 0; pair < chosen.size(); ++pair) {
-      places[pair].run += first_runs[chosen[pair]];
+      if (places[pair].run != kElsewhere) {
+        places[pair].run += first_runs[held_as(chosen[pair])];
+      }
     }
     return {runs, runs + count};
   }
@@ -219,12 +227,16 @@ class Experts final : public ExpertsOp {
     const std::span<const Run> runs = sort(std::span(arguments.routing.experts, pairs), places);
 
     workers_.for_each_row(pairs, input.columns, [&](int pair) {
-      const auto [run, row] = places[pair];
-      pack(up_, runs[run], row, arguments.norm, input.row<float>(pair / slots_));
+      if (const auto [run, row] = places[pair]; run != kElsewhere) {
+        pack(up_, runs[run], row, arguments.norm, input.row<float>(pair / slots_));
+      }
     });
     multiply(up_, runs, pairs);
     workers_.for_each_row(pairs, inner_width_ * (fused_ ? 1 : kExponentialCost), [&](int pair) {
       const auto [run, row] = places[pair];
+      if (run == kElsewhere) {
+        return;
+      }
       auto* inner = results_of(up_, runs[run]).row<float>(row);
       if (!fused_) {
         ref::activate_row(activation_, inner, inner_width_, inner);
@@ -244,6 +256,9 @@ class Experts final : public ExpertsOp {
       std::fill_n(output, width, 0);
     }
     for (int pair = token * slots_; pair < (token + 1) * slots_; ++pair) {
+      if (places[pair].run == kElsewhere) {
+        continue;
+      }
       const float weight = arguments.routing.weights[pair];
       const float* result = results_of(down_, runs[places[pair].run]).row<float>(places[pair].row);
       for (int column = 0; column < width; ++column) {

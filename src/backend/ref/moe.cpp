@@ -6,6 +6,8 @@
 #include <numeric>
 #include <span>
 
+#include "ops/expert_placement.h"
+
 namespace sapwood::ref {
 namespace {
 
@@ -88,7 +90,7 @@ class Route final : public RouteOp {
   RouteSpec spec_;
 };
 
-class Experts final : public ExpertsOp {
+class Experts final : public ExpertsOp, public ExpertPlacement {
  public:
   Experts(Backend& backend, const ExpertsSpec& spec)
       : activation_(spec.activation), inner_width_(spec.inner_width()), slots_(spec.slots) {
@@ -109,8 +111,12 @@ class Experts final : public ExpertsOp {
     for (int token = 0; token < input.rows; ++token) {
       std::vector<double> sums(output.columns);
       for (int pair = token * slots_; pair < (token + 1) * slots_; ++pair) {
+        const int expert = held_as(routing.experts[pair]);
+        if (expert == kElsewhere) {
+          continue;
+        }
         const std::vector<float> values =
-            run_expert(experts_.at(routing.experts[pair]), input.row_range(token, 1), norm);
+            run_expert(experts_.at(expert), input.row_range(token, 1), norm);
         for (int column = 0; column < output.columns; ++column) {
           sums[column] += double{routing.weights[pair]} * values[column];
         }

@@ -155,6 +155,7 @@ class GenerateWriter final : public ReplyWriter {
     json.field("prompt_tokens", request.prompt.size());
     json.field("completion_tokens", choice.completion_tokens);
     json.field("cached_tokens", choice.cached_tokens).field("num_retractions", choice.retractions);
+    json.field("dp_rank", choice.replica);
     const auto [host_tokens, storage_tokens, peer_tokens] = choice.tier_hits;
     if (peer_tokens > 0) {
       json.field("transferred_tokens", peer_tokens);
@@ -251,6 +252,7 @@ void read_item(Call& call, Fields item, Prompt& prompt, Job& job) {
   read_logprobs(call, item, request);
   read_request_fields(item, request);
   read_adapter(call, item, prompt.generation);
+  read_replica(call, item, prompt.generation);
 
   Fields params = item.child("sampling_params");
   read_settings(call, params, "sampling_seed", prompt.generation);

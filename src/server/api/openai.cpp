@@ -22,6 +22,7 @@ Job read_openai_job(Call& call, std::string_view id_prefix, Generation settings,
   read_settings(call, fields, "seed", settings);
   read_response_format(fields, settings.constraint);
   read_request_fields(fields, settings.request);
+  read_replica(call, fields, settings);
   settings.last_state_only = true;
   check_copies(fields, settings, prompts.size());
   const int samples = fields.integer("n", 1, kMaxSamples).value_or(1);

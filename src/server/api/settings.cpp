@@ -176,6 +176,14 @@ void read_request_fields(Fields& fields, Request& request) {
   request.wants_states = fields.flag("return_hidden_states").value_or(false);
 }
 
+void read_replica(Call& call, Fields& fields, Generation& generation) {
+  for (const std::string_view name : {"data_parallel_rank", "routed_dp_rank"}) {
+    if (const auto replica = fields.integer(name, 0, call.model().replicas - 1)) {
+      generation.replica = static_cast<int>(*replica);
+    }
+  }
+}
+
 void check_copies(Fields& fields, const Generation& generation, size_t prompts) {
   if (generation.constraint.text.size() * prompts > kMaxCopiedConstraintBytes) {
     fields.fail(invalid("the size of a constraint times the number of prompts may be at most {}",

@@ -23,6 +23,9 @@ void read_response_format(Fields& fields, Constraint& constraint);
 // The fields beside the settings: cache_salt, extra_key, priority and return_hidden_states.
 void read_request_fields(Fields& fields, Request& request);
 
+// routed_dp_rank, or its older name data_parallel_rank.
+void read_replica(Call& call, Fields& fields, Generation& generation);
+
 // Settings are copied for each prompt, so a large constraint cannot go with very many of those.
 void check_copies(Fields& fields, const Generation& generation, size_t prompts);
 

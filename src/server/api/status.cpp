@@ -203,7 +203,8 @@ Result<HttpResponse> routes::loads(Call& call) {
     return Error{.message = "format must be json; see /metrics for Prometheus", .param = "format"};
   }
   if (const std::string rank = call.request.parameter("dp_rank"); !rank.empty() && rank != "0") {
-    return Error{.message = "dp_rank must be 0, the only rank", .param = "dp_rank"};
+    return Error{.message = "dp_rank must be 0, whose entry is the sum of all replicas",
+                 .param = "dp_rank"};
   }
   return json_response(Json::object({{"timestamp", std::time(nullptr)},
                                      {"version", version()},

@@ -1,0 +1,15 @@
+// Turns the sizes that a user chose into a mesh, and refuses what cannot run on it.
+#pragma once
+
+#include "engine/options.h"
+#include "format/mesh.h"
+
+namespace sapwood {
+
+// Throws a StartupError. Its rank is the last, which is the one that a plan counts.
+Mesh choose_mesh(const EngineOptions& options, bool on_gpu);
+
+// As BackendOptions::threads.
+int choose_rank_threads(const EngineOptions& options);
+
+}  // namespace sapwood

@@ -1,0 +1,162 @@
+#include "engine/replicas.h"
+
+#include <algorithm>
+#include <future>
+#include <mutex>
+#include <utility>
+
+#include "engine/balancer.h"
+#include "engine/options.h"
+
+namespace sapwood {
+namespace {
+
+using Engines = std::vector<std::unique_ptr<Engine>>;
+
+ModelInfo combined_info(const Engines& engines) {
+  ModelInfo all = engines.front()->info();
+  all.replicas = static_cast<int>(engines.size());
+  for (const std::unique_ptr<Engine>& engine : std::span(engines).subspan(1)) {
+    const ModelInfo& own = engine->info();
+    all.max_prompt_tokens = std::min(all.max_prompt_tokens, own.max_prompt_tokens);
+    all.cache_tokens += own.cache_tokens;
+    all.max_running_requests += own.max_running_requests;
+  }
+  return all;
+}
+
+// A request's id is that within its replica, times their number, plus the replica.
+class Replicas final : public Engine {
+ public:
+  Replicas(Engines engines, const EngineOptions& options)
+      : info_(combined_info(engines)),
+        balancer_(options.mesh.balancing, info_.replicas,
+                  options.disable_prefix_cache ? 0 : info_.cache_tokens / info_.replicas),
+        loads_(engines.size()),
+        engines_(std::move(engines)) {}
+
+  const ModelInfo& info() const override { return info_; }
+  const Tokenizer* tokenizer() const override { return engines_.front()->tokenizer(); }
+  const ChatTemplate* chat_template() const override { return engines_.front()->chat_template(); }
+  Status compile(Generation& generation) override { return engines_.front()->compile(generation); }
+  TieredCache* tiers() override { return nullptr; }
+  AdapterLibrary* adapters() override { return nullptr; }
+  LiveWeights* weights() override { return nullptr; }
+
+  // They stay together, since one replica alone can take all or none.
+  Result<std::vector<RequestId>> submit(std::vector<Generation> generations,
+                                        std::vector<ChunkSink> sinks) override {
+    const int routed = generations.empty() ? -1 : generations.front().replica;
+    if (routed >= info_.replicas ||
+        std::ranges::count(generations, routed, &Generation::replica) != std::ssize(generations)) {
+      return Error{
+          .message = "routed_dp_rank must be below --dp-size, and the same for a whole batch",
+          .param = "routed_dp_rank"};
+    }
+    Balancer::Load all;
+    std::vector<Balancer::Trail> trails;
+    for (const Generation& generation : generations) {
+      all = {all.requests + 1, all.tokens + std::ssize(generation.request.prompt)};
+      trails.push_back(Balancer::trail_of(generation.request));
+    }
+    const int replica = assign(routed, trails, all);
+    for (size_t index = 0; index < generations.size(); ++index) {
+      const Request& request = generations[index].request;
+      sinks[index] = watched(std::move(sinks[index]), replica, {1, std::ssize(request.prompt)});
+    }
+    auto ids = engines_[replica]->submit(std::move(generations), std::move(sinks));
+    if (!ids) {
+      release(replica, all);
+      return ids;
+    }
+    for (RequestId& id : *ids) {
+      id = RequestId(id.value * info_.replicas + replica);
+    }
+    return ids;
+  }
+
+  void abort(RequestId id) override {
+    engines_[id.value % info_.replicas]->abort(RequestId(id.value / info_.replicas));
+  }
+
+  void set_pause(Pause pause) override {
+    for (const std::unique_ptr<Engine>& engine : engines_) {
+      engine->set_pause(pause);
+    }
+  }
+
+  Status flush_cache() override {
+    for (const std::unique_ptr<Engine>& engine : engines_) {
+      if (Status flushed = engine->flush_cache(); !flushed) {
+        return flushed;
+      }
+    }
+    const std::scoped_lock lock(mutex_);
+    balancer_.forget_prefixes();
+    return Ok{};
+  }
+
+  EngineLoad load() const override {
+    EngineLoad all{.pause = Pause::kRetract};
+    for (const std::unique_ptr<Engine>& engine : engines_) {
+      const EngineLoad own = engine->load();
+      all.running_requests += own.running_requests;
+      all.waiting_requests += own.waiting_requests;
+      all.used_tokens += own.used_tokens;
+      all.cached_tokens += own.cached_tokens;
+      all.pause = std::min(all.pause, own.pause);
+    }
+    return all;
+  }
+
+ private:
+  int assign(int routed, std::span<const Balancer::Trail> trails, Balancer::Load added) {
+    const std::scoped_lock lock(mutex_);
+    const int replica = routed >= 0 ? routed : balancer_.choose(trails, loads_);
+    balancer_.remember(replica, trails);
+    loads_[replica].requests += added.requests;
+    loads_[replica].tokens += added.tokens;
+    return replica;
+  }
+
+  void release(int replica, Balancer::Load ended) {
+    const std::scoped_lock lock(mutex_);
+    loads_[replica].requests -= ended.requests;
+    loads_[replica].tokens -= ended.tokens;
+  }
+
+  ChunkSink watched(ChunkSink sink, int replica, Balancer::Load load) {
+    return [this, sink = std::move(sink), replica, load](Chunk chunk) {
+      chunk.replica = replica;
+      if (chunk.finish) {
+        release(replica, load);
+      }
+      sink(std::move(chunk));
+    };
+  }
+
+  ModelInfo info_;
+  std::mutex mutex_;  // of the next two
+  Balancer balancer_;
+  std::vector<Balancer::Load> loads_;
+  Engines engines_;  // last, since they call their sinks as they end
+};
+
+}  // namespace
+
+std::unique_ptr<Engine> start_replicas(
+    const EngineOptions& options,
+    const std::function<std::unique_ptr<Engine>(int replica)>& start) {
+  if (options.mesh.replicas == 1) {
+    return start(0);
+  }
+  std::vector<std::future<std::unique_ptr<Engine>>> starting(options.mesh.replicas);
+  for (int replica = 0; replica < options.mesh.replicas; ++replica) {
+    starting[replica] = std::async(std::launch::async, start, replica);
+  }
+  Engines engines(starting.size());
+  std::ranges::transform(starting, engines.begin(), [](auto& engine) { return engine.get(); });
+  return std::make_unique<Replicas>(std::move(engines), options);
+}
+
+}  // namespace sapwood

@@ -1,0 +1,71 @@
+#include "layers/sharding.h"
+
+#include <atomic>
+#include <numeric>
+#include <span>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "format/weight_views.h"
+
+namespace sapwood {
+namespace {
+
+constexpr int kAlignmentColumns = 8;
+
+WeightSource cut_inputs(const WeightSource& whole, Portion own) {
+  WeightSource part =
+      cut(whole, {.rows = whole.rows(), .first_column = own.first, .columns = own.count});
+  if (whole.quantized && !part.quantized) {
+    if (static std::atomic_flag warned; !warned.test_and_set()) {
+      log_warning(
+          "ranks cannot divide the blocks or the activation order of {}, so it is dequantized, as "
+          "are others like it",
+          whole.name);
+    }
+  }
+  return part;
+}
+
+}  // namespace
+
+WeightSource shard(const WeightSource& whole, Sharding sharding, Peer peer) {
+  if (peer.peers > 1 && sharding.axis == Sharding::Axis::kOutputs) {
+    const Portion own = peer.portion(whole.shape.front(), sharding.unit);
+    return slice(whole, own.first, own.count);
+  }
+  if (peer.peers > 1 && sharding.axis == Sharding::Axis::kInputs) {
+    return cut_inputs(whole, peer.portion(whole.columns(), sharding.unit));
+  }
+  return whole;
+}
+
+int input_unit(const WeightSource& matrix, Peer peer) {
+  int blocks = kAlignmentColumns;
+  if (matrix.quantized) {
+    for (const Field field : kFields) {
+      const Grid grid = matrix.quantized->format.grid(field);
+      blocks = grid && grid.columns != Grid::kAll ? std::lcm(blocks, grid.columns) : blocks;
+    }
+  }
+  for (const int unit : {blocks, kAlignmentColumns, 1}) {
+    if (ceil_div(matrix.columns(), int64_t{unit}) >= peer.peers) {
+      return unit;
+    }
+  }
+  throw StartupError("--tp-size is more than the {} inputs of {}", matrix.columns(), matrix.name);
+}
+
+int heads_per_rank(int heads, std::string_view what, const Mesh& mesh) {
+  if (heads % mesh.tensor_ranks != 0) {
+    throw StartupError("--tp-size {} does not divide the model's {} {}", mesh.tensor_ranks, heads,
+                       what);
+  }
+  return heads / mesh.tensor_ranks;
+}
+
+int kv_heads_per_rank(int heads, const Mesh& mesh) {
+  return mesh.tensor_ranks % heads == 0 ? 1 : heads_per_rank(heads, "key-value heads", mesh);
+}
+
+}  // namespace sapwood
