@@ -65,3 +65,8 @@ def test_replicas_of_a_seeded_server_draw_apart():
     with launch("--random-seed", 1) as running:
         first, second = (running.generate(**asked, routed_dp_rank=rank) for rank in (0, 1))
     assert first["output_ids"] != second["output_ids"]
+
+
+def test_a_single_replica_takes_a_request_for_any_rank():
+    with oracle.launch(checkpoints.shared(), CPU) as running:
+        assert ask(running, prompt(8), routed_dp_rank=3) == (0, 0)

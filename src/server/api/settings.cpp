@@ -177,6 +177,9 @@ void read_request_fields(Fields& fields, Request& request) {
 }
 
 void read_replica(Call& call, Fields& fields, Generation& generation) {
+  if (call.model().replicas == 1) {
+    return;  // there is nothing to choose
+  }
   for (const std::string_view name : {"data_parallel_rank", "routed_dp_rank"}) {
     if (const auto replica = fields.integer(name, 0, call.model().replicas - 1)) {
       generation.replica = static_cast<int>(*replica);

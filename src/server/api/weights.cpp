@@ -16,7 +16,9 @@ Status change_weights(Call& call, const std::function<Status(LiveWeights&)>& cha
   }
   LiveWeights* weights = call.service.engine.weights();
   if (weights == nullptr) {
-    return invalid("this is not supported by embedders, classifiers or disaggregated servers");
+    return invalid(
+        "this is not supported by embedders, classifiers or disaggregated servers, nor with "
+        "--tp-size or --dp-size");
   }
   return change(*weights);
 }
