@@ -99,7 +99,7 @@ std::string declared_method(const Config& settings) {
 }
 
 // A container describes its weights better than a flag does, so it keeps its own reader.
-const Method& reconcile(const Method& declared, const Method& chosen) {
+Method reconcile(const Method& declared, const Method& chosen) {
   if (declared.read == chosen.read ||
       (declared.kind == Kind::kEightBit && chosen.kind == Kind::kEightBit) ||
       (declared.read == schemes::modelopt && chosen.read == schemes::w4afp8)) {
@@ -153,7 +153,7 @@ Quantization::Quantization(const Json& settings, std::string_view choice, bool d
   if (is_declared) {
     const Method& declared =
         require_method(declared_method(config), "quantization_config: quant_method");
-    const Method& method = chosen != nullptr ? reconcile(declared, *chosen) : declared;
+    const Method method = chosen != nullptr ? reconcile(declared, *chosen) : declared;
     scheme_ = method.read(config);
     quantizes_plain_weights_ = method.read == schemes::experts_int8;
   } else if (chosen != nullptr) {

@@ -25,11 +25,10 @@ bool is_harmless(std::string_view warning) {
          warning.find("Escape sequence") != std::string_view::npos;
 }
 
-const Json& audited(const Json& schema) {
+void require_enforceable(const Json& schema) {
   if (const Status enforced = audit_schema(schema); !enforced) {
     throw std::runtime_error(enforced.error().message);
   }
-  return schema;
 }
 
 // Audits each schema of a structural tag, and bounds its whitespace.
@@ -39,7 +38,7 @@ void prepare_schemas(Json& format) {
       prepare_schemas(item);
     }
   } else if (format.find("json_schema") != nullptr) {
-    audited(format["json_schema"]);
+    require_enforceable(format["json_schema"]);
     if (format["max_whitespace_cnt"].is_null()) {
       format.set("max_whitespace_cnt", GrammarCompiler::kMaxWhitespace);
     }
@@ -62,10 +61,13 @@ Json parse(const std::string& text) {
 xgrammar::CompiledGrammar compile(xgrammar::GrammarCompiler& compiler,
                                   const Constraint& constraint) {
   switch (constraint.kind) {
-    case Constraint::Kind::kJsonSchema:
-      return compiler.CompileJSONSchema(audited(parse(constraint.text)).dump(),
+    case Constraint::Kind::kJsonSchema: {
+      const Json schema = parse(constraint.text);
+      require_enforceable(schema);
+      return compiler.CompileJSONSchema(schema.dump(),
                                         /*any_whitespace=*/true, std::nullopt, std::nullopt,
                                         /*strict_mode=*/true, GrammarCompiler::kMaxWhitespace);
+    }
     case Constraint::Kind::kRegex:
       return compiler.CompileRegex(constraint.text);
     case Constraint::Kind::kEbnf:

@@ -111,7 +111,7 @@ void WeightLoader::load(const WeightSource& source, const TilePlace& target, con
 }
 
 template <class Send>
-void WeightLoader::enqueue(int rows, int64_t row_bytes, Send send) {
+void WeightLoader::enqueue(int rows, int64_t row_bytes, const Send& send) {
   // Readers that transpose like whole bands.
   const int fitting = static_cast<int>(kPieceBytes / row_bytes);
   const int piece_rows = fitting < kBandRows ? fitting : fitting / kBandRows * kBandRows;

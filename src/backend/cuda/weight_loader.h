@@ -39,7 +39,7 @@ class WeightLoader {
 
   // Cuts `rows` into pieces, and has a worker call `send(lane, first_row, rows)` for each.
   template <class Send>
-  void enqueue(int rows, int64_t row_bytes, Send send);
+  void enqueue(int rows, int64_t row_bytes, const Send& send);
   void work();
   bool take(Piece& piece);
   void join();

@@ -88,7 +88,10 @@ void SpeculationPasses::allocate_activations(MemoryPlan& memory) {
                                .longest_row = limits.step_tokens}};
   Step drafting(resources_, prompt, activations);
   if (drafter_.model) {
-    drafter_.model->head(drafting, drafter_.model->forward(drafting, states_), own_logits_);
+    const int columns =
+        drafter_.traits.tokens.empty() ? runner_.model().vocabulary() : own_logits_.columns;
+    const Tensor logits = Tensor::dense(nullptr, DType::kF32, limits.logit_rows, columns);
+    drafter_.model->head(drafting, drafter_.model->forward(drafting, states_), logits);
   }
   activations_ = memory.allocate("draft activations", activations.peak_bytes());
 
