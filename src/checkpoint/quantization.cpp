@@ -99,7 +99,7 @@ std::string declared_method(const Config& settings) {
 }
 
 // A container describes its weights better than a flag does, so it keeps its own reader.
-Method reconcile(const Method& declared, const Method& chosen) {
+Method reconcile(Method declared, Method chosen) {
   if (declared.read == chosen.read ||
       (declared.kind == Kind::kEightBit && chosen.kind == Kind::kEightBit) ||
       (declared.read == schemes::modelopt && chosen.read == schemes::w4afp8)) {

@@ -126,7 +126,9 @@ void HostPool::pin(const CopyQueue& queue, const std::stop_token& stop,
       return;
     }
     usable[group] += shape.slab_pages();
-    report(usable);
+    if (std::ranges::find(usable, 0) == usable.end()) {  // a hit needs pages of every group
+      report(usable);
+    }
   }
 }
 
