@@ -44,7 +44,8 @@ TEST_P(EncoderRows, LayerNormCentersRowsThatLieFarFromZero) {
   Floats expected;
   for (int index = 0; index < kRows * kWidth; ++index) {
     const float sign = index % 2 == 0 ? 1 : -1;  // so the variance is 9
-    rows.push_back(4096.0F * (index / kWidth) + 3 * sign);
+    const int row = index / kWidth;
+    rows.push_back(4096.0F * row + 3 * sign);
     expected.push_back(3 * sign / std::sqrt(9 + 7.0F) * scale[index % kWidth] +
                        bias[index % kWidth]);
   }

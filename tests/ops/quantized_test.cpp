@@ -261,6 +261,7 @@ TEST_P(Quantized, Experts) {
   const Floats scale = noise(2, kWidth, 0.3F, 1);
   const Floats& expected = once([&] {
     std::vector<Floats> outputs;
+    outputs.reserve(spec.experts.size());
     for (const ExpertWeights& expert : spec.experts) {
       outputs.push_back(
           product(gated_product(normed(input, scale), expert.projections), {expert.down}));

@@ -148,6 +148,7 @@ class Server {
  private:
   static std::vector<PoolShape> host_shapes(const CacheLayout& layout, PageOrder order) {
     std::vector<PoolShape> shapes;
+    shapes.reserve(layout.groups.size());
     for (const CacheGroup& group : layout.groups) {
       shapes.emplace_back(group, PoolShape::Options{order, kPages, 8, 1, 4096});
     }
