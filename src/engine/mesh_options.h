@@ -2,15 +2,33 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
+#include <vector>
+
+#include "format/mesh.h"
 
 namespace sapwood {
 
 enum class Balancing : uint8_t { kCacheAware, kRoundRobin, kRequests, kTokens, kBootstrapRoom };
 
+struct HostOptions {
+  int hosts = 1;
+  int index = 0;
+  std::string meeting_address;  // where the first host listens
+  double timeout_seconds = 60;  // of silence, after which a rank counts as dead
+  std::vector<int> numa_nodes;  // by rank on this host
+};
+
 struct MeshOptions {
   int tensor_ranks = 1;
+  int stages = 1;
+  int attention_groups = 1;
+  int context_ranks = 1;
   int expert_groups = 1;
   int replicas = 1;
+  bool replicas_share_experts = false;  // makes attention groups of them
+  ExpertTraffic traffic;
+  HostOptions hosts;
   Balancing balancing = Balancing::kCacheAware;
 };
 

@@ -32,19 +32,76 @@ struct Peer {
   }
 };
 
-struct Mesh {
-  int replicas = 1;       // each has all of the model, and its own scheduler and cache
-  int tensor_ranks = 1;   // of a replica, which divide every layer
-  int expert_groups = 1;  // of those ranks; each holds some of the routed experts
-  int rank = 0;           // within its replica
+// Evenly spaced ranks of a replica, which work on something together.
+struct Team {
+  int first = 0;
+  int stride = 1;
+  int size = 1;
 
-  constexpr int devices() const { return replicas * tensor_ranks; }
+  constexpr int index_of(int rank) const { return (rank - first) / stride; }
+  constexpr int rank_at(int index) const { return first + index * stride; }
+  friend constexpr bool operator==(const Team&, const Team&) = default;
+};
+
+struct Mesh {
+  int replicas = 1;          // each has all of the model
+  int stages = 1;            // of a replica; each holds a run of the layers
+  int tensor_ranks = 1;      // of a stage, which divide each of its layers
+  int attention_groups = 1;  // of those ranks; each has its own requests and cache
+  int context_ranks = 1;     // neighbours in such a group, which divide the cached positions
+  int expert_groups = 1;     // of a stage's ranks; each holds some of the routed experts
+  int stage = 0;
+  int rank = 0;  // within its stage
+
+  constexpr int replica_ranks() const { return stages * tensor_ranks; }
+  constexpr int attention_ranks() const { return tensor_ranks / attention_groups; }
+  constexpr int group_ranks() const { return tensor_ranks / expert_groups; }
+  constexpr int devices() const { return replicas * replica_ranks(); }
   constexpr bool is_divided() const { return tensor_ranks > 1; }
 
-  constexpr Peer in_replica() const { return {rank, tensor_ranks}; }
+  constexpr int replica_rank() const { return stage * tensor_ranks + rank; }
+  constexpr Mesh at(int replica_rank) const {
+    Mesh other = *this;
+    other.stage = replica_rank / tensor_ranks;
+    other.rank = replica_rank % tensor_ranks;
+    return other;
+  }
+
+  constexpr Peer among_stages() const { return {stage, stages}; }
+  constexpr Peer in_stage() const { return {rank, tensor_ranks}; }
+  constexpr Peer among_attention_groups() const {
+    return {rank / attention_ranks(), attention_groups};
+  }
+  constexpr Peer in_attention_group() const {
+    return {rank % attention_ranks(), attention_ranks()};
+  }
+  constexpr Peer in_context() const { return {rank % context_ranks, context_ranks}; }
   constexpr Peer among_expert_groups() const { return {rank / group_ranks(), expert_groups}; }
   constexpr Peer in_expert_group() const { return {rank % group_ranks(), group_ranks()}; }
-  constexpr int group_ranks() const { return tensor_ranks / expert_groups; }
+
+  // The aligned run of `size` ranks that holds this one.
+  constexpr Team neighbours(int size) const { return {replica_rank() / size * size, 1, size}; }
+  // This rank, and those at its place in the stage's other runs of `size`.
+  constexpr Team counterparts(int size) const {
+    return {stage * tensor_ranks + rank % size, size, tensor_ranks / size};
+  }
+  // This rank, and those at its place in the other stages.
+  constexpr Team pipeline() const { return {rank, tensor_ranks, stages}; }
+};
+
+// How tokens reach experts that other ranks hold.
+enum class Dispatch : uint8_t {
+  kGather,         // every rank sees every token
+  kExactCounts,    // all to all, after an exchange of counts
+  kFixedCapacity,  // all to all, in buffers whose size does not depend on the routing
+  kByStep,         // exact counts if any rank has a prompt to read, else fixed capacity
+};
+
+struct ExpertTraffic {
+  Dispatch dispatch = Dispatch::kGather;
+  int capacity_tokens = 128;  // that one rank may send with kFixedCapacity
+  bool overlaps_two_batches = false;
+  double least_batch_share = 0.48;  // a more uneven split cuts a sequence instead
 };
 
 }  // namespace sapwood

@@ -51,8 +51,7 @@ bool Builder::has(std::string_view name) const {
 }
 
 WeightSource Builder::weight(std::string_view name, const Shape& shape, Sharding sharding) const {
-  return shard(checkpoint_.weight(prefix_ + std::string(name), shape), sharding,
-               mesh().in_replica());
+  return shard(checkpoint_.weight(prefix_ + std::string(name), shape), sharding, mesh().in_stage());
 }
 
 std::vector<WeightSource> Builder::stacked_weights(std::string_view name,
@@ -66,7 +65,7 @@ std::vector<WeightSource> Builder::stacked_weights(std::string_view name,
   std::vector<WeightSource> parts;
   int64_t first = 0;
   for (const int size : sizes) {
-    parts.push_back(shard(slice(whole, first, size), sharding, mesh().in_replica()));
+    parts.push_back(shard(slice(whole, first, size), sharding, mesh().in_stage()));
     first += size;
   }
   return parts;

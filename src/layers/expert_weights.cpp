@@ -150,7 +150,7 @@ LayerExperts find_experts(const Builder& builder, const MoeSettings& settings) {
                                                  : parts_like(all.front(), shared, settings);
     own.together.insert(own.together.end(), parts.begin(), parts.end());
     if (parts.empty()) {
-      const Peer peer = mesh.in_replica();
+      const Peer peer = mesh.in_stage();
       own.apart = unified(std::vector{shard_inner(shared, input_unit(shared.down, peer), peer)});
     }
   }

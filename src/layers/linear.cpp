@@ -86,7 +86,7 @@ std::vector<WeightSource> StackedModules::find(const Builder& builder, std::stri
                            : place.stacked_weights(name, shares, rest, sharding);
     const size_t first = parts.size();
     parts.resize(first + sizes.size());
-    const Portion own = builder.mesh().in_replica().portion(rounds);
+    const Portion own = builder.mesh().in_stage().portion(rounds);
     for (size_t index = own.first * sizes.size(); index < own.end() * sizes.size(); ++index) {
       parts[first + index % sizes.size()].push_back(slices[index]);
     }

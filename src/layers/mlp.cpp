@@ -10,7 +10,7 @@ int inner_unit(const Builder& builder, const MlpSettings& settings) {
   }
   const Shape shape = {settings.width, settings.inner_width};
   return input_unit(builder.at("down_proj").weight("weight", shape, Sharding::replicated()),
-                    builder.mesh().in_replica());
+                    builder.mesh().in_stage());
 }
 
 LinearSettings projections(const Builder& builder, const MlpSettings& settings) {

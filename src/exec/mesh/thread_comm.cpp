@@ -3,7 +3,11 @@
 #include "exec/mesh/thread_comm.h"
 
 #include <algorithm>
+#include <atomic>
+#include <cstring>
 #include <functional>
+#include <list>
+#include <mutex>
 #include <utility>
 
 #include "exec/mesh/barrier.h"
@@ -19,16 +23,33 @@ struct alignas(64) Shown {
 };
 
 struct Meeting {
-  explicit Meeting(int ranks) : barrier(ranks), shown(ranks) {}
+  explicit Meeting(Team members)
+      : team(members), barrier(team.size), shown(team.size), offers(team.size * team.size) {}
 
+  std::atomic<const Tensor*>& offer(int from, int to) { return offers[from * team.size + to]; }
+
+  const Team team;
   Barrier barrier;
-  std::vector<Shown> shown;  // by rank
+  std::vector<Shown> shown;                        // by member
+  std::vector<std::atomic<const Tensor*>> offers;  // null once taken
 };
+
+// Of one replica.
+struct Meetings {
+  std::mutex mutex;
+  std::list<Meeting> all;
+};
+
+int64_t bytes_of(const Tensor& message) {
+  return int64_t{message.rows} * message.columns * element_bytes(message.dtype);
+}
 
 class ThreadComm final : public Comm {
  public:
-  ThreadComm(std::shared_ptr<Meeting> meeting, Peer peer)
-      : meeting_(std::move(meeting)), peer_(peer) {}
+  ThreadComm(std::shared_ptr<Meetings> meetings, Meeting& meeting, int rank)
+      : meetings_(std::move(meetings)),
+        meeting_(&meeting),
+        peer_{meeting.team.index_of(rank), meeting.team.size} {}
 
   void all_reduce(Tensor partial, Tensor output, bool accumulate) override {
     show({partial, output});
@@ -55,7 +76,46 @@ class ThreadComm final : public Comm {
     meeting_->barrier.meet();
   }
 
+  void exchange(std::span<const Tensor> sent, std::span<const Tensor> received) override {
+    for (int to = 0; to < std::ssize(sent); ++to) {
+      if (bytes_of(sent[to]) > 0) {
+        meeting_->offer(peer_.index, to) = &sent[to];
+        meeting_->offer(peer_.index, to).notify_all();
+      }
+    }
+    for (int from = 0; from < std::ssize(received); ++from) {
+      if (bytes_of(received[from]) > 0) {
+        take(meeting_->offer(from, peer_.index), received[from]);
+      }
+    }
+    for (int to = 0; to < std::ssize(sent); ++to) {
+      meeting_->offer(peer_.index, to).wait(&sent[to]);
+    }
+  }
+
+  Comm& among(Team team) override {
+    const std::lock_guard lock(meetings_->mutex);
+    const auto known =
+        std::ranges::find(teams_, team, [](auto& end) { return end.meeting_->team; });
+    if (known != teams_.end()) {
+      return *known;
+    }
+    std::list<Meeting>& all = meetings_->all;
+    const auto begun = std::ranges::find(all, team, &Meeting::team);
+    return teams_.emplace_back(meetings_, begun != all.end() ? *begun : all.emplace_back(team),
+                               meeting_->team.rank_at(peer_.index));
+  }
+
  private:
+  static void take(std::atomic<const Tensor*>& offer, const Tensor& into) {
+    offer.wait(nullptr);
+    const Tensor& message = *offer;
+    SAPWOOD_CHECK(bytes_of(message) == bytes_of(into));
+    std::memcpy(into.data, message.data, bytes_of(into));
+    offer = nullptr;
+    offer.notify_all();
+  }
+
   void show(const Shown& own) {
     meeting_->shown[peer_.index] = own;
     meeting_->barrier.meet();
@@ -78,17 +138,20 @@ class ThreadComm final : public Comm {
     }
   }
 
-  std::shared_ptr<Meeting> meeting_;
+  std::shared_ptr<Meetings> meetings_;
+  Meeting* meeting_;
   Peer peer_;
+  std::list<ThreadComm> teams_;
 };
 
 }  // namespace
 
 std::vector<std::unique_ptr<Comm>> make_thread_comms(int ranks) {
-  const auto meeting = std::make_shared<Meeting>(ranks);
+  const auto meetings = std::make_shared<Meetings>();
+  Meeting& meeting = meetings->all.emplace_back(Team{.size = ranks});
   std::vector<std::unique_ptr<Comm>> comms(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
-    comms[rank] = std::make_unique<ThreadComm>(meeting, Peer{rank, ranks});
+    comms[rank] = std::make_unique<ThreadComm>(meetings, meeting, rank);
   }
   return comms;
 }
