@@ -20,12 +20,13 @@ constexpr IgnoredFlags kIgnored[] = {
      Arity::kNone, kOwnGraphs},
     {"cuda-graph-max-bs-prefill", Arity::kOne, kOwnGraphs},
     {"cuda-graph-bs", Arity::kMany, kOwnGraphs},
-    {"tokenizer-mode tokenizer-worker-num dist-timeout nccl-port gpu-id-step "
+    {"tokenizer-mode tokenizer-worker-num nccl-port gpu-id-step "
      "log-level-http num-continuous-decode-steps",
      Arity::kOne, kOneProcess},
     {"disable-custom-all-reduce enable-p2p-check enable-nccl-nvls enable-symm-mem "
      "weight-loader-disable-mmap",
      Arity::kNone, kOneProcess},
+    {"dcp-comm-backend", Arity::kOne, kOwnKernels},
     {"hicache-storage-key-scheme", Arity::kOne, "Sapwood has its own keys and stored format"},
     {"speculative-attention-mode speculative-draft-attention-backend "
      "speculative-moe-runner-backend",
@@ -50,15 +51,8 @@ constexpr IgnoredFlags kIgnored[] = {
 };
 
 constexpr RefusedFlags kRefused[] = {
-    {"pp-size pipeline-parallel-size", "pipeline parallelism", "1"},
-    {"attn-dp-size", "data-parallel attention", "1"},
-    {"dcp-size", "context parallelism", "1"},
-    {"nnodes", "serving from several hosts", "1"},
-    {"node-rank", "serving from several hosts", "0"},
-    {"dist-init-addr", "serving from several hosts"},
-    {"enable-dp-attention enable-dp-lm-head", "data-parallel attention"},
-    {"moe-a2a-backend", "all-to-all dispatch to experts", "none"},
-    {"enable-ep-moe enable-deepep-moe enable-eplb enable-two-batch-overlap deepep-* tbo-*",
+    {"enable-dp-lm-head", "a head for each attention group"},
+    {"enable-ep-moe enable-deepep-moe enable-eplb deepep-config",
      "this option of expert parallelism"},
     {"disaggregation-ib-device", "transfer by RDMA"},
     {"disaggregation-decode-tp disaggregation-decode-dp disaggregation-prefill-pp",

@@ -52,6 +52,7 @@ struct Settings {
 FlagGroup source_flags(Settings& settings);
 FlagGroup loading_flags(Settings& settings);
 FlagGroup device_flags(Settings& settings);
+FlagGroup mesh_flags(Settings& settings);
 FlagGroup cache_flags(Settings& settings);
 FlagGroup tier_flags(Settings& settings);
 FlagGroup image_flags(Settings& settings);

@@ -6,7 +6,10 @@
 
 namespace sapwood {
 
-// Throws a StartupError. Its rank is the last, which is the one that a plan counts.
+// The sizes alone, unchecked. Its rank is the last, which is the one that a plan counts.
+Mesh mesh_of(const MeshOptions& options);
+
+// The same, or a StartupError.
 Mesh choose_mesh(const EngineOptions& options, bool on_gpu);
 
 // As BackendOptions::threads.

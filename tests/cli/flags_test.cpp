@@ -79,7 +79,7 @@ TEST_F(Flags, EachMistakeIsNamed) {
       {"--log-requests=false", "--log-requests takes no value"},
       {"--api-key=", "--api-key must not be empty"},
       {"--json-model-override-args [1]", "--json-model-override-args must be a JSON object, not"},
-      {"--pp 2", "--pp-size 2 is refused: pipeline parallelism is not supported"},
+      {"--radix-ev lfu", "--radix-eviction-policy lfu is refused: another eviction order is not"},
       {"--kv-cache-dtype=fp4_e2m1",
        "--kv-cache-dtype must be one of auto, bfloat16, fp8_e4m3, fp8_e5m2, not 'fp4_e2m1'"},
       {"--cpu-offload-gb -1", "--cpu-offload-gb must be a number from 0"},

@@ -109,8 +109,9 @@ int main(int count, char** arguments) {
   using namespace sapwood::cli;
   Settings settings;
   const std::vector<FlagGroup> groups = {source_flags(settings),     loading_flags(settings),
-                                         device_flags(settings),     cache_flags(settings),
-                                         scheduling_flags(settings), speculation_flags(settings)};
+                                         device_flags(settings),     mesh_flags(settings),
+                                         cache_flags(settings),      scheduling_flags(settings),
+                                         speculation_flags(settings)};
   const std::vector<std::string_view> words(arguments + 1, arguments + count);
   SAPWOOD_CHECK(parse_arguments(words, groups));
   const std::string input(std::istreambuf_iterator<char>(std::cin), {});

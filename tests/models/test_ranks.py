@@ -161,7 +161,6 @@ def test_a_rank_that_cannot_load_ends_the_start(tmp_path):
         ("--tp-size 2 --enable-lora", "not supported with --enable-lora"),
         ("--dp-size 2 --is-embedding", "generates text"),
         ("--dp-size 2 --load-balance-method follow_bootstrap_room", "follow_bootstrap_room"),
-        ("--pp-size 2", "pipeline parallelism"),
     ],
 )
 def test_what_cannot_run_is_refused(flags, words):

@@ -268,7 +268,7 @@ def test_a_config_file_sets_flags_and_the_command_line_wins(launch, tmp_path):
         ("port: 1\napi-kay: secret", "line 2: unknown flag --api-kay; did you mean --api-key?"),
         ("api-key: [secret, secret]", "--api-key takes one value"),
         ("log-requests: maybe", "--log-requests takes no value"),
-        ("pp-size: 2", "pipeline parallelism"),
+        ("radix-eviction-policy: lfu", "another eviction order"),
         ("config: other.yaml", "another"),
         ("port: [1", "line 1"),
         ("--port 1", "flag-name: value"),
