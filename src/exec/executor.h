@@ -36,6 +36,7 @@ struct ExecutorOptions {
   bool graphs_on_host = false;              // pads and replays on a host too, for tests
   Mesh mesh{};
   Comm* comm = nullptr;  // to the other ranks, if there are any
+  Outline outline{};     // only a stage needs it
   std::optional<SpeculationOptions> speculation{};
   std::shared_ptr<const VisionSettings> vision{};  // null: prompts have no pictures
   std::optional<int> image_cache_tokens{};

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "format/cache_layout.h"
+#include "layers/outline.h"
 #include "ops/backend.h"
 #include "step/plan.h"
 
@@ -20,6 +21,7 @@ struct Footprint {
   StepLimits limits;          // has no pages if bytes are missing
   int64_t cache_tokens = 0;   // as Executor::cache_tokens
   int64_t missing_bytes = 0;  // for even the smallest cache
+  Outline outline{};
 };
 
 }  // namespace sapwood

@@ -46,6 +46,7 @@ struct Assembly {
   std::vector<LabeledOp> ops;
   std::shared_ptr<std::byte> selection_memory;  // of sparse attention; it outlives a sublayer
   int selection_columns = 0;
+  int shared_selection_columns = 0;  // see Outline
   std::function<void(const ExpertsSpec&, ExpertsOp&)>
       on_experts;                    // if set, sees each layer of experts
   Adaptation* adaptation = nullptr;  // null unless adapters are served

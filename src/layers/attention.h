@@ -9,6 +9,7 @@
 #include "layers/linear.h"
 #include "layers/norm.h"
 #include "layers/rope.h"
+#include "layers/stripes.h"
 
 namespace sapwood {
 
@@ -44,10 +45,13 @@ class Attention {
   Attention(const Builder& builder, const AttentionSettings& settings,
             const AttentionSettings& own);
 
+  void attend_in_stripes(Step& step, AttentionArguments arguments) const;
+
   Linear qkv_proj_;
   Linear o_proj_;
   std::unique_ptr<AttentionOp> op_;
   std::unique_ptr<OutputGateOp> gate_;  // null if there is none
+  std::optional<Stripes> stripes_;
   int query_width_;
   int qkv_width_;
   RotaryId rotary_;  // not valid if nothing rotates

@@ -138,7 +138,23 @@ std::unique_ptr<IndexerOp> Builder::bind_indexer(const IndexerSpec& spec) const 
   return labeled(backend_.bind_indexer(spec), "indexer");
 }
 
-Tensor Builder::selection(int columns) const {
+std::unique_ptr<MergeOp> Builder::bind_merge() const {
+  std::unique_ptr<MergeOp> op = backend_.bind_merge();
+  if (!op) {
+    throw StartupError("--dcp-size above 1 is not supported on {}", backend_.description());
+  }
+  return labeled(std::move(op), "merge of stripes");
+}
+
+Tensor Builder::shared_selection() const {
+  const int columns = assembly_.shared_selection_columns;
+  return columns > 0 ? selection(columns) : Tensor{};
+}
+
+Tensor Builder::selection(int columns, bool is_inherited) const {
+  if (is_inherited) {
+    assembly_.shared_selection_columns = columns;
+  }
   if (!assembly_.selection_memory) {
     assembly_.selection_memory =
         backend_.allocate(int64_t{limits_.step_tokens} * columns * element_bytes(DType::kI32));

@@ -65,6 +65,7 @@ class Builder {
   std::unique_ptr<HeadProductOp> bind_head_product(const MatrixSpec& spec, std::string label) const;
   std::unique_ptr<LatentAttentionOp> bind_latent_attention(const LatentAttentionSpec& spec) const;
   std::unique_ptr<IndexerOp> bind_indexer(const IndexerSpec& spec) const;
+  std::unique_ptr<MergeOp> bind_merge() const;
   std::unique_ptr<RecurrenceOp> bind_recurrence(const RecurrenceSpec& spec) const;
   std::unique_ptr<OutputGateOp> bind_output_gate(const OutputGateSpec& spec) const;
   std::unique_ptr<StreamWeightsOp> bind_stream_weights(const StreamWeightsSpec& spec) const;
@@ -80,7 +81,9 @@ class Builder {
   int cache_group(const Retention& retention) const;
   ClaimId claim(int group, const Plane& plane, int heads = 0) const;
   // Where an indexer leaves its choice for its own and later layers: int32 [step_tokens, columns].
-  Tensor selection(int columns) const;
+  Tensor selection(int columns, bool is_inherited = false) const;
+  // The same if some layer, of any stage, inherits an earlier one's choice. Else it has no columns.
+  Tensor shared_selection() const;
 
  private:
   template <class BoundOp>

@@ -75,7 +75,7 @@ void Decoder::load_embedding_and_head(const Builder& builder, const std::string&
   const bool shared =
       tied && (only_head || !builder.has(kHead) || have_equal_bytes(table, weight(kHead)));
 
-  const Peer peer = builder.mesh().in_stage();
+  const Peer peer = builder.mesh().in_attention_group();
   if (settings_.vocabulary < peer.peers) {
     throw StartupError("--tp-size is more than the model's {} tokens", settings_.vocabulary);
   }

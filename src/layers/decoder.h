@@ -59,9 +59,13 @@ class Decoder final : public Model {
 
  private:
   void load_embedding_and_head(const Builder& builder, const std::string& embedding_name);
+  Tensor open_stream(Step& step) const;
+  void pass_on(Step& step, int from_stage, Tensor stream) const;
   Tensor mix_streams(Step& step, const float* weights, Tensor rows, int output_streams) const;
 
   DecoderSettings settings_;
+  Portion own_layers_;        // of this stage; the first has the embedding, and the last the head
+  Tensor selection_;          // of sparse attention, if it travels between stages
   Portion embedded_columns_;  // that this rank looks up
   Portion scored_tokens_;     // whose logits it computes
   std::unique_ptr<EmbeddingOp> embed_tokens_;

@@ -8,6 +8,7 @@
 #include "layers/linear.h"
 #include "layers/norm.h"
 #include "layers/rope.h"
+#include "layers/stripes.h"
 
 namespace sapwood {
 
@@ -70,6 +71,7 @@ class LatentAttention {
   void load_cache(const Builder& builder, Stack& down);
   void load_indexer(const Builder& builder, const IndexerSettings& indexer, Stack& down, Stack& up);
   void load_head_products(const Builder& builder);
+  void attend(Step& step, LatentAttentionArguments arguments) const;
 
   LatentAttentionSettings settings_;
   int heads_;        // on this rank, which has all of the latents and of the indexer
@@ -88,6 +90,7 @@ class LatentAttention {
   Indexer indexer_;  // has no op unless this layer chooses
   std::unique_ptr<HeadProductOp> absorb_;
   std::unique_ptr<LatentAttentionOp> op_;
+  std::optional<Stripes> stripes_;
   std::unique_ptr<HeadProductOp> expand_;
   Linear o_proj_;
 };

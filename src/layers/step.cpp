@@ -47,16 +47,35 @@ void Step::adapt(const LowRankSite& site, Tensor input, Tensor sums, Tensor gate
   }
 }
 
-void Step::all_reduce(Tensor partial, Tensor output, bool accumulate) const {
-  if (!is_dry_run()) {
-    resources_.assembly.comm->all_reduce(partial, output, accumulate);
+Comm* Step::comm(Team team) const {
+  return is_dry_run() ? nullptr : &resources_.assembly.comm->among(team);
+}
+
+void Step::all_reduce(Team team, Tensor partial, Tensor output, bool accumulate) const {
+  if (Comm* link = comm(team)) {
+    link->all_reduce(partial, output, accumulate);
   }
 }
 
-void Step::all_gather(Tensor whole, Portion own) const {
-  if (is_divided() && !is_dry_run()) {
-    resources_.assembly.comm->all_gather(whole, own);
+void Step::all_gather(Team team, Tensor whole, Portion own) const {
+  if (Comm* link = team.size > 1 ? comm(team) : nullptr) {
+    link->all_gather(whole, own);
   }
+}
+
+void Step::exchange(Team team, std::span<const Tensor> sent,
+                    std::span<const Tensor> received) const {
+  if (Comm* link = comm(team)) {
+    link->exchange(sent, received);
+  }
+}
+
+void Step::all_reduce(Tensor partial, Tensor output, bool accumulate) const {
+  all_reduce(mesh().neighbours(mesh().attention_ranks()), partial, output, accumulate);
+}
+
+void Step::all_gather(Tensor whole, Portion own) const {
+  all_gather(mesh().neighbours(mesh().attention_ranks()), whole, own);
 }
 
 void Step::soft_cap(Tensor logits, float cap) const {

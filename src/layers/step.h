@@ -6,6 +6,7 @@
 #pragma once
 
 #include <functional>
+#include <span>
 #include <vector>
 
 #include "layers/arena.h"
@@ -77,8 +78,16 @@ class Step {
   // See LowRankArguments.
   void adapt(const LowRankSite& site, Tensor input, Tensor sums, Tensor gated) const;
 
-  // Whether ranks divide the model. If not, there is nothing to reduce or gather. See Comm.
-  bool is_divided() const { return resources_.assembly.mesh.is_divided(); }
+  const Mesh& mesh() const { return resources_.assembly.mesh; }
+  // Null in a dry run, which skips the three calls below too.
+  Comm* comm(Team team) const;
+  void all_reduce(Team team, Tensor partial, Tensor output, bool accumulate) const;
+  void all_gather(Team team, Tensor whole, Portion own) const;
+  void exchange(Team team, std::span<const Tensor> sent, std::span<const Tensor> received) const;
+
+  // Whether several ranks work on this batch. If not, there is nothing to reduce or gather.
+  bool is_divided() const { return mesh().attention_ranks() > 1; }
+  // Among those ranks.
   void all_reduce(Tensor partial, Tensor output, bool accumulate) const;
   void all_gather(Tensor whole, Portion own) const;
 
@@ -93,9 +102,9 @@ class Step {
   Tensor lasting(const std::function<Tensor()>& compute);
   void defer(const Ledger::Commit& commit);
 
- private:
   bool is_dry_run() const { return arena_.only_measures(); }
 
+ private:
   const StepResources& resources_;
   const Batch& batch_;
   Arena& arena_;

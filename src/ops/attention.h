@@ -11,6 +11,7 @@
 #include "ops/dual_chunk.h"
 #include "ops/norm.h"
 #include "ops/op.h"
+#include "ops/stripe.h"
 
 namespace sapwood {
 
@@ -46,6 +47,7 @@ struct AttentionSpec {
   // A cache of 8-bit codes holds keys and values times the inverses of these. Others ignore them.
   float key_scale = 1;
   float value_scale = 1;
+  Stripe stripe;  // of the positions that it caches and reads; never with chunks or trees
 
   int qkv_size() const { return (query_heads + 2 * kv_heads) * head_size; }
 };
@@ -63,9 +65,10 @@ struct AttentionArguments {
   int group = 0;  // whose page tables to use
   PlaneView keys;
   PlaneView values;
-  Tensor angles;  // from RotaryOp; unused if nothing rotates
-  Tensor qkv;     // [tokens, qkv_size] query heads, key heads, value heads; may be overwritten
-  Tensor output;  // [tokens, query_heads * head_size]
+  Tensor angles;      // from RotaryOp; unused if nothing rotates
+  Tensor qkv;         // [tokens, qkv_size] query heads, key heads, value heads; may be overwritten
+  Tensor output;      // [tokens, query_heads * head_size]
+  Tensor log_totals;  // float32 [tokens, query_heads] of the softmaxes; only with a stripe
 };
 
 class AttentionOp : public Op {

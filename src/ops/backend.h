@@ -129,6 +129,8 @@ class Backend {
   virtual std::unique_ptr<LatentAttentionOp> bind_latent_attention(
       const LatentAttentionSpec& spec) = 0;
   virtual std::unique_ptr<IndexerOp> bind_indexer(const IndexerSpec& spec) = 0;
+  // Null from a back end that does not heed the stripes in specs.
+  virtual std::unique_ptr<MergeOp> bind_merge() { return nullptr; }
   virtual std::unique_ptr<RecurrenceOp> bind_recurrence(const RecurrenceSpec& spec) = 0;
   virtual std::unique_ptr<OutputGateOp> bind_output_gate(const OutputGateSpec& spec) = 0;
   virtual std::unique_ptr<StreamWeightsOp> bind_stream_weights(const StreamWeightsSpec& spec) = 0;

@@ -57,6 +57,7 @@ struct LatentAttentionSpec {
   float scale = 0;      // of query-key products
   Norm latent_norm;
   Sparsity sparsity;
+  Stripe stripe;  // of the rows that it caches and reads; a selection numbers those of all stripes
 
   constexpr int row_size() const { return latent_size + rotary_size; }
 };
@@ -78,6 +79,7 @@ struct LatentAttentionArguments {
   Tensor selection;       // from IndexerOp, if the spec is sparse
   Tensor rotary_queries;  // rotated
   Tensor latents;         // [tokens, heads * latent_size] the queries, which the outputs replace
+  Tensor log_totals;      // float32 [tokens, heads] of the softmaxes; only with a stripe
 };
 
 class LatentAttentionOp : public Op {

@@ -105,7 +105,7 @@ struct AttentionTask {
   int end = 0;
   const float* sinks = nullptr;  // [group_size]
   Tensor output;                 // as `queries`
-  float* log_totals = nullptr;   // [group_size] of a single token's softmaxes, if wanted
+  float* log_totals = nullptr;   // [tokens, group_size] of the softmaxes, if wanted
   bool is_causal = true;         // if not, every query sees the whole span
   Tensor angles;                 // of these tokens, if their queries have yet to rotate
 };

@@ -34,6 +34,7 @@ class HostBackend : public Backend {
   const float* load_floats(std::span<const float> values) final;
 
   std::unique_ptr<RotaryOp> bind_rotary(const RotarySpec& spec) final;
+  std::unique_ptr<MergeOp> bind_merge() final;
   std::unique_ptr<SpeculationOp> bind_speculation() final;
   std::unique_ptr<VisionOp> bind_vision() final;
   void set_cache_code(CacheCode code) final { options_.cache_code = code; }

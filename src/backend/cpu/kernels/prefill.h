@@ -54,6 +54,9 @@ class Prefill {
     }
     for (int query = 0; query < query_count_; ++query) {
       softmaxes_[query].finish(head_of(task_.output, query), size, task_.spec.value_scale);
+      if (task_.log_totals != nullptr) {
+        task_.log_totals[query] = softmaxes_[query].log_total();
+      }
     }
   }
 

@@ -1,0 +1,16 @@
+// What a pipeline stage must know of the layers that it does not build. A plan of the whole model
+// finds it.
+#pragma once
+
+#include <vector>
+
+#include "format/cache_layout.h"
+
+namespace sapwood {
+
+struct Outline {
+  std::vector<Retention> cache_groups;  // so that a group has the same number in every stage
+  int shared_selection_columns = 0;     // if some layer attends by an earlier one's choice
+};
+
+}  // namespace sapwood
