@@ -24,7 +24,7 @@ std::string numeric_escape(uint32_t code) {
   return code < 0x10000 ? format("\\u{:04x}", code) : format("\\U{:08x}", code);
 }
 
-std::string quoted(std::string_view text) {
+std::string string_literal(std::string_view text) {
   const auto has = [&](char byte) { return text.find(byte) != std::string_view::npos; };
   const char32_t quote = has('\'') && !has('"') ? '"' : '\'';
   std::string out(1, static_cast<char>(quote));
@@ -73,8 +73,8 @@ void append_repr(std::string& out, const Value& value) {
     case kFloat:
       return append_text(out, float_repr(value.number()));
     case kString:
-      return append_text(out, value.is_markup() ? format("Markup({})", quoted(value.text()))
-                                                : quoted(value.text()));
+      return append_text(out, value.is_markup() ? format("Markup({})", string_literal(value.text()))
+                                                : string_literal(value.text()));
     case kList:
       return append_reprs(out, "[", value.items(), {}, "]");
     case kTuple:
