@@ -74,7 +74,8 @@ Mesh mesh_of(const MeshOptions& options) {
                   .tensor_ranks = options.tensor_ranks,
                   .attention_groups = shares ? options.replicas : options.attention_groups,
                   .context_ranks = options.context_ranks,
-                  .expert_groups = options.expert_groups};
+                  .expert_groups = options.expert_groups,
+                  .traffic = options.traffic};
   return mesh.at(mesh.replica_ranks() - 1);
 }
 

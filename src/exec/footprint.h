@@ -12,6 +12,14 @@
 
 namespace sapwood {
 
+// What a rank sends to others in a step, if every attention group runs one like it.
+struct StepTraffic {
+  int rows = 0;
+  int tokens = 0;
+  int64_t sent_bytes = 0;
+  int meetings = 0;
+};
+
 struct Footprint {
   std::string device;
   DeviceMemory memory;          // with all of this allocated
@@ -22,6 +30,7 @@ struct Footprint {
   int64_t cache_tokens = 0;   // as Executor::cache_tokens
   int64_t missing_bytes = 0;  // for even the smallest cache
   Outline outline{};
+  std::vector<StepTraffic> traffic{};  // of some typical steps; none for a single rank
 };
 
 }  // namespace sapwood

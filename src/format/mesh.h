@@ -43,6 +43,22 @@ struct Team {
   friend constexpr bool operator==(const Team&, const Team&) = default;
 };
 
+// How tokens reach experts that other ranks hold.
+enum class Dispatch : uint8_t {
+  kGather,         // every rank sees every token
+  kExactCounts,    // all to all, after an exchange of counts
+  kFixedCapacity,  // all to all, in buffers whose size does not depend on the routing
+  kByStep,         // exact counts if any rank has a prompt to read, else fixed capacity
+};
+
+struct ExpertTraffic {
+  Dispatch dispatch = Dispatch::kGather;
+  int capacity_tokens = 128;      // that one rank may send at a time with kFixedCapacity
+  bool quantizes_tokens = false;  // to the format that a checkpoint gives its experts' inputs
+  bool overlaps_two_batches = false;
+  double least_batch_share = 0.48;  // a more uneven split cuts a sequence instead
+};
+
 struct Mesh {
   int replicas = 1;          // each has all of the model
   int stages = 1;            // of a replica; each holds a run of the layers
@@ -52,11 +68,13 @@ struct Mesh {
   int expert_groups = 1;     // of a stage's ranks; each holds some of the routed experts
   int stage = 0;
   int rank = 0;  // within its stage
+  ExpertTraffic traffic{};
 
   constexpr int replica_ranks() const { return stages * tensor_ranks; }
   constexpr int attention_ranks() const { return tensor_ranks / attention_groups; }
   constexpr int group_ranks() const { return tensor_ranks / expert_groups; }
   constexpr int devices() const { return replicas * replica_ranks(); }
+  constexpr int schedulers() const { return replicas * attention_groups; }
   constexpr bool is_divided() const { return tensor_ranks > 1; }
 
   constexpr int replica_rank() const { return stage * tensor_ranks + rank; }
@@ -87,21 +105,6 @@ struct Mesh {
   }
   // This rank, and those at its place in the other stages.
   constexpr Team pipeline() const { return {rank, tensor_ranks, stages}; }
-};
-
-// How tokens reach experts that other ranks hold.
-enum class Dispatch : uint8_t {
-  kGather,         // every rank sees every token
-  kExactCounts,    // all to all, after an exchange of counts
-  kFixedCapacity,  // all to all, in buffers whose size does not depend on the routing
-  kByStep,         // exact counts if any rank has a prompt to read, else fixed capacity
-};
-
-struct ExpertTraffic {
-  Dispatch dispatch = Dispatch::kGather;
-  int capacity_tokens = 128;  // that one rank may send with kFixedCapacity
-  bool overlaps_two_batches = false;
-  double least_batch_share = 0.48;  // a more uneven split cuts a sequence instead
 };
 
 }  // namespace sapwood

@@ -36,6 +36,14 @@ Builder Builder::adaptable() const {
   return layer;
 }
 
+Builder Builder::for_stage() const {
+  Builder shared = *this;
+  if (!std::exchange(shared.spans_stage_, true)) {
+    shared.limits_.step_tokens *= mesh().attention_groups;
+  }
+  return shared;
+}
+
 std::optional<LowRankSite> Builder::adapt(std::vector<Projection> parts, Gate gate) const {
   if (!layer_start_) {
     return std::nullopt;
@@ -51,7 +59,7 @@ bool Builder::has(std::string_view name) const {
 }
 
 WeightSource Builder::weight(std::string_view name, const Shape& shape, Sharding sharding) const {
-  return shard(checkpoint_.weight(prefix_ + std::string(name), shape), sharding, mesh().in_stage());
+  return shard(checkpoint_.weight(prefix_ + std::string(name), shape), sharding, peer());
 }
 
 std::vector<WeightSource> Builder::stacked_weights(std::string_view name,
@@ -65,7 +73,7 @@ std::vector<WeightSource> Builder::stacked_weights(std::string_view name,
   std::vector<WeightSource> parts;
   int64_t first = 0;
   for (const int size : sizes) {
-    parts.push_back(shard(slice(whole, first, size), sharding, mesh().in_stage()));
+    parts.push_back(shard(slice(whole, first, size), sharding, peer()));
     first += size;
   }
   return parts;

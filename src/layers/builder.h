@@ -36,8 +36,15 @@ class Builder {
   Builder for_draft(const Checkpoint* checkpoint) const;
   // The same place, which is a layer of the language model, with its projections open to adapters.
   Builder adaptable() const;
+  // The same place, for weights that all ranks of a stage divide, and that take the tokens of all
+  // its attention groups.
+  Builder for_stage() const;
   const BuildLimits& limits() const { return limits_; }
   const Mesh& mesh() const { return assembly_.mesh; }
+  // Among the ranks that divide the weights here: as a rule, those of an attention group.
+  Peer peer() const { return spans_stage_ ? mesh().in_stage() : mesh().in_attention_group(); }
+  // False for a single rank, and in a plan.
+  bool has_comm() const { return assembly_.comm != nullptr; }
 
   bool has(std::string_view name) const;
   // `shape` is that of the checkpoint's tensor. The result is this rank's part of it.
@@ -97,6 +104,7 @@ class Builder {
   BuildLimits limits_;
   Assembly& assembly_;
   std::string prefix_;
+  bool spans_stage_ = false;
   std::string_view plane_prefix_;
   std::optional<size_t> layer_start_;  // in the prefix, if this place can be adapted
 };

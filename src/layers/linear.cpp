@@ -26,7 +26,7 @@ std::vector<WeightSource> find_parts(const Builder& builder, const LinearSetting
 }
 
 std::vector<float> read_bias(const Builder& builder, const LinearSettings& settings) {
-  if (settings.sharding.gives_partial_sums() && builder.mesh().rank > 0) {
+  if (settings.sharding.gives_partial_sums() && builder.peer().index > 0) {
     return {};  // the sum must have it once
   }
   const Sharding sharding = settings.sharding.axis == Sharding::Axis::kOutputs
@@ -86,7 +86,7 @@ std::vector<WeightSource> StackedModules::find(const Builder& builder, std::stri
                            : place.stacked_weights(name, shares, rest, sharding);
     const size_t first = parts.size();
     parts.resize(first + sizes.size());
-    const Portion own = builder.mesh().in_stage().portion(rounds);
+    const Portion own = builder.peer().portion(rounds);
     for (size_t index = own.first * sizes.size(); index < own.end() * sizes.size(); ++index) {
       parts[first + index % sizes.size()].push_back(slices[index]);
     }

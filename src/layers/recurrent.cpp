@@ -90,7 +90,7 @@ RecurrenceSpec load_spec(const Builder& builder, const RecurrentSettings& settin
   const RecurrenceSpec& whole = settings.spec;
   RecurrenceSpec spec = whole;
   spec.key_heads = heads_per_rank(whole.key_heads, "groups of recurrent heads", builder.mesh());
-  spec.value_heads = whole.value_heads / builder.mesh().tensor_ranks;
+  spec.value_heads = whole.value_heads / builder.peer().peers;
   std::vector<float> rates = read_vector(builder, "A_log", whole.value_heads);
   std::ranges::transform(rates, rates.begin(), [](float log) { return std::exp(log); });
   spec.filter = load_filter(builder, filters, settings.taps);

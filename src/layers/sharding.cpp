@@ -57,15 +57,17 @@ int input_unit(const WeightSource& matrix, Peer peer) {
 }
 
 int heads_per_rank(int heads, std::string_view what, const Mesh& mesh) {
-  if (heads % mesh.tensor_ranks != 0) {
-    throw StartupError("--tp-size {} does not divide the model's {} {}", mesh.tensor_ranks, heads,
-                       what);
+  if (heads % mesh.attention_ranks() != 0) {
+    const std::string groups =
+        mesh.attention_groups > 1 ? format(" over --attn-dp-size {}", mesh.attention_groups) : "";
+    throw StartupError("--tp-size {}{} does not divide the model's {} {}", mesh.tensor_ranks,
+                       groups, heads, what);
   }
-  return heads / mesh.tensor_ranks;
+  return heads / mesh.attention_ranks();
 }
 
 int kv_heads_per_rank(int heads, const Mesh& mesh) {
-  return mesh.tensor_ranks % heads == 0 ? 1 : heads_per_rank(heads, "key-value heads", mesh);
+  return mesh.attention_ranks() % heads == 0 ? 1 : heads_per_rank(heads, "key-value heads", mesh);
 }
 
 }  // namespace sapwood

@@ -20,6 +20,7 @@ namespace sapwood {
 
 class Step;
 class StepImages;
+struct JointPass;
 
 // Sees the residual stream of the served model before each layer, and at last as layer `layers`.
 class LayerObserver {
@@ -49,6 +50,7 @@ struct StepResources {
   const StepImages* images = nullptr;
   const LowRankOp* low_rank = nullptr;  // null unless adapters are served
   AdapterBank adapters{};               // of the step that is being enqueued
+  Comm* counter = nullptr;              // if set, takes the traffic of dry runs
 };
 
 class Step {
@@ -79,7 +81,10 @@ class Step {
   void adapt(const LowRankSite& site, Tensor input, Tensor sums, Tensor gated) const;
 
   const Mesh& mesh() const { return resources_.assembly.mesh; }
-  // Null in a dry run, which skips the three calls below too.
+  // Null unless the pass runs beside those of other attention groups, or is one of two halves.
+  const JointPass* joint() const { return joint_; }
+  void join(const JointPass& joint) { joint_ = &joint; }
+  // Null in a dry run that counts no traffic, which skips the three calls below too.
   Comm* comm(Team team) const;
   void all_reduce(Team team, Tensor partial, Tensor output, bool accumulate) const;
   void all_gather(Team team, Tensor whole, Portion own) const;
@@ -109,6 +114,7 @@ class Step {
   const Batch& batch_;
   Arena& arena_;
   Ledger* ledger_;
+  const JointPass* joint_ = nullptr;
   std::vector<Tensor> angles_;  // by RotaryId
 };
 
