@@ -3,6 +3,9 @@
 A clean result is stored under a hash of all that could change it: the tool, its rules, the flags,
 and the file with its headers included. The checkout's own path is no part of that, so clones share
 their results.
+
+Most of a file's time would go into the standard library, so that is precompiled once. From release
+22 on, clang-tidy also keeps its checks out of system headers.
 """
 
 import argparse
@@ -10,15 +13,23 @@ import hashlib
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
+import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sapwood/tidy"
-TIDY = "clang-tidy-19"
+RELEASE = 22 if shutil.which("clang-tidy-22") else 19
+TIDY = f"clang-tidy-{RELEASE}"
+PRECOMPILED = """
+    algorithm array atomic bit charconv chrono cmath condition_variable cstring deque filesystem
+    functional future map memory mutex numeric optional random span string thread unordered_map
+    variant vector
+"""
 
 
 def read_commands(build: Path) -> dict[Path, list[str]]:
@@ -48,7 +59,15 @@ def result_key(source: Path, command: list[str], rules: bytes) -> str | None:
     return hashlib.sha256(content.replace(bytes(ROOT), b"")).hexdigest()
 
 
-def check(source: Path, commands: dict[Path, list[str]], rules: bytes) -> str:
+def precompile(header: Path, includes: list[str]) -> Path:
+    header.write_text("".join(f"#include <{name}>\n" for name in includes))
+    output = header.with_suffix(".pch")
+    flags = ["-std=c++20", "-DNDEBUG", "-w", "-fpch-instantiate-templates", "-x", "c++-header"]
+    subprocess.run([f"clang++-{RELEASE}", *flags, header, "-o", output], check=True)
+    return output
+
+
+def check(source: Path, commands: dict[Path, list[str]], rules: bytes, header: Path) -> str:
     """Prints any findings, and returns the outcome in a word."""
     command = command_for(source, commands)
     key = command and result_key(source, command, rules)
@@ -57,7 +76,8 @@ def check(source: Path, commands: dict[Path, list[str]], rules: bytes) -> str:
         return "skipped"
     if key and (CACHE / key).exists():
         return "unchanged"
-    flags = [*command[1:], "-Wno-unknown-warning-option"]
+    flags = [flag for flag in command[1:] if not flag.startswith("-O")]  # as the header has none
+    flags += ["-w", "-include-pch", str(header)]
     run = subprocess.run([TIDY, "--quiet", source, "--", *flags], capture_output=True, check=False)
     if run.returncode != 0:
         print((run.stdout + run.stderr).decode(errors="replace"), flush=True)
@@ -80,8 +100,14 @@ def main() -> int:
     settings = [ROOT / ".clang-tidy", *sorted(ROOT.glob("[a-z]*/**/.clang-tidy"))]
     rules = version + b"".join(path.read_bytes() for path in settings)
     CACHE.mkdir(parents=True, exist_ok=True)
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        outcomes = Counter(pool.map(lambda source: check(source, commands, rules), sources))
+    cores = len(os.sched_getaffinity(0))
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(cores) as pool:
+        standard = precompile(Path(folder, "standard.h"), PRECOMPILED.split())
+        testing = precompile(Path(folder, "testing.h"), [*PRECOMPILED.split(), "gtest/gtest.h"])
+        headers = {path: testing if path.stem.endswith("_test") else standard for path in sources}
+        outcomes = Counter(
+            pool.map(lambda source: check(source, commands, rules, headers[source]), sources)
+        )
     print("clang-tidy:", ", ".join(f"{count} {word}" for word, count in sorted(outcomes.items())))
     return 1 if outcomes["faulty"] else 0
 
