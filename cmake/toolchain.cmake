@@ -19,8 +19,9 @@ add_compile_options(
 
 find_program(SAPWOOD_CCACHE ccache)
 if(SAPWOOD_CCACHE)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${SAPWOOD_CCACHE})
-  set(CMAKE_CUDA_COMPILER_LAUNCHER ${SAPWOOD_CCACHE})
+  # With relative paths, clones of the project share what they have compiled.
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${SAPWOOD_CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 endif()
 
 find_program(SAPWOOD_MOLD mold)
