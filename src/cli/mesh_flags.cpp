@@ -51,6 +51,8 @@ FlagGroup mesh_flags(Settings& settings) {
      "Ranks that divide every layer. More than one needs the CPU, as do all of these sizes."},
     {"pp-size pipeline-parallel-size", bind::integer(mesh.stages, 1, kMaxRanks),
      "Stages, each of which has --tp-size ranks and a run of the layers."},
+    {"pp-micro-batch-tokens", bind::integer(mesh.micro_batch_tokens, 4, 1 << 20),
+     "Stages work at once on parts of a step, each of which has at least this many tokens."},
     {"ep-size expert-parallel-size", bind::integer(mesh.expert_groups, 1, kMaxRanks),
      "Groups of a stage's ranks, each of which holds some of the experts. It divides --tp-size."},
     {"attn-dp-size", bind::integer(mesh.attention_groups, 1, kMaxRanks),

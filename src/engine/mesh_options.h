@@ -22,6 +22,7 @@ struct HostOptions {
 struct MeshOptions {
   int tensor_ranks = 1;
   int stages = 1;
+  int micro_batch_tokens = 64;  // the fewest in a part of a step that stages work on by itself
   int attention_groups = 1;
   int context_ranks = 1;
   int expert_groups = 1;

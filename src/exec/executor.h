@@ -35,8 +35,9 @@ struct ExecutorOptions {
   int max_graph_rows = 256;                 // --cuda-graph-max-bs; 0: no graphs
   bool graphs_on_host = false;              // pads and replays on a host too, for tests
   Mesh mesh{};
-  Comm* comm = nullptr;  // to the other ranks, if there are any
-  Outline outline{};     // only a stage needs it
+  Comm* comm = nullptr;        // to the other ranks, if there are any
+  int micro_batch_tokens = 0;  // the fewest; 0: steps are not cut
+  Outline outline{};           // only a stage needs it
   std::optional<SpeculationOptions> speculation{};
   std::shared_ptr<const VisionSettings> vision{};  // null: prompts have no pictures
   std::optional<int> image_cache_tokens{};
