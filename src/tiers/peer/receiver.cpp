@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/log.h"
-#include "tiers/store/page_format.h"
+#include "tiers/peer/messages.h"
 
 namespace sapwood::peer {
 namespace {
@@ -108,15 +108,11 @@ Status Receiver::receive_share(Session& session, int share, const Digest& finger
       channel.send(bytes_of(claim)) && channel.send(std::as_writable_bytes(std::span(wanted)));
   channel.set_patience(link_.patience);
   for (size_t index = share; index < pages.size() && is_open; index += stride) {
-    uint8_t follows = 0;
-    is_open = channel.receive(bytes_of(follows));
-    if (is_open && follows != 0) {
-      const StorePage page{pages[index].hash,
-                           link_.host.ranges(pages[index].group, pages[index].host)};
-      store::Seal seal{};
-      is_open = channel.receive(page.ranges) && channel.receive(bytes_of(seal));
-      arrived[index] = is_open && seal == store::seal_of(page) ? 1 : 0;
-    }
+    const TransferPage& page = pages[index];
+    const Arrival arrival =
+        receive_page(channel, {page.hash, link_.host.ranges(page.group, page.host)});
+    is_open = arrival != Arrival::kBroken;
+    arrived[index] = arrival == Arrival::kSound ? 1 : 0;
   }
   if (!is_open) {
     return invalid("the prefill server hung up, or sent nothing for {} s", link_.patience.count());

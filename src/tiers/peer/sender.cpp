@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/log.h"
+#include "tiers/peer/messages.h"
 #include "tiers/store/page_format.h"
 
 namespace sapwood::peer {
@@ -14,7 +15,6 @@ namespace {
 constexpr auto kGlance = std::chrono::milliseconds(100);
 // Further connections wait in the listener's backlog.
 constexpr size_t kMostVisits = 2048;
-constexpr int kMostClaimedPages = 1 << 22;
 
 }  // namespace
 
@@ -89,15 +89,11 @@ void Sender::serve(Channel& channel) {
     log_warning("refused a decode server: {}", greeted.error().message);
     return;
   }
-  Claim claim;
-  if (!channel.receive(bytes_of(claim)) || claim.page_count < 0 ||
-      claim.page_count > kMostClaimedPages) {
+  const std::optional<Order> order = receive_order(channel);
+  if (!order) {
     return;
   }
-  std::vector<Wanted> wanted(claim.page_count);
-  if (!channel.receive(std::as_writable_bytes(std::span(wanted)))) {
-    return;
-  }
+  const auto& [claim, wanted] = *order;
   std::unique_lock lock(mutex_);
   Stock& room = rooms_[claim.room];  // it stays while it is being served
   ++room.serving;
