@@ -156,7 +156,9 @@ class RunningEngine final : public Engine {
     }
     return load;
   }
-  TieredCache* tiers() override { return thread_.tiers(); }
+  std::vector<TieredCache*> tiers() override {
+    return thread_.tiers() != nullptr ? std::vector{thread_.tiers()} : std::vector<TieredCache*>();
+  }
   AdapterLibrary* adapters() override { return thread_.adapters(); }
   LiveWeights* weights() override { return thread_.weights(); }
 

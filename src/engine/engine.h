@@ -97,9 +97,9 @@ class Engine {
   virtual Status flush_cache() = 0;
 
   virtual EngineLoad load() const = 0;
-  virtual TieredCache* tiers() = 0;        // null without --enable-hierarchical-cache
-  virtual AdapterLibrary* adapters() = 0;  // null without --enable-lora
-  virtual LiveWeights* weights() = 0;      // null for an embedder, or with a peer or ranks
+  virtual std::vector<TieredCache*> tiers() = 0;  // by replica, with --enable-hierarchical-cache
+  virtual AdapterLibrary* adapters() = 0;         // null without --enable-lora
+  virtual LiveWeights* weights() = 0;             // null for an embedder, or with a peer or ranks
 };
 
 }  // namespace sapwood

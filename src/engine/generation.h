@@ -49,6 +49,7 @@ struct Finish {
   FinishReason reason = FinishReason::kStop;
   std::optional<TokenId> stop_token;
   std::optional<std::string> stop_string;  // or stop pattern
+  std::string failure{};  // if not empty, the server could not go on, and its client gets an error
 };
 
 // What a generation has gained since its last chunk. A reply that is not streamed is the fold of

@@ -16,7 +16,10 @@ void TieredCache::enter_room(Scheduler& scheduler, RequestId request, const Room
 }
 
 // A prefill request's room is needed until its last offer.
-void TieredCache::leave_room(RequestId request) {
+void TieredCache::leave_room(RequestId request, Finish& finish) {
+  if (auto failure = failures_.extract(request)) {
+    finish.failure = std::move(failure.mapped());
+  }
   if (receiver_ && rooms_.erase(request) > 0) {
     receiver_->cancel(request);
   }
@@ -33,8 +36,8 @@ void TieredCache::meet_peers(const PeerOptions& options) {
     sender_.emplace(link, options.host, options.port);
     log_info("decode servers may claim their rooms at {}:{}", options.host, options.port);
   } else if (role_ == Handoff::kDecode) {
-    receiver_.emplace(link, [this](RequestId request) {
-      post([&](News& news) { news.failed_requests.push_back(request); });
+    receiver_.emplace(link, [this](RequestId request, const std::string& failure) {
+      post([&](News& news) { news.failures[request] = failure; });
     });
   }
 }
@@ -50,7 +53,8 @@ void TieredCache::start_handoff(Transfer transfer) {
     if (transfer.is_last) {
       rooms_.erase(room);
     }
-    sender_->offer(number, std::move(transfer));
+    mover_->after_backups(
+        [this, number, offer = std::move(transfer)] { sender_->offer(number, offer); });
   }
 }
 

@@ -227,11 +227,11 @@ void Loop::deliver_progress() {
       scheduler_.stop(id);
       publish_load();
     }
+    if (finished && outlet.room) {
+      tiers_->leave_room(id, *chunk.finish);
+    }
     outlet.sink(std::move(chunk));
     if (finished) {
-      if (outlet.room) {
-        tiers_->leave_room(id);
-      }
       outlets_.erase(found);
     }
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <future>
+#include <iterator>
 #include <mutex>
 #include <utility>
 
@@ -30,6 +31,7 @@ class Replicas final : public Engine {
  public:
   Replicas(Engines engines, const EngineOptions& options)
       : info_(combined_info(engines)),
+        follows_rooms_(options.mesh.balancing == Balancing::kBootstrapRoom),
         balancer_(options.mesh.balancing, info_.replicas,
                   options.disable_prefix_cache ? 0 : info_.cache_tokens / info_.replicas),
         loads_(engines.size()),
@@ -39,9 +41,16 @@ class Replicas final : public Engine {
   const Tokenizer* tokenizer() const override { return engines_.front()->tokenizer(); }
   const ChatTemplate* chat_template() const override { return engines_.front()->chat_template(); }
   Status compile(Generation& generation) override { return engines_.front()->compile(generation); }
-  TieredCache* tiers() override { return nullptr; }
   AdapterLibrary* adapters() override { return nullptr; }
   LiveWeights* weights() override { return nullptr; }
+
+  std::vector<TieredCache*> tiers() override {
+    std::vector<TieredCache*> all;
+    for (const std::unique_ptr<Engine>& engine : engines_) {
+      std::ranges::copy(engine->tiers(), std::back_inserter(all));
+    }
+    return all;
+  }
 
   // They stay together, since one replica alone can take all or none.
   Result<std::vector<RequestId>> submit(std::vector<Generation> generations,
@@ -59,7 +68,7 @@ class Replicas final : public Engine {
       all = {all.requests + 1, all.tokens + std::ssize(generation.request.prompt)};
       trails.push_back(Balancer::trail_of(generation.request));
     }
-    const int replica = assign(routed, trails, all);
+    const int replica = assign(routed >= 0 ? routed : by_room(generations), trails, all);
     for (size_t index = 0; index < generations.size(); ++index) {
       const Request& request = generations[index].request;
       sinks[index] = watched(std::move(sinks[index]), replica, {1, std::ssize(request.prompt)});
@@ -104,12 +113,22 @@ class Replicas final : public Engine {
       all.waiting_requests += own.waiting_requests;
       all.used_tokens += own.used_tokens;
       all.cached_tokens += own.cached_tokens;
+      all.host_used_tokens += own.host_used_tokens;
+      all.host_total_tokens += own.host_total_tokens;
+      all.role = own.role;
+      all.open_rooms += own.open_rooms;
       all.pause = std::min(all.pause, own.pause);
     }
     return all;
   }
 
  private:
+  // Negative if the balancer is to choose.
+  int by_room(const std::vector<Generation>& generations) const {
+    const bool has_room = follows_rooms_ && !generations.empty() && generations.front().room;
+    return has_room ? static_cast<int>(generations.front().room->number % info_.replicas) : -1;
+  }
+
   int assign(int routed, std::span<const Balancer::Trail> trails, Balancer::Load added) {
     const std::scoped_lock lock(mutex_);
     const int replica = routed >= 0 ? routed : balancer_.choose(trails, loads_);
@@ -136,6 +155,7 @@ class Replicas final : public Engine {
   }
 
   ModelInfo info_;
+  bool follows_rooms_;
   std::mutex mutex_;  // of the next two
   Balancer balancer_;
   std::vector<Balancer::Load> loads_;

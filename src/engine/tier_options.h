@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -11,6 +12,8 @@
 #include "step/room.h"
 
 namespace sapwood {
+
+class TierCommons;
 
 enum class TierCopies : uint8_t { kAuto, kDirect, kKernel };
 
@@ -25,10 +28,11 @@ struct StorageOptions {
 
 // Pages pass between the two servers of a pair through their host tiers.
 struct PeerOptions {
-  enum class Transport : uint8_t { kTcp };
+  enum class Transport : uint8_t { kTcp, kNixl };
 
   Handoff role = Handoff::kNone;
   Transport transport = Transport::kTcp;
+  std::string nixl_library = "libnixl_capi.so";
   int port = Room::kUsualPort;
   double timeout_seconds = 300;
   bool offloads = false;  // the decode server must have a store
@@ -45,6 +49,7 @@ struct TierOptions {
   PageOrder order = PageOrder::kPageFirst;
   StorageOptions storage;
   PeerOptions peer;
+  std::shared_ptr<TierCommons> commons{};  // Engine::start sets it
 };
 
 }  // namespace sapwood

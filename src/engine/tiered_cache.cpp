@@ -1,5 +1,6 @@
 #include "engine/tiered_cache.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "backend/ref/host_limits.h"
@@ -65,6 +66,8 @@ TieredCache::TieredCache(const TierOptions& options, Executor& executor, Fingerp
 
 TieredCache::~TieredCache() {
   fingerprint_->weights->cancel();
+  pinner_ = {};
+  mover_.reset();  // which may still pass offers on
   detach();
 }
 
@@ -80,8 +83,11 @@ void TieredCache::inform(Scheduler& scheduler) {
   if (!news.usable_pages.empty()) {
     scheduler.grow_host(news.usable_pages);
   }
-  for (const RequestId request : news.failed_requests) {
-    scheduler.abort(request);
+  for (const auto& [request, failure] : news.failures) {
+    if (rooms_.contains(request)) {
+      failures_[request] = failure;
+      scheduler.abort(request);
+    }
   }
   for (const TransferResult& result : news.results) {
     scheduler.finish_transfer(result);
@@ -90,7 +96,12 @@ void TieredCache::inform(Scheduler& scheduler) {
 }
 
 void TieredCache::start_transfers(Scheduler& scheduler) {
-  for (Transfer& transfer : scheduler.take_transfers()) {
+  std::vector<Transfer> transfers = scheduler.take_transfers();
+  // An offer may name the pages of a backup with a later id.
+  std::ranges::sort(transfers, {}, [](const Transfer& transfer) {
+    return std::pair(transfer.kind != Transfer::Kind::kBackup, transfer.id.value);
+  });
+  for (Transfer& transfer : transfers) {
     if (transfer.kind == Transfer::Kind::kBackup) {
       mover_->back_up(transfer);
     } else if (transfer.request.valid()) {
@@ -144,7 +155,8 @@ void TieredCache::leave_device(Scheduler& scheduler) {
 }
 
 void TieredCache::join_device(Executor& executor) {
-  mover_.emplace(executor.device_cache(), host_, choose_methods(options().copies), result_poster());
+  mover_.emplace(executor.device_caches().front(), host_, choose_methods(options().copies),
+                 result_poster());
 }
 
 void TieredCache::set_fingerprint(Fingerprint fingerprint) {

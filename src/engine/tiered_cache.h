@@ -12,6 +12,7 @@
 #include <thread>
 #include <vector>
 
+#include "engine/generation.h"
 #include "engine/tier_options.h"
 #include "exec/executor.h"
 #include "sched/scheduler.h"
@@ -41,9 +42,9 @@ class TieredCache {
 
   // For the engine's thread.
 
-  // These come before the request's submission, and after its end.
+  // These come before the request's submission, and at its end, where a failure is added.
   void enter_room(Scheduler& scheduler, RequestId request, const Room& room);
-  void leave_room(RequestId request);
+  void leave_room(RequestId request, Finish& finish);
 
   // Tells the scheduler the time, and all that has happened in the background.
   void inform(Scheduler& scheduler);
@@ -73,7 +74,7 @@ class TieredCache {
   struct News {
     std::vector<TransferResult> results;
     std::vector<int> usable_pages;  // if the host pool has grown
-    std::vector<RequestId> failed_requests;
+    std::map<RequestId, std::string> failures;
     bool has_new_policies = false;
   };
 
@@ -101,6 +102,7 @@ class TieredCache {
   std::jthread pinner_;
 
   std::map<RequestId, Room> rooms_;
+  std::map<RequestId, std::string> failures_;  // of requests that still have a room
   std::optional<peer::Sender> sender_;
   std::optional<peer::Receiver> receiver_;
 };

@@ -100,7 +100,7 @@ class LocalExecutor final : public Executor {
   const StepLimits& limits() const override { return limits_.step; }
   int64_t cache_tokens() const override;
   const std::vector<std::string>& kernels() const override { return kernels_; }
-  DeviceCache device_cache() override;
+  std::vector<DeviceCache> device_caches() override;
   DeviceAdapters* adapters() override { return adapters_.get(); }
   int64_t weight_bytes() const override { return memory_->weight_bytes(); }
   void release_cache() override;
@@ -314,15 +314,18 @@ int64_t LocalExecutor::cache_tokens() const {
   return pages * layout().page_tokens;
 }
 
-DeviceCache LocalExecutor::device_cache() {
-  DeviceCache cache{.backend = backend_.get(), .arrivals = &resources_->arrivals};
+std::vector<DeviceCache> LocalExecutor::device_caches() {
+  DeviceCache cache{.backend = backend_.get(),
+                    .arrivals = &resources_->arrivals,
+                    .layout = layout(),
+                    .stage = assembly_.mesh.stage};
   for (const Pool& pool : pools_) {
     cache.planes.push_back(pool.planes());
   }
-  for (const auto& [group, plane, layer, heads] : assembly_.claims) {
-    cache.layers.push_back({group, plane, layer});
+  for (const auto& [group, plane, layer, heads, cuts] : assembly_.claims) {
+    cache.layers.push_back({group, plane, layer, cuts});
   }
-  return cache;
+  return {cache};
 }
 
 std::span<uint32_t> LocalExecutor::launch(const StepPlan& plan) {

@@ -74,8 +74,9 @@ class Executor {
   virtual int64_t cache_tokens() const = 0;
   // One line for each distinct choice: "linear 4096 -> 6144: ..."
   virtual const std::vector<std::string>& kernels() const = 0;
-  // The caller starts a plan's restores, through this, before it launches the plan.
-  virtual DeviceCache device_cache() = 0;
+  // The caller starts a plan's restores, through these, before it launches the plan. There is one
+  // for each rank, stage by stage.
+  virtual std::vector<DeviceCache> device_caches() = 0;
   // The caller has this prepare each plan, too. Null unless adapters are served.
   virtual DeviceAdapters* adapters() { return nullptr; }
   virtual int64_t weight_bytes() const { return 0; }

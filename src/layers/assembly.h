@@ -8,6 +8,7 @@
 
 #include "base/id.h"
 #include "format/cache_layout.h"
+#include "format/page_cut.h"
 #include "ops/attention.h"
 #include "ops/comm.h"
 #include "ops/moe.h"
@@ -26,6 +27,7 @@ struct Assembly {
     int plane = 0;
     int layer = 0;
     int heads = 0;  // if not 0, a page is [heads, page_tokens] rows, and its op can mask a tree
+    PageCuts cuts{};
   };
 
   struct Rotary {

@@ -212,7 +212,7 @@ int Builder::cache_group(const Retention& retention) const {
   return found - groups.begin();
 }
 
-ClaimId Builder::claim(int group, const Plane& plane, int heads) const {
+ClaimId Builder::claim(int group, const Plane& plane, int heads, PageCuts cuts) const {
   const std::string name = std::string(plane_prefix_) + plane.name;
   std::vector<Plane>& planes = assembly_.layout.groups[group].planes;
   auto found = std::ranges::find_if(planes, [&](const Plane& known) {
@@ -223,7 +223,7 @@ ClaimId Builder::claim(int group, const Plane& plane, int heads) const {
     found = planes.insert(found, {name, plane.format, plane.page_bytes});
   }
   assembly_.claims.push_back(
-      {group, static_cast<int>(found - planes.begin()), found->layers++, heads});
+      {group, static_cast<int>(found - planes.begin()), found->layers++, heads, std::move(cuts)});
   return ClaimId(assembly_.claims.size() - 1);
 }
 

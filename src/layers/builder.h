@@ -86,7 +86,7 @@ class Builder {
 
   // Layers with equal retention share a group, and so their page ids.
   int cache_group(const Retention& retention) const;
-  ClaimId claim(int group, const Plane& plane, int heads = 0) const;
+  ClaimId claim(int group, const Plane& plane, int heads = 0, PageCuts cuts = {}) const;
   // Where an indexer leaves its choice for its own and later layers: int32 [step_tokens, columns].
   Tensor selection(int columns, bool is_inherited = false) const;
   // The same if some layer, of any stage, inherits an earlier one's choice. Else it has no columns.

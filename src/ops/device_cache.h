@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "format/page_cut.h"
 #include "format/pool_shape.h"
 #include "ops/copy_queue.h"
 
@@ -23,17 +24,21 @@ class Arrivals {
   std::vector<const CopyMark*> marks_;
 };
 
+// One rank's.
 struct DeviceCache {
   struct Layer {
     int group = 0;
     int plane = 0;
     int layer = 0;
+    PageCuts cuts{};
   };
 
   Backend* backend = nullptr;
   std::vector<std::vector<PlaneMemory>> planes;  // [groups, planes]
   std::vector<Layer> layers;                     // all of them, in the order that a step reads them
   Arrivals* arrivals = nullptr;                  // for the next step
+  CacheLayout layout{};
+  int stage = 0;
 };
 
 inline void Arrivals::expect(int layer, const CopyMark& mark) {

@@ -114,31 +114,22 @@ void HostTier::offer(RequestId request, NodeId node, int group) {
   if (const PageId page = residency.host;
       page.valid() && groups_[group].copies[page.value].tier != Tier::kInTransit) {
     groups_[group].pool.hold(page);
-    offers_.push_back({request,
-                       {.group = group, .host = page, .hash = tree_.hash(node)},
-                       groups_[group].copies[page.value].backup});
-    release_offers();
+    gathering_offer(request).pages.push_back(
+        {.group = group, .host = page, .hash = tree_.hash(node)});
   }
 }
 
 void HostTier::end_offers(RequestId request) {
-  offers_.push_back({.request = request});
-  release_offers();
+  gathering_offer(request).is_last = true;
 }
 
-void HostTier::release_offers() {
-  for (; !offers_.empty() && !in_flight_.contains(offers_.front().backup); offers_.pop_front()) {
-    const auto& [request, page, backup] = offers_.front();
-    if (gathering_.contains(kOffer) && gathering(kOffer).request != request) {
-      gathering_.erase(kOffer);
-    }
-    Transfer& transfer = gathering(kOffer);
-    transfer.request = request;
-    transfer.is_last = !page.host.valid();
-    if (!transfer.is_last) {
-      transfer.pages.push_back(page);
-    }
+Transfer& HostTier::gathering_offer(RequestId request) {
+  if (gathering_.contains(kOffer) && gathering(kOffer).request != request) {
+    gathering_.erase(kOffer);
   }
+  Transfer& offer = gathering(kOffer);
+  offer.request = request;
+  return offer;
 }
 
 std::vector<Transfer> HostTier::take_transfers() {
@@ -150,22 +141,32 @@ std::vector<Transfer> HostTier::take_transfers() {
   return transfers;
 }
 
-Transfer HostTier::finish(const TransferResult& result) {
+std::optional<Transfer> HostTier::finish(const TransferResult& result) {
+  if (const auto abandoned = abandoned_.extract(result.id)) {
+    release_pages(abandoned.mapped());
+    return std::nullopt;
+  }
   SAPWOOD_CHECK(result.id < first_untaken_ && in_flight_.contains(result.id));
   Transfer transfer = std::move(in_flight_.extract(result.id).mapped());
   SAPWOOD_CHECK(result.succeeded.size() == transfer.pages.size());
-  if (transfer.kind == kLookup) {
-    return transfer;
-  }
-  for (size_t index = 0; index < transfer.pages.size(); ++index) {
+  for (size_t index = 0; index < transfer.pages.size() && transfer.kind != kLookup; ++index) {
     finish_page(transfer.kind, transfer.pages[index], result.succeeded[index]);
   }
-  // The deepest page goes first, and so will be evicted first.
-  for (auto page = transfer.pages.rbegin(); page != transfer.pages.rend(); ++page) {
-    groups_[page->group].pool.release(page->host);
+  if (result.is_abandoned) {
+    abandoned_.emplace(result.id, transfer);
+  } else {
+    release_pages(transfer);
   }
-  release_offers();
   return transfer;
+}
+
+// The deepest page goes first, and so will be evicted first.
+void HostTier::release_pages(const Transfer& transfer) {
+  if (transfer.kind != kLookup) {
+    for (auto page = transfer.pages.rbegin(); page != transfer.pages.rend(); ++page) {
+      groups_[page->group].pool.release(page->host);
+    }
+  }
 }
 
 void HostTier::finish_page(Transfer::Kind kind, const TransferPage& page, bool succeeded) {
@@ -266,15 +267,12 @@ int HostTier::check_invariants() const {
         ++holders[restore.page.value];
       }
     }
-    for (const Offer& offer : offers_) {
-      if (offer.page.group == group && offer.page.host.valid()) {
-        ++holders[offer.page.host.value];
-      }
-    }
-    for (const auto& [id, transfer] : in_flight_) {
-      for (const TransferPage& page : transfer.pages) {
-        if (page.group == group && transfer.kind != kLookup) {
-          ++holders[page.host.value];
+    for (const auto* transfers : {&in_flight_, &abandoned_}) {
+      for (const auto& [id, transfer] : *transfers) {
+        for (const TransferPage& page : transfer.pages) {
+          if (page.group == group && transfer.kind != kLookup) {
+            ++holders[page.host.value];
+          }
         }
       }
     }

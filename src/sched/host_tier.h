@@ -10,6 +10,7 @@
 
 #include <deque>
 #include <map>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -83,13 +84,13 @@ class HostTier {
   void begin_receiving(RequestId request);
   void receive(NodeId node, int group) { fetch(Transfer::Kind::kReceive, node, group); }
 
-  // Offers the node's page to the request's decode server once it is on the host, if that has room.
+  // Offers the node's page to the request's decode server, if the host has room for it.
   void offer(RequestId request, NodeId node, int group);
   void end_offers(RequestId request);
 
   std::vector<Transfer> take_transfers();
-  // Gives the transfer back.
-  Transfer finish(const TransferResult& result);
+  // Gives the transfer back, unless it had been abandoned.
+  std::optional<Transfer> finish(const TransferResult& result);
   int transfers_in_flight() const { return static_cast<int>(in_flight_.size()); }
 
   // Precedes the clearing of the tree.
@@ -118,15 +119,9 @@ class HostTier {
     PageId page;
   };
 
-  // It holds its page. With none, it ends its request's offers.
-  struct Offer {
-    RequestId request;
-    TransferPage page;
-    TransferId backup;
-  };
-
   void fetch(Transfer::Kind kind, NodeId node, int group);
-  void release_offers();
+  Transfer& gathering_offer(RequestId request);
+  void release_pages(const Transfer& transfer);
   void keep(NodeId node, int group, bool backs_up);
   void store(int group, PageId page);
   PageId give_page(NodeId node, int group);
@@ -141,9 +136,8 @@ class HostTier {
   int32_t storage_era_ = 0;
   std::deque<Restore> restores_;  // in the order of their fences
 
-  std::deque<Offer> offers_;  // behind one whose backup is under way
-
   std::map<TransferId, Transfer> in_flight_;
+  std::map<TransferId, Transfer> abandoned_;        // they still hold their pages
   std::map<Transfer::Kind, TransferId> gathering_;  // those that may still gain pages
   TransferId first_untaken_{0};
   TransferId next_transfer_{0};

@@ -18,7 +18,11 @@ void Scheduler::announce(RequestId id, Handoff handoff) {
 }
 
 void Scheduler::finish_transfer(const TransferResult& result) {
-  const Transfer transfer = cache_.host().finish(result);
+  const std::optional<Transfer> finished = cache_.host().finish(result);
+  if (!finished) {
+    return;
+  }
+  const Transfer& transfer = *finished;
   if (const auto receiver = sequences_.find(transfer.request);
       transfer.kind == Transfer::Kind::kReceive && receiver != sequences_.end()) {
     receiver->second.prefetch.stage = Prefetch::Stage::kAnswered;

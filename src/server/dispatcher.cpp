@@ -88,6 +88,10 @@ bool is_aborted(const Chunk& chunk) {
   return chunk.finish && chunk.finish->reason == FinishReason::kAbort;
 }
 
+bool has_failure(const Chunk& chunk) {
+  return chunk.finish && !chunk.finish->failure.empty();
+}
+
 }  // namespace
 
 // Stands for a request that has arrived during a pause, for as long as its client waits.
@@ -191,6 +195,13 @@ class Dispatcher::OpenJob final : public BodySource {
     inbox_->take(delivery_);
     if (delivery_.chunks.empty()) {
       return false;
+    }
+    if (const auto failed = std::ranges::find_if(delivery_.chunks, has_failure);
+        failed != delivery_.chunks.end()) {
+      status_ = 500;
+      const std::string body = error_response(status_, failed->finish->failure).body;
+      out += job_.streamed ? sapwood::format("data: {}\n\ndata: [DONE]\n\n", body) : body;
+      return true;
     }
     for (size_t place = 0; place < delivery_.chunks.size(); ++place) {
       Choice& choice = choices_[delivery_.indexes[place]];

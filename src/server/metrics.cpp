@@ -175,7 +175,10 @@ Activity Metrics::activity() const {
 
 std::string Metrics::render(std::string_view model_name, const EngineLoad& load,
                             int64_t cache_tokens) const {
-  const std::string model = label("model_name", model_name) + label("engine_type", "unified");
+  const char* type = load.role == Handoff::kPrefill  ? "prefill"
+                     : load.role == Handoff::kDecode ? "decode"
+                                                     : "unified";
+  const std::string model = label("model_name", model_name) + label("engine_type", type);
   Page page;
   const std::string rank = model + R"(,tp_rank="0",pp_rank="0",moe_ep_rank="0")";
   page.add_load(rank, load, cache_tokens, activity());

@@ -25,7 +25,7 @@ struct Transfer {
     kStore,    // host to storage
     kLookup,   // asks whether storage has the pages
     kLoad,     // storage to host
-    kOffer,    // host to a decode server, if that wants them
+    kOffer,    // host to a decode server, once the backups taken with it or earlier are done
     kReceive,  // a prefill server to the host
   };
 
@@ -40,10 +40,12 @@ struct Transfer {
   bool is_last = false;
 };
 
-// Every transfer is answered once, when nothing touches its pages any more.
+// Every transfer is answered when nothing touches its pages any more. One that is stuck in a store
+// is also answered before that, as abandoned: it has failed, but its pages may not be reused yet.
 struct TransferResult {
   TransferId id;
   std::vector<bool> succeeded;  // for each page
+  bool is_abandoned = false;
 };
 
 }  // namespace sapwood

@@ -30,6 +30,8 @@ class PageMover {
   const CopyQueue& queue() const { return *restores_; }
 
   void back_up(const Transfer& backup);
+  // Calls it on another thread, once the backups that have been started are done.
+  void after_backups(std::function<void()> call) { waiter_.post(std::move(call)); }
   // No later plan may name the backup.
   void forget(TransferId backup) { backup_marks_.erase(backup); }
 

@@ -117,7 +117,7 @@ class AlphabetExecutor final : public Executor {
 
   const Backend& backend() const override { SAPWOOD_UNREACHABLE(); }
   const std::vector<std::string>& kernels() const override { SAPWOOD_UNREACHABLE(); }
-  DeviceCache device_cache() override { SAPWOOD_UNREACHABLE(); }
+  std::vector<DeviceCache> device_caches() override { SAPWOOD_UNREACHABLE(); }
   const CacheLayout& layout() const override { return layout_; }
   const StepLimits& limits() const override { return limits_; }
   int64_t cache_tokens() const override { return 1024; }

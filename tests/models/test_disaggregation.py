@@ -151,12 +151,13 @@ def test_a_bad_room_is_refused(pair, field):
         (["--disaggregation-timeout", 0.2], "sent nothing for"),
     ],
 )
-def test_a_decode_server_that_is_refused_or_kept_waiting_aborts(pair, flags, reason):
+def test_a_decode_server_that_is_refused_or_kept_waiting_fails_the_request(pair, flags, reason):
     with oracle.launch(checkpoints.shared(), CPU, *flags_of("decode", pair.port), *flags) as other:
         other.http.headers["Authorization"] = "Bearer another"
         room = pair.room()
-        reply = other.generate(**ask(prompt(LENGTH)), **room)
-        assert reply["meta_info"]["finish_reason"]["type"] == "abort"
+        response = other.post("/generate", **ask(prompt(LENGTH)), **room)
+        assert response.status_code == 500
+        assert reason in response.json()["error"]["message"]
         assert reason in other.log()
     if "timeout" in flags[0]:
         pair.prefill.generate(**ask([1, 2]), **room)  # which closes the room
@@ -188,9 +189,12 @@ def test_a_side_that_is_killed_under_load_leaks_nothing_and_is_replaced(victim):
 
     def outcome(side, body):
         try:
-            return side.generate(**body)["meta_info"]["finish_reason"]["type"]
+            response = side.post("/generate", **body)
         except httpx.TransportError:
             return "dead"
+        if response.status_code == 500:
+            return "error"
+        return response.json()["meta_info"]["finish_reason"]["type"]
 
     with ExitStack() as stack, ThreadPoolExecutor(32) as pool:
         both = Pair(start("prefill"), start("decode"), port)
@@ -202,8 +206,8 @@ def test_a_side_that_is_killed_under_load_leaks_nothing_and_is_replaced(victim):
         doomed[0].result()
         dying.process.send_signal(signal.SIGKILL)
         kinds = [end.result() for end in ends]
-        assert set(kinds) <= {"length", "abort"}
-        assert set(kinds[8:]) == {"abort" if victim == "prefill" else "length"}
+        assert set(kinds) <= {"length", "error"}
+        assert set(kinds[8:]) == {"error" if victim == "prefill" else "length"}
 
         dying.process.wait()
         setattr(both, victim, start(victim))

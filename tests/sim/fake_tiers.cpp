@@ -41,6 +41,8 @@ TransferResult FakeTiers::finish(TransferId id, const Faults& faults) {
   const Transfer& transfer = in_flight_.at(id);
   if (transfer.kind == kBackup) {
     run_backups(id);
+  } else if (transfer.kind == kOffer) {
+    run_backups(in_flight_.rbegin()->first);
   }
   Random random(faults.seed);
   TransferResult result{.id = id};

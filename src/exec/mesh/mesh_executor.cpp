@@ -36,7 +36,13 @@ class MeshExecutor final : public Executor {
   const StepLimits& limits() const override { return limits_; }
   int64_t cache_tokens() const override { return cache_tokens_; }
   const std::vector<std::string>& kernels() const override { return ranks_.front()->kernels(); }
-  DeviceCache device_cache() override { SAPWOOD_UNREACHABLE(); }  // tiers are refused
+
+  std::vector<DeviceCache> device_caches() override {
+    std::vector<DeviceCache> caches(ranks_.size());
+    std::ranges::transform(ranks_, caches.begin(),
+                           [](const auto& rank) { return rank->device_caches().front(); });
+    return caches;
+  }
 
   std::span<uint32_t> launch(const StepPlan& plan) override {
     threads_.run([&](int rank) noexcept { masks_[rank] = ranks_[rank]->launch(plan); });

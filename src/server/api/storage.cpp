@@ -1,6 +1,7 @@
 // The routes that attach, detach, describe and clear the cache's storage tier.
 #include <algorithm>
 #include <array>
+#include <functional>
 
 #include "engine/tiered_cache.h"
 #include "server/api/routes.h"
@@ -42,9 +43,12 @@ bool names_code_to_run(const StorageOptions& storage) {
          !storage.settings["python"].is_null();
 }
 
-Result<TieredCache*> find_tiers(const Call& call, bool needs_idle) {
-  TieredCache* tiers = call.service.engine.tiers();
-  if (tiers == nullptr) {
+// Each replica has its own tiers, and all have the same store and policies.
+using Tiers = std::vector<TieredCache*>;
+
+Result<Tiers> find_tiers(const Call& call, bool needs_idle) {
+  Tiers tiers = call.service.engine.tiers();
+  if (tiers.empty()) {
     return invalid("there is no storage tier; start the server with --enable-hierarchical-cache");
   }
   const EngineLoad load = call.service.engine.load();
@@ -52,6 +56,18 @@ Result<TieredCache*> find_tiers(const Call& call, bool needs_idle) {
     return invalid("the storage back end cannot change while requests are running or waiting");
   }
   return tiers;
+}
+
+// To all or none. Only opening the store can fail after it has worked for the first.
+Status attach(const Tiers& tiers, const TierOptions& options) {
+  for (TieredCache* replica : tiers) {
+    if (Status attached = replica->attach(options.storage, options.write_policy); !attached) {
+      std::for_each(tiers.begin(), std::ranges::find(tiers, replica),
+                    std::mem_fn(&TieredCache::detach));
+      return attached;
+    }
+  }
+  return Ok{};
 }
 
 HttpResponse describe(const TierOptions& options) {
@@ -69,16 +85,16 @@ HttpResponse describe(const TierOptions& options) {
 }  // namespace
 
 Result<HttpResponse> routes::describe_storage(Call& call) {
-  const Result<TieredCache*> tiers = find_tiers(call, false);
-  return describe(tiers ? (*tiers)->options() : TierOptions());
+  const Result<Tiers> tiers = find_tiers(call, false);
+  return describe(tiers ? tiers->front()->options() : TierOptions());
 }
 
 Result<HttpResponse> routes::attach_storage(Call& call) {
-  const Result<TieredCache*> tiers = find_tiers(call, true);
+  const Result<Tiers> tiers = find_tiers(call, true);
   if (!tiers) {
     return tiers.error();
   }
-  TierOptions options = (*tiers)->options();
+  TierOptions options = tiers->front()->options();
   StorageOptions& storage = options.storage;
   storage.backend = call.fields.required_text("hicache_storage_backend", kMaxNameBytes);
   read_settings(call.fields, storage.settings);
@@ -92,28 +108,30 @@ Result<HttpResponse> routes::attach_storage(Call& call) {
                           "a store that names a library or a program can be attached only if the "
                           "server was started with --admin-api-key");
   }
-  if (const Status attached = (*tiers)->attach(storage, options.write_policy); !attached) {
+  if (const Status attached = attach(*tiers, options); !attached) {
     return attached.error();
   }
-  return describe((*tiers)->options());
+  return describe(tiers->front()->options());
 }
 
 Result<HttpResponse> routes::detach_storage(Call& call) {
-  const Result<TieredCache*> tiers = find_tiers(call, true);
+  const Result<Tiers> tiers = find_tiers(call, true);
   if (!tiers) {
     return tiers.error();
   }
-  (*tiers)->detach();
-  return describe((*tiers)->options());
+  std::ranges::for_each(*tiers, &TieredCache::detach);
+  return describe(tiers->front()->options());
 }
 
 Result<HttpResponse> routes::clear_storage(Call& call) {
-  const Result<TieredCache*> tiers = find_tiers(call, false);
+  const Result<Tiers> tiers = find_tiers(call, false);
   if (!tiers) {
     return tiers.error();
   }
-  if (const Status cleared = (*tiers)->clear(); !cleared) {
-    return cleared.error();
+  for (TieredCache* replica : *tiers) {
+    if (const Status cleared = replica->clear(); !cleared) {
+      return cleared.error();
+    }
   }
   return text_response("Storage cleared.\n");
 }

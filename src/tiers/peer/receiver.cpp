@@ -80,8 +80,10 @@ void Receiver::run(Session& session) {
   session.cut();
   if (error && !session.is_cancelled) {
     const Room& room = session.room;
-    log_warning("room {} at {}:{} failed: {}", room.number, room.host, room.port, error->message);
-    on_failure_(session.transfer.request);
+    const std::string reason = format("the transfer of room {} from {}:{} failed: {}", room.number,
+                                      room.host, room.port, error->message);
+    log_warning("{}", reason);
+    on_failure_(session.transfer.request, reason);
   }
   --open_rooms_;
   link_.on_done({session.transfer.id, std::vector<bool>(arrived.begin(), arrived.end())});

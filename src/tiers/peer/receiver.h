@@ -20,7 +20,8 @@ class Receiver {
  public:
   // A request fails if its peer is out of reach, refuses, dies or takes too long. That is reported
   // on another thread, before the transfer's end.
-  Receiver(Link link, std::function<void(RequestId)> on_failure)
+  using OnFailure = std::function<void(RequestId, const std::string& reason)>;
+  Receiver(Link link, OnFailure on_failure)
       : link_(std::move(link)), on_failure_(std::move(on_failure)) {}
   ~Receiver();
 
@@ -44,7 +45,7 @@ class Receiver {
                        std::span<uint8_t> arrived) const;
 
   Link link_;
-  std::function<void(RequestId)> on_failure_;
+  OnFailure on_failure_;
   std::atomic<int> open_rooms_ = 0;
   std::list<Session> sessions_;
 };
