@@ -127,6 +127,12 @@ std::vector<ExpertWeights> parts_like(const ExpertWeights& routed, const ExpertW
   return parts;
 }
 
+Element input_code_of(const WeightSource& projection) {
+  const Element code =
+      projection.quantized ? projection.quantized->format.inputs.element : Element::kNone;
+  return code == Element::kE4M3 || code == Element::kE2M1 ? code : Element::kNone;
+}
+
 }  // namespace
 
 LayerExperts find_experts(const Builder& builder, const MoeSettings& settings) {
@@ -138,7 +144,8 @@ LayerExperts find_experts(const Builder& builder, const MoeSettings& settings) {
   }
   const int unit = input_unit(all.front().down, mesh.in_expert_group());
   LayerExperts own{.routed = mesh.among_expert_groups().portion(std::ssize(all)),
-                   .inner = mesh.in_expert_group().portion(settings.inner_width, unit)};
+                   .inner = mesh.in_expert_group().portion(settings.inner_width, unit),
+                   .input_code = input_code_of(all.front().projections.front())};
   for (int expert = own.routed.first; expert < own.routed.end(); ++expert) {
     own.together.push_back(shard_inner(all[expert], unit, mesh.in_expert_group()));
   }
@@ -150,7 +157,7 @@ LayerExperts find_experts(const Builder& builder, const MoeSettings& settings) {
                                                  : parts_like(all.front(), shared, settings);
     own.together.insert(own.together.end(), parts.begin(), parts.end());
     if (parts.empty()) {
-      const Peer peer = mesh.in_stage();
+      const Peer peer = builder.peer();
       own.apart = unified(std::vector{shard_inner(shared, input_unit(shared.down, peer), peer)});
     }
   }

@@ -12,7 +12,7 @@ using FeedForwardSettings = std::variant<MlpSettings, MoeSettings>;
 
 class PendingFeedForward final : public Pending {
  public:
-  using Either = std::variant<PendingProduct, PendingExperts>;
+  using Either = std::variant<PendingMlp, PendingExperts>;
 
   explicit PendingFeedForward(Either pending) : pending_(std::move(pending)) {}
 

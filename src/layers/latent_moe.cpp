@@ -48,7 +48,7 @@ LatentMoe::LatentMoe(const Builder& builder, const LatentMoeSettings& settings)
 }
 
 PendingSum LatentMoe::operator()(Step& step, const Normed& input) const {
-  const PendingProduct shared = shared_(step, input);
+  const PendingMlp shared = shared_(step, input);
   if (!fc1_latent_proj_ || !fc2_latent_proj_) {
     return {routed_(step, input), shared};
   }

@@ -22,13 +22,13 @@ class PendingSum final : public Pending {
  public:
   using Part = std::variant<PendingProduct, PendingExperts>;
 
-  PendingSum(const Part& first, const PendingProduct& second) : first_(first), second_(second) {}
+  PendingSum(const Part& first, const PendingMlp& second) : first_(first), second_(second) {}
 
   void finish(Step& step, Tensor output, bool accumulate) const override;
 
  private:
   Part first_;
-  PendingProduct second_;
+  PendingMlp second_;
 };
 
 class LatentMoe {

@@ -64,7 +64,9 @@ class Linear {
   // Columns of zeros follow the last part where needed, so that every row of the output is aligned.
   Linear(const Builder& builder, const StackedModules& stored, int inputs, bool bias);
 
-  int inputs() const { return inputs_; }  // on this rank
+  // On this rank.
+  int inputs() const { return inputs_; }
+  int outputs() const { return outputs_; }
 
   // Opens a sublayer. Returns the projections side by side, or their gated product.
   Tensor operator()(Step& step, const Normed& input) const;

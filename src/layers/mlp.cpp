@@ -1,5 +1,7 @@
 #include "layers/mlp.h"
 
+#include "layers/courier.h"
+
 namespace sapwood {
 namespace {
 
@@ -29,27 +31,50 @@ LinearSettings projections(const Builder& builder, const MlpSettings& settings) 
 }  // namespace
 
 Mlp::Mlp(const Builder& builder, const MlpSettings& settings)
-    : gate_up_proj_(builder, projections(builder, settings)),
+    : gate_up_proj_(builder.for_stage(), projections(builder, settings)),
       activation_(settings.activation ? builder.bind_activation(*settings.activation) : nullptr),
-      down_proj_(builder, {.modules = {"down_proj"},
-                           .inputs = settings.inner_width,
-                           .outputs = {settings.width},
-                           .sharding = Sharding::by_inputs(inner_unit(builder, settings)),
-                           .bias = settings.bias}),
+      down_proj_(builder.for_stage(),
+                 {.modules = {"down_proj"},
+                  .inputs = settings.inner_width,
+                  .outputs = {settings.width},
+                  .sharding = Sharding::by_inputs(inner_unit(builder, settings)),
+                  .bias = settings.bias}),
       inner_width_(down_proj_.inputs()) {
   if (!activation_) {
     gate_up_proj_.feed_only(down_proj_);
   }
+  if (builder.mesh().attention_groups > 1) {
+    norm_ = builder.bind_norm(settings.width);
+    courier_ = std::make_shared<Courier>();
+  }
 }
 
-PendingProduct Mlp::operator()(Step& step, const Normed& input) const {
-  const Tensor projected = gate_up_proj_(step, input);
+PendingMlp Mlp::operator()(Step& step, const Normed& input) const {
+  return {*this, courier_ ? input.apply(step, *norm_) : inner_rows(step, input)};
+}
+
+Tensor Mlp::inner_rows(Step& step, const Normed& input) const {
+  const auto allocate = [&](int columns) { return step.activations(input.rows.rows, columns); };
+  const Tensor projected = allocate(gate_up_proj_.outputs());
+  gate_up_proj_.write(step, input, projected);
   if (!activation_) {
-    return down_proj_.deferred(projected);
+    return projected;
   }
-  const Tensor inner = step.activations(inner_width_);
+  const Tensor inner = allocate(inner_width_);
   step.run(*activation_, projected, inner);
-  return down_proj_.deferred(inner);
+  return inner;
+}
+
+void PendingMlp::finish(Step& step, Tensor output, bool accumulate) const {
+  const Linear& down = mlp_.down_proj_;
+  if (!mlp_.courier_) {
+    down.deferred(rows_).finish(step, output, accumulate);
+    return;
+  }
+  const auto work = [&](const Courier::Tokens& tokens, Tensor answers) {
+    down.deferred(mlp_.inner_rows(step, {tokens.rows})).finish(step, answers, false);
+  };
+  mlp_.courier_->deliver(step, {rows_}, work, output, accumulate);
 }
 
 }  // namespace sapwood

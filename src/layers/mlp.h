@@ -19,17 +19,39 @@ struct MlpSettings {
   bool bias = false;  // only with an `activation`
 };
 
+class Courier;
+class Mlp;
+
+class PendingMlp final : public Pending {
+ public:
+  PendingMlp(const Mlp& mlp, Tensor rows) : mlp_(mlp), rows_(rows) {}
+
+  void finish(Step& step, Tensor output, bool accumulate) const override;
+
+ private:
+  const Mlp& mlp_;
+  Tensor rows_;  // the inner ones, or the normed input if it has yet to travel
+};
+
+// All ranks of a stage divide it, whichever attention group they are in.
 class Mlp {
  public:
   Mlp(const Builder& builder, const MlpSettings& settings);
 
-  PendingProduct operator()(Step& step, const Normed& input) const;
+  PendingMlp operator()(Step& step, const Normed& input) const;
 
  private:
+  friend PendingMlp;
+
+  Tensor inner_rows(Step& step, const Normed& input) const;
+
   Linear gate_up_proj_;
   std::unique_ptr<ActivationOp> activation_;  // null if the product applies a gate
   Linear down_proj_;
   int inner_width_;
+  // Only with several attention groups.
+  std::unique_ptr<NormOp> norm_;
+  std::shared_ptr<const Courier> courier_;
 };
 
 }  // namespace sapwood

@@ -1,9 +1,11 @@
 #include "layers/moe.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "layers/courier.h"
 #include "layers/expert_weights.h"
 #include "ops/expert_placement.h"
 
@@ -62,41 +64,76 @@ std::unique_ptr<ExpertsOp> bind_experts(const Builder& builder, const MoeSetting
       format("{} experts {} -> {} -> {}", slots, settings.width, inner_width, settings.width));
 }
 
-void place_experts(ExpertsOp& op, int experts, Portion own) {
+ExpertHomes find_homes(const RouteSpec& route, const Mesh& mesh) {
+  ExpertHomes homes;
+  for (int group = 0; group < mesh.expert_groups; ++group) {
+    homes.groups.resize(Peer{group, mesh.expert_groups}.portion(route.experts).end(), group);
+  }
+  // A router that chooses within a few of its own groups also limits the ranks.
+  const int size = route.experts / route.groups;
+  int widest = 0;
+  for (int first = 0; first + size <= route.experts; first += size) {
+    widest = std::max(widest, homes.groups[first + size - 1] - homes.groups[first] + 1);
+  }
+  homes.most_groups = std::min({mesh.expert_groups, route.chosen, route.chosen_groups * widest});
+  return homes;
+}
+
+void place_experts(const Builder& builder, ExpertsOp& op, const ExpertHomes& homes, Portion own) {
   auto* placement = dynamic_cast<ExpertPlacement*>(&op);
-  if (placement == nullptr) {
+  if (placement != nullptr) {
+    std::vector<int32_t> table(homes.nobody() + 1, ExpertPlacement::kElsewhere);
+    std::iota(table.begin() + own.first, table.begin() + own.end(), 0);
+    placement->place(std::move(table));
+  } else if (builder.has_comm()) {  // a plan may be for any device
     throw StartupError("--ep-size is not supported on this device");
   }
-  std::vector<int32_t> table(experts, ExpertPlacement::kElsewhere);
-  std::iota(table.begin() + own.first, table.begin() + own.end(), 0);
-  placement->place(std::move(table));
 }
 
 }  // namespace
 
 void PendingExperts::finish(Step& step, Tensor output, bool accumulate) const {
-  step.run(op_, ExpertsArguments{input_.rows, input_.norm, routing_, output, accumulate});
-  if (shared_ != nullptr) {
-    step.run(*shared_, ExpertsArguments{input_.rows, input_.norm, shared_routing_, output, true});
+  const ExpertsOp& experts = *moe_.experts_;
+  if (moe_.courier_) {
+    const auto work = [&](const Courier::Tokens& tokens, Tensor answers) {
+      step.run(experts, ExpertsArguments{tokens.rows, {}, tokens.routing, answers});
+    };
+    moe_.courier_->deliver(step, {input_.rows, routing_}, work, output, accumulate);
+  } else {
+    step.run(experts, ExpertsArguments{input_.rows, input_.norm, routing_, output, accumulate});
+  }
+  if (moe_.shared_) {
+    step.run(*moe_.shared_,
+             ExpertsArguments{input_.rows, input_.norm, shared_routing_, output, true});
   }
 }
 
 Moe::Moe(const Builder& builder, const MoeSettings& settings) {
-  auto [together, apart, routed, inner] = find_experts(builder, settings);
+  const Mesh& mesh = builder.mesh();
+  auto [together, apart, routed, inner, input_code] = find_experts(builder, settings);
   route_spec_ = load_route(builder, settings, static_cast<int>(together.size()) - routed.count);
   router_ = bind_router(builder, settings);
   route_ = builder.bind_route(route_spec_,
                               format("route to {} of {}", route_spec_.chosen, route_spec_.experts));
-  experts_ =
-      bind_experts(builder, settings, std::move(together), route_spec_.slots(), routed, inner);
-  if (routed.count < route_spec_.experts) {
-    place_experts(*experts_, route_spec_.experts, routed);
+  experts_ = bind_experts(builder.for_stage(), settings, std::move(together), route_spec_.slots(),
+                          routed, inner);
+  const bool tokens_travel = mesh.attention_groups > 1 ||
+                             (mesh.is_divided() && mesh.traffic.dispatch != Dispatch::kGather);
+  const ExpertHomes homes = find_homes(route_spec_, mesh);
+  if (tokens_travel || mesh.expert_groups > 1) {
+    place_experts(builder, *experts_, homes, routed);
+  }
+  if (tokens_travel) {
+    courier_ = std::make_shared<Courier>(
+        homes, route_spec_.slots(), mesh.traffic.quantizes_tokens ? input_code : Element::kNone);
+  }
+  if (tokens_travel || !apart.empty()) {
+    norm_ = builder.bind_norm(settings.width);
   }
   if (!apart.empty()) {
     // Its gate is the last logit. With no gate, the softmax of that one logit gives the weight 1.
     const auto score =
         route_spec_.shared_gate ? RouteSpec::Score::kSigmoid : RouteSpec::Score::kSoftmax;
-    norm_ = builder.bind_norm(settings.width);
     shared_route_ = builder.bind_route({.experts = 1, .chosen = 1, .score = score}, "shared route");
     shared_ = bind_experts(builder, settings, std::move(apart), 1);
   }
@@ -113,16 +150,12 @@ PendingExperts Moe::operator()(Step& step, const Normed& input, const Normed& ro
   };
   step.run(*router_, LinearArguments{.input = input.rows, .norm = input.norm, .output = logits});
   const Routing routing = route(*route_, logits, route_spec_.slots());
+  // The routed experts add to the rows that the shared one would normalize.
+  const Normed kept = norm_ ? Normed{rows.apply(step, *norm_)} : rows;
   if (!shared_) {
-    return {*experts_, rows, routing};
+    return {*this, kept, routing};
   }
-  // The first op adds to the rows that the second would normalize.
-  Normed kept = input;
-  if (input.norm) {
-    kept = {step.activations(input.rows.columns)};
-    step.run(*norm_, input.norm, input.rows, kept.rows, /*accumulate=*/false);
-  }
-  return {*experts_, kept, routing, shared_.get(),
+  return {*this, kept, routing,
           route(*shared_route_, logits.column_range(logits.columns - 1, 1), 1)};
 }
 

@@ -10,26 +10,25 @@
 
 namespace sapwood {
 
+class Courier;
+class Moe;
+
 class PendingExperts final : public Pending {
  public:
-  PendingExperts(const ExpertsOp& op, const Normed& input, Routing routing,
-                 const ExpertsOp* shared = nullptr, Routing shared_routing = {})
-      : op_(op),
-        input_(input),
-        routing_(routing),
-        shared_(shared),
-        shared_routing_(shared_routing) {}
+  PendingExperts(const Moe& moe, const Normed& input, Routing routing, Routing shared_routing = {})
+      : moe_(moe), input_(input), routing_(routing), shared_routing_(shared_routing) {}
 
   void finish(Step& step, Tensor output, bool accumulate) const override;
 
  private:
-  const ExpertsOp& op_;
+  const Moe& moe_;
   Normed input_;
   Routing routing_;
-  const ExpertsOp* shared_;
   Routing shared_routing_;
 };
 
+// All ranks of a stage divide the routed experts. Each attention group has a router and a shared
+// expert of its own.
 class Moe {
  public:
   Moe(const Builder& builder, const MoeSettings& settings);
@@ -41,12 +40,15 @@ class Moe {
   PendingExperts operator()(Step& step, const Normed& input, const Normed& rows) const;
 
  private:
+  friend PendingExperts;
+
   RouteSpec route_spec_;
   std::unique_ptr<LinearOp> router_;
   std::unique_ptr<RouteOp> route_;
   std::unique_ptr<ExpertsOp> experts_;
+  std::shared_ptr<const Courier> courier_;  // null if every rank has every token already
+  std::unique_ptr<NormOp> norm_;            // with that, or with the next two
   // Only for a shared expert that is quantized or divided otherwise than the routed ones.
-  std::unique_ptr<NormOp> norm_;
   std::unique_ptr<RouteOp> shared_route_;
   std::unique_ptr<ExpertsOp> shared_;
 };

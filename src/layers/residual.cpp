@@ -2,6 +2,15 @@
 
 namespace sapwood {
 
+Tensor Normed::apply(Step& step, const NormOp& op) const {
+  if (!norm) {
+    return rows;
+  }
+  const Tensor normed = step.activations(rows.columns);
+  step.run(op, norm, rows, normed, /*accumulate=*/false);
+  return normed;
+}
+
 void Pending::sum(Step& step, Tensor output, bool accumulate) const {
   if (!step.is_divided()) {
     finish(step, output, accumulate);

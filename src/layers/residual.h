@@ -17,6 +17,9 @@ namespace sapwood {
 
 // Float32 rows whose norm is still to be applied.
 struct Normed {
+  // For rows that no product takes straight away. Returns them in the activation type.
+  Tensor apply(Step& step, const NormOp& op) const;
+
   Tensor rows;
   Norm norm;
 };

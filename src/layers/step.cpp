@@ -2,7 +2,9 @@
 
 #include <utility>
 
+#include "layers/joint_pass.h"
 #include "layers/step_images.h"
+#include "layers/turns.h"
 
 namespace sapwood {
 
@@ -29,11 +31,20 @@ Step::Step(const StepResources& resources, const Batch& batch, Arena& arena, Led
 }
 
 Tensor Step::activations(int columns) {
-  return arena_.allocate(resources_.activation_dtype, batch_.shape.tokens, columns);
+  return activations(batch_.shape.tokens, columns);
+}
+
+Tensor Step::activations(int rows, int columns) {
+  return arena_.allocate(resources_.activation_dtype, rows, columns);
 }
 
 Tensor Step::floats(int columns) {
   return arena_.allocate(DType::kF32, batch_.shape.tokens, columns);
+}
+
+Tensor Step::own_rows(Tensor whole) const {
+  const int first = joint_ != nullptr ? joint_->first_token : 0;
+  return first > 0 && whole.rows > 0 ? whole.row_range(first, whole.rows - first) : whole;
 }
 
 PlaneView Step::plane(ClaimId claim) const {
@@ -48,7 +59,11 @@ void Step::adapt(const LowRankSite& site, Tensor input, Tensor sums, Tensor gate
 }
 
 Comm* Step::comm(Team team) const {
-  return is_dry_run() ? nullptr : &resources_.assembly.comm->among(team);
+  if (joint_ != nullptr && joint_->turns != nullptr) {
+    joint_->turns->await_comm();
+  }
+  Comm* replica = is_dry_run() ? resources_.counter : resources_.assembly.comm;
+  return replica != nullptr ? &replica->among(team) : nullptr;
 }
 
 void Step::all_reduce(Team team, Tensor partial, Tensor output, bool accumulate) const {

@@ -64,6 +64,11 @@ class Step {
   // [tokens, columns], in the type that the back end prefers between ops.
   Tensor activations(int columns);
   Tensor floats(int columns);
+  // For rows that are not the step's own tokens.
+  Tensor activations(int rows, int columns);
+
+  // A tensor that has a row for each token of a whole step, from this pass's first token on.
+  Tensor own_rows(Tensor whole) const;
 
   Tensor angles(RotaryId rotary) const { return angles_[rotary.value]; }
   // Ops that are enqueued after this find the step's restored pages in the plane.

@@ -1,0 +1,39 @@
+// Takes the tokens of an attention group to the ranks that hold a sublayer's weights, and brings
+// back the sum of their results.
+//
+// The ranks of a group have the same rows, so each sends a slice of them. Its term of the
+// sublayer's output is then complete in that slice, and zero elsewhere.
+#pragma once
+
+#include <functional>
+#include <utility>
+
+#include "layers/round_trip.h"
+
+namespace sapwood {
+
+class Courier {
+ public:
+  using Tokens = RoundTrip::Tokens;
+  // Writes this rank's answers to the tokens that came to it.
+  using Work = std::function<void(const Tokens& tokens, Tensor answers)>;
+
+  // For a dense network, which needs every token on every rank.
+  Courier() = default;
+  // `code` is what rows are quantized to on their way, if anything.
+  Courier(ExpertHomes homes, int slots, Element code)
+      : homes_(std::move(homes)), slots_(slots), code_(code) {}
+
+  // `output` is float32 [tokens, width].
+  void deliver(Step& step, const Tokens& tokens, const Work& work, Tensor output,
+               bool accumulate) const;
+
+ private:
+  Dispatch choose_dispatch(const Step& step) const;
+
+  ExpertHomes homes_;
+  int slots_ = 0;
+  Element code_ = Element::kNone;
+};
+
+}  // namespace sapwood

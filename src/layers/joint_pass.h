@@ -1,0 +1,18 @@
+// What a pass through the model knows of those that run beside it, in the other attention groups.
+#pragma once
+
+#include <vector>
+
+namespace sapwood {
+
+class Turns;
+
+struct JointPass {
+  std::vector<int> tokens;   // by attention group; 0 for one that only runs a padding row
+  int most_tokens = 0;       // of any group, in either half
+  bool has_prompts = false;  // a row of some group feeds several tokens
+  Turns* turns = nullptr;    // if it is one of two halves of a step
+  int first_token = 0;       // in that step
+};
+
+}  // namespace sapwood
