@@ -11,6 +11,8 @@
 #include <memory>
 #include <utility>
 
+#include "checkpoint/hub/http.h"
+
 namespace sapwood::media {
 namespace {
 
@@ -77,6 +79,7 @@ Result<std::string> download(const std::string& url, const SourceRules& rules,
   }
   Transfer transfer{rules, is_wanted};
   limit_protocols(handle);
+  hub::trust(handle, hub::Certificates::from_environment());
   curl_easy_setopt(handle, CURLOPT_PROXY, "");
   curl_easy_setopt(handle, CURLOPT_OPENSOCKETFUNCTION, open_socket);
   curl_easy_setopt(handle, CURLOPT_OPENSOCKETDATA, &transfer);

@@ -7,14 +7,13 @@ import pty
 import re
 import signal
 import socket
-import ssl
 import subprocess
 from contextlib import contextmanager, suppress
 
 import huggingface_hub
 import pytest
 import safetensors.torch
-from support import checkpoints, server
+from support import checkpoints, server, tls
 from support.mock_hub import MODEL, MockHub, etag
 
 WEIGHTS = "model.safetensors"
@@ -292,12 +291,7 @@ def test_requests_go_through_the_proxy(hub, dead_url, variable):
 
 @pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"])
 def test_a_private_certificate_is_trusted_only_when_named(home, files, variable):
-    command = "openssl req -x509 -newkey ed25519 -nodes -keyout key.pem -out certificate.pem"
-    command += " -subj /CN=mock -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run(command.split(), cwd=home, check=True, capture_output=True)
-    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(home / "certificate.pem", home / "key.pem")
-    with MockHub(tls) as secure:
+    with MockHub(tls.server_context(home)) as secure:
         secure.publish(files)
         assert "SSL_CERT_FILE" in render(HF_ENDPOINT=secure.url).stderr
         trust = {variable: str(home / "certificate.pem")}

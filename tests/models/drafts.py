@@ -242,9 +242,9 @@ def _write_head(folder, width, tensors, **keys):
     return folder
 
 
-def make_eagle(folder, width, layers=1):
+def make_eagle(folder, width, layers=1, vocabulary=checkpoints.VOCABULARY):
     shapes = {
-        "embed_tokens.weight": (checkpoints.VOCABULARY, width),
+        "embed_tokens.weight": (vocabulary, width),
         "fc.weight": (width, 2 * width),
         "fc.bias": (width,),
     }
@@ -252,7 +252,7 @@ def make_eagle(folder, width, layers=1):
         shapes |= _layer_shapes(f"layers.{index}", width, width)
         shapes |= {f"layers.{index}.input_layernorm.weight": (width,)} if index else {}
     keys = dict(architectures=["LlamaForCausalLMEagle"], num_hidden_layers=layers)
-    return _write_head(folder, width, _draw(shapes), **keys)
+    return _write_head(folder, width, _draw(shapes), vocab_size=vocabulary, **keys)
 
 
 def make_eagle3(folder, width, tokens, layer="midlayer", **keys):

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import oracle
 import pytest
+import quantizers
 import test_cache_tiers as tiers
 import test_hybrid_families as hybrids
+import test_quantized_schemes as schemes
 import torch
 import transformers
 from oracle import EXACT, ROUNDED, Oracle, on, prompt
@@ -119,6 +121,18 @@ def test_an_adapter_on_a_quantized_base(tmp_path, flag, target):
     with oracle.launch(checkpoints.shared(), target, *flags) as running:
         base, adapted = scored(running, [tokens, tokens], [None, "wide"])
     assert error(adapted, "wide") < 2 * error(base, None) < error(adapted, None) / 2
+
+
+@pytest.mark.parametrize("scheme", ["awq", "gguf"])
+def test_an_adapter_on_4_bits_equals_one_on_their_values(tmp_path, scheme):
+    if scheme == "awq":
+        packed, plain = schemes.write_pair("dense", quantizers.awq, schemes.AWQ, tmp_path)
+    else:  # where the rows of queries and keys lie in another order than the adapter's
+        plain = checkpoints.make("llama", tmp_path / "plain")
+        packed = pytest.importorskip("test_gguf").convert(plain, "llama", lambda _: "Q4_0")
+    trio = Trio(plain, tmp_path, dict(one=KINDS["small"]))
+    with oracle.launch(packed, ("ref", "float32"), *trio.flags()) as running:
+        trio.check(running, "float32", lengths=(30, 21))
 
 
 @on(FAST)

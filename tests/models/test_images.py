@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 
+import drafts
 import oracle
 import pytest
 import torch
@@ -173,13 +174,18 @@ def test_a_retracted_request_sees_its_images_again():
     assert any(reply["meta_info"]["num_retractions"] for reply in replies)
 
 
-@pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE"])
+@pytest.mark.parametrize("algorithm", ["NGRAM", "STANDALONE", "EAGLE"])
 @oracle.on(EXACT_AND_GPU)
-def test_speculation_changes_nothing(algorithm, target):
+def test_speculation_changes_nothing(tmp_path, algorithm, target):
     judge = judge_of("qwen3_vl", target[1])
     flags = ["--speculative-algorithm", algorithm]
     if algorithm == "STANDALONE":
         flags += ["--speculative-draft-model-path", judge.folder]
+    if algorithm == "EAGLE":
+        sizes = checkpoints.read_config(judge.folder)["text_config"]
+        head = drafts.make_eagle(tmp_path, sizes["hidden_size"], vocabulary=sizes["vocab_size"])
+        flags += ["--speculative-draft-model-path", head, "--speculative-num-steps", 3]
+        flags += ["--speculative-eagle-topk", 2, "--speculative-num-draft-tokens", 6]
     sampling = dict(temperature=0, max_new_tokens=40, ignore_eos=True)
     with oracle.launch(judge.folder, target, *flags) as running:
         replies = judge.ask(running, MIXED, sampling_params=sampling)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import pytest
-from support import checkpoints, server, vision
+from support import checkpoints, server, tls, vision
 from support.images import data_url, encode, noise, to_base64
 
 CHAT = "/v1/chat/completions"
@@ -37,10 +37,12 @@ class HostServer(http.server.ThreadingHTTPServer):
 
 
 @contextmanager
-def hosting(address):
+def hosting(address, context=None):
     with HostServer((address, 0), Host) as running:
         running.visits, running.release = [], threading.Event()
-        running.url = f"http://{address}:{running.server_port}"
+        running.url = f"http{'s' if context else ''}://{address}:{running.server_port}"
+        if context:
+            running.socket = context.wrap_socket(running.socket, server_side=True)
         threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
         yield running
         running.release.set()
@@ -166,6 +168,16 @@ def test_every_allowed_source_gives_the_same_image(lenient, host, folder):
     assert host.visits.count("/a") == 1
     jpeg = encode(IMAGE, "JPEG")
     assert answer(lenient, to_base64(jpeg)) == answer(lenient, data_url(jpeg))
+
+
+def test_https_needs_a_certificate_that_the_server_trusts(lenient, tmp_path):
+    flags = [*FLAGS, "--allowed-media-networks", "127.0.0.1"]
+    trust = dict(SSL_CERT_FILE=str(tmp_path / "certificate.pem"))
+    with hosting("127.0.0.1", tls.server_context(tmp_path)) as secure:
+        assert "certificate" in refusal(lenient, f"{secure.url}/a")
+        assert not secure.visits
+        with server.launch(vision.shared("qwen2_vl"), *flags, env=trust) as running:
+            assert answer(running, f"{secure.url}/a") == answer(lenient, data_url(IMAGE))
 
 
 def test_loopback_and_files_need_their_flags(strict, host, folder):

@@ -37,6 +37,15 @@ void HttpClient::HandleCloser::operator()(void* handle) const {
   curl_easy_cleanup(handle);
 }
 
+void trust(void* curl, const Certificates& certificates) {
+  if (!certificates.file.empty()) {
+    curl_easy_setopt(curl, CURLOPT_CAINFO, certificates.file.c_str());
+  }
+  if (!certificates.folder.empty()) {
+    curl_easy_setopt(curl, CURLOPT_CAPATH, certificates.folder.c_str());
+  }
+}
+
 HttpClient::HttpClient(const Settings& settings, std::stop_token stop)
     : settings_(settings), stop_(std::move(stop)), handle_(curl_easy_init()) {
   CURL* curl = handle_.get();
@@ -50,12 +59,7 @@ HttpClient::HttpClient(const Settings& settings, std::stop_token stop)
   curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, on_progress);
   curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
   curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
-  if (!settings.certificate_file.empty()) {
-    curl_easy_setopt(curl, CURLOPT_CAINFO, settings.certificate_file.c_str());
-  }
-  if (!settings.certificate_folder.empty()) {
-    curl_easy_setopt(curl, CURLOPT_CAPATH, settings.certificate_folder.c_str());
-  }
+  trust(curl, settings.certificates);
 }
 
 void HttpClient::send(const HttpRequest& request) {

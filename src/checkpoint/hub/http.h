@@ -63,6 +63,9 @@ class HttpClient {
   std::exception_ptr receive_error_;  // an exception cannot pass through libcurl
 };
 
+// Sets them on a handle of libcurl.
+void trust(void* curl, const Certificates& certificates);
+
 // Percent-encodes all but unreserved characters and those in `kept`.
 std::string escape_url(std::string_view text, std::string_view kept = "");
 

@@ -63,6 +63,11 @@ std::string find_token(const fs::path& hub_home) {
 
 }  // namespace
 
+Certificates Certificates::from_environment() {
+  return {.file = variable({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"}),
+          .folder = variable({"SSL_CERT_DIR"})};
+}
+
 Settings Settings::from_environment() {
   const fs::path user_cache = path_variable({"XDG_CACHE_HOME"}, "~/.cache");
   const fs::path hub_home = path_variable({"HF_HOME"}, user_cache / "huggingface");
@@ -76,8 +81,7 @@ Settings Settings::from_environment() {
       .progress_bar = !switch_variable({"HF_HUB_DISABLE_PROGRESS_BARS"}),
       .metadata_timeout_seconds = timeout_variable("HF_HUB_ETAG_TIMEOUT"),
       .download_timeout_seconds = timeout_variable("HF_HUB_DOWNLOAD_TIMEOUT"),
-      .certificate_file = variable({"SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"}),
-      .certificate_folder = variable({"SSL_CERT_DIR"}),
+      .certificates = Certificates::from_environment(),
       .http_proxy = variable({"http_proxy", "HTTP_PROXY"}),
   };
 }

@@ -6,6 +6,14 @@
 
 namespace sapwood::hub {
 
+// Whom to trust over HTTPS. Each is empty for libcurl's default.
+struct Certificates {
+  static Certificates from_environment();
+
+  std::string file;
+  std::string folder;
+};
+
 struct Settings {
   static Settings from_environment();
 
@@ -19,10 +27,8 @@ struct Settings {
   int metadata_timeout_seconds = 0;
   int download_timeout_seconds = 0;
 
-  // Each is empty for libcurl's default. libcurl itself reads all proxy variables but HTTP_PROXY.
-  std::string certificate_file;
-  std::string certificate_folder;
-  std::string http_proxy;
+  Certificates certificates;
+  std::string http_proxy;  // libcurl itself reads all proxy variables but HTTP_PROXY
 };
 
 }  // namespace sapwood::hub
