@@ -349,7 +349,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::string input_;  // received, and not yet parsed
   std::optional<RequestReader> reader_;
   std::shared_ptr<const HttpRequest> request_;  // while it may be handled; shared with the worker
-  Framing framing_;
+  ReplyFraming framing_;
   HttpResponse response_;
   std::string output_;
   size_t sent_bytes_ = 0;  // of `output_`

@@ -99,7 +99,7 @@ bool RequestReader::limit_body(size_t max_bytes) {
   return true;
 }
 
-Framing RequestReader::framing() const {
+ReplyFraming RequestReader::framing() const {
   const bool is_modern = parser_->get().version() >= 11;
   return {.keep_alive = is_modern && parser_->keep_alive(),
           .chunks_allowed = is_modern,
@@ -115,7 +115,7 @@ bool RequestReader::expects_continue() const {
          to_lower(request_.header("expect")) == "100-continue";
 }
 
-void append_response(std::string& out, const HttpResponse& response, Framing framing) {
+void append_response(std::string& out, const HttpResponse& response, ReplyFraming framing) {
   const auto reason = http::obsolete_reason(static_cast<http::status>(response.status));
   out += sapwood::format("HTTP/1.1 {} {}\r\n", response.status, view(reason));
   for (const auto& [name, value] : response.headers) {
@@ -135,7 +135,8 @@ void append_response(std::string& out, const HttpResponse& response, Framing fra
   }
 }
 
-void append_stream_piece(std::string& out, std::string_view piece, bool is_last, Framing framing) {
+void append_stream_piece(std::string& out, std::string_view piece, bool is_last,
+                         ReplyFraming framing) {
   if (!framing.chunks_allowed) {
     out += piece;
     return;

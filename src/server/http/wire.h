@@ -12,7 +12,7 @@ namespace sapwood {
 inline constexpr size_t kMaxHeaderBytes = 32 << 10;
 
 // What a request says about how its response is to be sent.
-struct Framing {
+struct ReplyFraming {
   bool keep_alive = false;
   bool chunks_allowed = true;  // HTTP/1.0 ends a stream by closing
   bool head_only = false;
@@ -41,7 +41,7 @@ class RequestReader {
   bool limit_body(size_t max_bytes);
 
   // Valid from kHeaders on.
-  Framing framing() const;
+  ReplyFraming framing() const;
   bool has_unread_body() const;
   bool expects_continue() const;
 
@@ -62,8 +62,9 @@ class RequestReader {
 inline constexpr std::string_view kContinueResponse = "HTTP/1.1 100 Continue\r\n\r\n";
 
 // The status line, the headers and, unless the response is streamed, its body.
-void append_response(std::string& out, const HttpResponse& response, Framing framing);
+void append_response(std::string& out, const HttpResponse& response, ReplyFraming framing);
 
-void append_stream_piece(std::string& out, std::string_view piece, bool is_last, Framing framing);
+void append_stream_piece(std::string& out, std::string_view piece, bool is_last,
+                         ReplyFraming framing);
 
 }  // namespace sapwood

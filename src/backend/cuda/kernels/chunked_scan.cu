@@ -81,7 +81,7 @@ struct Slab {
     Slab slab;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      Octet values = Octet::unpack(tokens[half]);
+      Channels values = Channels::unpack(tokens[half]);
 #pragma unroll
       for (int index = 0; index < 8; ++index) {
         values.at[index] *= __expf(exponent(half, index));
@@ -122,11 +122,11 @@ struct SlabDecays {
   __device__ SlabDecays(const RecurrenceProblem& problem, const Chunk& chunk, int head,
                         int column) {
     const Slab steps = Slab::load(problem.steps, chunk, column);
-    const Octet bias = Octet::load(problem.spec.step_bias + column);
+    const Channels bias = Channels::load(problem.spec.step_bias + column);
     const float rate = problem.spec.rates[head];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const Octet step = Octet::unpack(steps.tokens[half]);
+      const Channels step = Channels::unpack(steps.tokens[half]);
       const bool present = Square::row(2 * half) < chunk.token_count();
 #pragma unroll
       for (int index = 0; index < 8; ++index) {
@@ -139,8 +139,8 @@ struct SlabDecays {
     }
   }
 
-  Octet at_token[2];
-  Octet at_end[2];  // of each half
+  Channels at_token[2];
+  Channels at_end[2];  // of each half
 };
 
 struct Overlaps {
@@ -379,7 +379,7 @@ struct Stage {
     recalled.scale_columns(summary.since_start);
     outputs.scale_columns(summary.since_start);
 
-    Octet own = Octet::unpack(load_quarters<true>(values, 16 * warp_index()));
+    Channels own = Channels::unpack(load_quarters<true>(values, 16 * warp_index()));
 #pragma unroll
     for (int index = 0; index < 8; ++index) {
       outputs[index] += skip * own.at[index];

@@ -11,18 +11,18 @@ constexpr int kTailTokens = kTaps - 1;
 
 struct Filter {
   __device__ Filter(const RecurrenceSpec& spec, int channel)
-      : bias(Octet::load(spec.filter_bias + channel)) {
+      : bias(Channels::load(spec.filter_bias + channel)) {
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap) {
-      taps[tap] = Octet::load(spec.filter + tap * spec.channels() + channel);
+      taps[tap] = Channels::load(spec.filter + tap * spec.channels() + channel);
     }
   }
 
-  __device__ Octet operator()(const uint4* inputs) const {
-    Octet sums = bias;
+  __device__ Channels operator()(const uint4* inputs) const {
+    Channels sums = bias;
 #pragma unroll
     for (int tap = 0; tap < kTaps; ++tap) {
-      const Octet input = Octet::unpack(inputs[tap]);
+      const Channels input = Channels::unpack(inputs[tap]);
 #pragma unroll
       for (int index = 0; index < 8; ++index) {
         sums.at[index] += taps[tap].at[index] * input.at[index];
@@ -35,12 +35,13 @@ struct Filter {
     return sums;
   }
 
-  Octet bias;
-  Octet taps[kTaps];
+  Channels bias;
+  Channels taps[kTaps];
 };
 
 // A head lies in adjacent lanes. The whole warp must call this.
-__device__ float dot_over_head(const RecurrenceSpec& spec, const Octet& left, const Octet& right) {
+__device__ float dot_over_head(const RecurrenceSpec& spec, const Channels& left,
+                               const Channels& right) {
   float sum = 0;
 #pragma unroll
   for (int index = 0; index < 8; ++index) {
@@ -55,7 +56,7 @@ __device__ float dot_over_head(const RecurrenceSpec& spec, const Octet& left, co
   return sum;
 }
 
-__device__ void set_length(const RecurrenceSpec& spec, bool is_query, Octet& values) {
+__device__ void set_length(const RecurrenceSpec& spec, bool is_query, Channels& values) {
   const float squares = dot_over_head(spec, values, values) + RecurrenceSpec::kLengthEpsilon;
   const float factor = rsqrtf(squares * (is_query ? spec.key_size : 1));
 #pragma unroll
@@ -73,7 +74,7 @@ constexpr int key_blocks(const RecurrenceSpec& spec) {
 }
 
 // The whole block must call this, for one token after another. Only the keys' threads get a result.
-__device__ float overlap_of_pair(const RecurrenceSpec& spec, const Octet& values, int turn) {
+__device__ float overlap_of_pair(const RecurrenceSpec& spec, const Channels& values, int turn) {
   __shared__ float4 queries[2][2][kPairs];
   auto& [low, high] = queries[turn % 2];
   const int pair = threadIdx.x % kPairs;
@@ -139,7 +140,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int index = 0; index < kTokens; ++index) {
     if (index < count) {
-      Octet values = filter(inputs + index);
+      Channels values = filter(inputs + index);
       if (has_keys && spec.is_delta()) {
         set_length(spec, part == 0, values);
       }

@@ -81,13 +81,13 @@ __device__ inline float own_overlap(const RecurrenceProblem& problem, int token,
 }
 
 // Eight adjacent channels.
-struct Octet {
-  __device__ static Octet unpack(uint4 packed) {
+struct Channels {
+  __device__ static Channels unpack(uint4 packed) {
     const float4 low = unpack_four({packed.x, packed.y});
     const float4 high = unpack_four({packed.z, packed.w});
     return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
   }
-  __device__ static Octet load(const float* source) {
+  __device__ static Channels load(const float* source) {
     const float4 low = vector_at<float4>(source);
     const float4 high = vector_at<float4>(source + 4);
     return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
