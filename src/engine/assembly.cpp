@@ -8,11 +8,11 @@
 #include "checkpoint/quantization.h"
 #include "engine/backends.h"
 #include "engine/capacity.h"
+#include "engine/crews.h"
 #include "engine/images.h"
 #include "engine/model_identity.h"
 #include "engine/speculation.h"
 #include "engine/tiered_cache.h"
-#include "exec/mesh/mesh_executor.h"
 
 namespace sapwood {
 namespace {
@@ -114,6 +114,15 @@ ModelFiles ModelFiles::open(const EngineOptions& options) {
   return folder == checked.folder ? checked : read(options, folder);
 }
 
+ModelFiles ModelFiles::open_update(EngineOptions options) {
+  options.skip_tokenizer = true;
+  options.images.required = false;
+  options.images.disabled = true;
+  return read(options, resolve_model({.path_or_id = options.source.model_path,
+                                      .revision = options.source.revision,
+                                      .needs_weights = options.load_format != LoadFormat::kDummy}));
+}
+
 TextParts TextParts::load(const EngineOptions& options, const ModelFiles& files) {
   if (files.tokenizer_folder.empty()) {
     return {};
@@ -128,8 +137,8 @@ TextParts TextParts::load(const EngineOptions& options, const ModelFiles& files)
   return {Tokenizer::load(path), ChatTemplate::load(path, template_file)};
 }
 
-ComputeParts ComputeParts::load(const EngineOptions& options, const ModelFiles& files,
-                                const std::function<void()>& wake) {
+ComputeParts ComputeParts::load(const EngineOptions& options, const ModelFiles& files, Crews& crews,
+                                int crew, const std::function<void()>& wake) {
   const std::shared_ptr<const Checkpoint> weights = files.open_weights(options);
   if (files.is_encoder()) {
     return load_encoder(options, files, *weights);
@@ -137,8 +146,7 @@ ComputeParts ComputeParts::load(const EngineOptions& options, const ModelFiles& 
   Setup setup = files.setup ? *files.setup : choose_fitting_setup(options, files.description);
   const Checkpoint* draft_weights = open_draft_weights(options, setup.executor.speculation);
   Fingerprint fingerprint = identify_model(options, files, setup, {weights.get(), draft_weights});
-  auto executor =
-      load_ranks(backend_for(setup.device).make, *weights, files.description.build, setup.executor);
+  auto executor = crews.load(crew, {options, files, setup, *weights}, /*with_cache=*/true);
   for (const std::string& kernel : executor->kernels()) {
     log_debug("{}", kernel);
   }
@@ -164,8 +172,15 @@ ComputeParts ComputeParts::load(const EngineOptions& options, const ModelFiles& 
     log_info("the cache limits a sequence to {} tokens, of a context of {}", info.max_prompt_tokens,
              info.context_tokens);
   }
-  return {std::move(executor), std::move(tiers), std::move(scheduler), std::move(info), {},
-          std::move(setup),    weights};
+  return {std::move(executor),
+          std::move(tiers),
+          std::move(scheduler),
+          std::move(info),
+          {},
+          std::move(setup),
+          weights,
+          &crews,
+          crew};
 }
 
 }  // namespace sapwood

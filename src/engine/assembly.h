@@ -21,6 +21,7 @@ namespace sapwood {
 // The folder with the tokenizer and the chat template. Fetches no weights.
 std::filesystem::path resolve_tokenizer(const ModelSource& source);
 
+class Crews;
 class TieredCache;
 
 struct ModelFiles {
@@ -29,6 +30,9 @@ struct ModelFiles {
   static ModelFiles open(const EngineOptions& options);
   // Only reads the configs.
   static ModelFiles read(const EngineOptions& options, const std::filesystem::path& folder);
+
+  // For weights that replace a server's. Its tokenizer and image processor stay.
+  static ModelFiles open_update(EngineOptions options);
 
   std::unique_ptr<Checkpoint> open_weights(const EngineOptions& options) const;
 
@@ -55,8 +59,8 @@ struct TextParts {
 
 struct ComputeParts {
   // `wake` calls the engine's thread from its sleep.
-  static ComputeParts load(const EngineOptions& options, const ModelFiles& files,
-                           const std::function<void()>& wake);
+  static ComputeParts load(const EngineOptions& options, const ModelFiles& files, Crews& crews,
+                           int crew, const std::function<void()>& wake);
   static ComputeParts load_encoder(const EngineOptions& options, const ModelFiles& files,
                                    const Checkpoint& weights);
 
@@ -69,6 +73,8 @@ struct ComputeParts {
   // What the executor was built from.
   Setup setup{};
   std::shared_ptr<const Checkpoint> weights{};
+  Crews* crews = nullptr;
+  int crew = 0;
 };
 
 // Refuses the flags that an embedder or a classifier cannot follow.

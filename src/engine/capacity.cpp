@@ -81,9 +81,10 @@ CapacityPlan plan_capacity(const EngineOptions& options, const ModelDescription&
   Setup setup =
       choose_setup_for(device, options, options.context_tokens ? longest : model.context_tokens);
   setup.executor.speculation = choose_speculation(options, model);
-  if (model.vision && setup.executor.mesh.devices() > 1) {
+  if (const Mesh& mesh = setup.executor.mesh;
+      model.vision && mesh.schedulers() * mesh.stages > mesh.replicas) {
     throw StartupError(
-        "images are not supported with --tp-size or --dp-size; pass --disable-images");
+        "images are not supported with --pp-size or --attn-dp-size; pass --disable-images");
   }
   setup.executor.vision = model.vision;
   setup.executor.image_cache_tokens = options.images.cache_tokens;

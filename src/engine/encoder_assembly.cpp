@@ -4,6 +4,7 @@
 #include "backend/cuda/backend.h"
 #include "engine/assembly.h"
 #include "engine/backends.h"
+#include "engine/mesh_setup.h"
 #include "engine/readout.h"
 
 namespace sapwood {
@@ -49,8 +50,11 @@ void check_embedding_options(const EngineOptions& options, const ModelFiles& fil
   if (files.embedder && options.adapters.any()) {
     throw StartupError("--enable-lora needs a model that generates text");
   }
-  if (files.embedder && options.mesh.tensor_ranks * options.mesh.replicas > 1) {
-    throw StartupError("--tp-size and --dp-size need a model that generates text");
+  if (files.is_encoder() && mesh_of(options.mesh).replica_ranks() > 1) {
+    throw StartupError("an encoder cannot be divided between ranks; --dp-size runs replicas of it");
+  }
+  if (files.is_encoder() && !options.mesh.hosts.numa_nodes.empty()) {
+    throw StartupError("--numa-node is not supported with an encoder");
   }
   if (files.is_encoder() && (options.tiers.enabled || !options.tiers.storage.backend.empty())) {
     throw StartupError("--enable-hierarchical-cache needs a cache, and this model keeps none");

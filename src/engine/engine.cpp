@@ -13,9 +13,11 @@
 #include "engine/adapter_library.h"
 #include "engine/assembly.h"
 #include "engine/compilation.h"
+#include "engine/crews.h"
 #include "engine/live_weights.h"
 #include "engine/loop.h"
 #include "engine/mailbox.h"
+#include "engine/mesh_setup.h"
 #include "engine/replicas.h"
 #include "engine/tiered_cache.h"
 #include "engine/validation.h"
@@ -27,8 +29,9 @@ namespace {
 // Loads, runs and frees the model on one thread, because a GPU is selected for each thread.
 class EngineThread {
  public:
-  EngineThread(const EngineOptions& options, const ModelFiles& files, Mailbox& mailbox)
-      : mailbox_(mailbox), thread_([this, options, files] { run(options, files); }) {}
+  EngineThread(const EngineOptions& options, const ModelFiles& files, Crews& crews, int crew,
+               Mailbox& mailbox)
+      : mailbox_(mailbox), thread_([=, this, &crews] { run(options, files, crews, crew); }) {}
 
   ~EngineThread() {
     mailbox_.close();
@@ -43,16 +46,16 @@ class EngineThread {
   LiveWeights* weights() const { return weights_.get(); }
 
  private:
-  void run(const EngineOptions& options, const ModelFiles& files) {
+  void run(const EngineOptions& options, const ModelFiles& files, Crews& crews, int crew) {
     ComputeParts parts;
     try {
-      parts = ComputeParts::load(options, files, [this] { mailbox_.wake(); });
+      parts = ComputeParts::load(options, files, crews, crew, [this] { mailbox_.wake(); });
       if (options.adapters.any()) {
         adapters_ =
             std::make_unique<AdapterLibrary>(options.adapters, parts.executor->adapters()->shape());
       }
       if (!files.embedder && options.tiers.peer.role == Handoff::kNone &&
-          parts.setup.executor.mesh.devices() == 1) {
+          parts.setup.executor.mesh.attention_groups == 1) {
         weights_ = LiveWeights::make(options, files, parts, mailbox_);
       }
     } catch (...) {
@@ -92,13 +95,15 @@ std::vector<TokenId> collect_eos_tokens(const ModelFiles& files, const Tokenizer
 
 class RunningEngine final : public Engine {
  public:
-  RunningEngine(const EngineOptions& options, const ModelFiles& files, int replica)
+  RunningEngine(const EngineOptions& options, const ModelFiles& files, std::shared_ptr<Crews> crews,
+                int replica)
       : seed_(options.seed || options.deterministic ? options.seed.value_or(0)
                                                     : std::random_device()()),
         repeats_draws_(options.deterministic),
         next_draw_(static_cast<uint64_t>(replica) << 48),  // so that replicas draw apart
+        crews_(std::move(crews)),
         mailbox_(options.max_queued_requests),
-        thread_(options, files, mailbox_) {
+        thread_(options, files, *crews_, replica, mailbox_) {
     text_ = TextParts::load(options, files);  // while the thread loads the weights
     eos_tokens_ = collect_eos_tokens(files, tokenizer());
     info_ = thread_.wait_until_loaded();
@@ -172,6 +177,9 @@ class RunningEngine final : public Engine {
       seed = random_bits(seed_, repeats_draws_ ? seed : next_draw_++);
     }
     normalize_generation(generation, info_, eos_tokens_);
+    if (OpenRequests* open = crews_->open_requests()) {
+      sink = open->watch(std::move(sink));
+    }
     auto outlet = std::make_unique<Outlet>(generation, tokenizer(), std::move(sink));
     return {std::move(generation.request), std::move(outlet), std::move(generation.token_types)};
   }
@@ -185,6 +193,7 @@ class RunningEngine final : public Engine {
   TextParts text_;
   GrammarCompiler grammars_{
       [this] { return grammar_vocabulary(*tokenizer(), info_.vocabulary, eos_tokens_); }};
+  std::shared_ptr<Crews> crews_;
   Mailbox mailbox_;
   EngineThread thread_;  // last, so that it ends before what it uses
 };
@@ -192,10 +201,19 @@ class RunningEngine final : public Engine {
 }  // namespace
 
 std::unique_ptr<Engine> Engine::start(const EngineOptions& options) {
+  if (options.mesh.hosts.hosts > 1) {
+    throw StartupError("only `sapwood serve` runs on several nodes");
+  }
   const ModelFiles files = ModelFiles::open(options);
+  choose_mesh(options, /*on_gpu=*/false);  // the ranks are made before the device is chosen
+  return start_engine(options, files, std::make_shared<Crews>(options));
+}
+
+std::unique_ptr<Engine> start_engine(const EngineOptions& options, const ModelFiles& files,
+                                     const std::shared_ptr<Crews>& crews) {
   const auto began = std::chrono::steady_clock::now();
   auto engine = start_replicas(options, [&](int replica) {
-    return std::make_unique<RunningEngine>(options, files, replica);
+    return std::make_unique<RunningEngine>(options, files, crews, replica);
   });
   const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
   const ModelInfo& info = engine->info();

@@ -8,9 +8,9 @@
 
 #include "backend/ref/host_limits.h"
 #include "base/log.h"
-#include "checkpoint/hub.h"
 #include "engine/assembly.h"
 #include "engine/backends.h"
+#include "engine/crews.h"
 #include "engine/loop.h"
 #include "engine/model_identity.h"
 #include "engine/tiered_cache.h"
@@ -55,10 +55,11 @@ bool have_equal_pages(const CacheLayout& one, const CacheLayout& other) {
   });
 }
 
-bool has_room_for_another(const Backend& backend) {
+// `ranks` like this one share its memory.
+bool has_room_for_another(const Backend& backend, int ranks) {
   const DeviceMemory memory = backend.memory();
   const int64_t free_bytes = backend.is_host() ? ref::host_memory().free_bytes : memory.free_bytes;
-  return free_bytes > memory.allocated_bytes + (backend.is_host() ? 0 : kSpareBytes);
+  return free_bytes > ranks * memory.allocated_bytes + (backend.is_host() ? 0 : kSpareBytes);
 }
 
 class EngineWeights final : public LiveWeights {
@@ -206,15 +207,7 @@ Status EngineWeights::exclusively(const std::function<Status()>& change) {
 }
 
 Weights EngineWeights::open(const EngineOptions& options) const {
-  EngineOptions reading = options;
-  // The tokenizer and the image processor that are loaded stay.
-  reading.skip_tokenizer = true;
-  reading.images.required = false;
-  reading.images.disabled = true;
-  const ModelFiles files = ModelFiles::read(
-      reading, resolve_model({.path_or_id = options.source.model_path,
-                              .revision = options.source.revision,
-                              .needs_weights = options.load_format != LoadFormat::kDummy}));
+  const ModelFiles files = ModelFiles::open_update(options);
   Weights weights{options, files, files.open_weights(options)};
   check_fit(weights);
   const std::optional<SpeculationOptions>& speculation = setup_.executor.speculation;
@@ -233,6 +226,7 @@ void EngineWeights::check_fit(const Weights& weights) const {
                        model.model_type, model.vocabulary, model_.model_type, model_.vocabulary);
   }
   ExecutorOptions options = setup_.executor;
+  options.mesh = parts_.crews->ranks().first_of(parts_.crew);
   const int context_tokens = std::max(model.context_tokens, model.extended_context_tokens);
   if (context_tokens < options.backend.context_tokens) {
     throw StartupError("its context of {} tokens is less than the server's {}", context_tokens,
@@ -254,7 +248,8 @@ void EngineWeights::check_fit(const Weights& weights) const {
 // that is too small, the way back is through the old files.
 Status EngineWeights::replace(Loop& loop, Weights& next) {
   vacate(loop);
-  if (parts_.executor && !has_room_for_another(parts_.executor->backend())) {
+  const int ranks = setup_.executor.mesh.devices() / setup_.executor.machines;
+  if (parts_.executor && !has_room_for_another(parts_.executor->backend(), ranks)) {
     parts_.executor.reset();
   }
   try {
@@ -297,9 +292,9 @@ void EngineWeights::load(Weights& weights) {
     }
   };
   check_files();
-  std::unique_ptr<Executor> executor = Executor::load_without_cache(
-      backend_for(setup_.device).make(setup_.executor.backend), *weights.checkpoint,
-      weights.files.description.build, setup_.executor);
+  std::unique_ptr<Executor> executor =
+      parts_.crews->load(parts_.crew, {weights.options, weights.files, setup_, *weights.checkpoint},
+                         /*with_cache=*/false);
   check_files();
   if (adapter_shape_ && executor->adapters()->shape() != *adapter_shape_) {
     throw StartupError("its layers have other shapes than the LoRA adapters were loaded for");

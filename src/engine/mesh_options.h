@@ -17,6 +17,8 @@ struct HostOptions {
   std::string meeting_address;  // where the first host listens
   double timeout_seconds = 60;  // of silence, after which a rank counts as dead
   std::vector<int> numa_nodes;  // by rank on this host
+  bool by_mpi = false;
+  int machine_hosts = 1;  // that are known to share this machine
 };
 
 struct MeshOptions {

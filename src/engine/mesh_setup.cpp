@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <string_view>
+#include <thread>
 
 #include "backend/ref/host_limits.h"
 #include "base/error.h"
@@ -35,9 +36,19 @@ void check_stages(const Mesh& mesh) {
   refuse_if(mesh.context_ranks > 1, "--dcp-size above 1");
 }
 
-void check_hosts(const HostOptions& hosts) {
-  refuse_if(hosts.hosts > 1 || hosts.index > 0, "--nnodes above 1");
-  refuse_if(!hosts.numa_nodes.empty(), "--numa-node");
+void check_hosts(const HostOptions& hosts, const Mesh& mesh) {
+  if (hosts.index >= hosts.hosts) {
+    throw StartupError("--node-rank {} must be below --nnodes {}", hosts.index, hosts.hosts);
+  }
+  if (mesh.devices() % hosts.hosts != 0) {
+    throw StartupError("{} {} must divide the {} ranks of --tp-size, --pp-size and --dp-size",
+                       hosts.by_mpi ? "mpirun's -n" : "--nnodes", hosts.hosts, mesh.devices());
+  }
+  const int host_ranks = mesh.devices() / hosts.hosts;
+  if (!hosts.numa_nodes.empty() && std::ssize(hosts.numa_nodes) != host_ranks) {
+    throw StartupError("--numa-node must name a node for each of this process's {} ranks",
+                       host_ranks);
+  }
 }
 
 void refuse_with_ranks(const Mesh& mesh, bool is_wanted, std::string_view what) {
@@ -55,10 +66,12 @@ void check_tiers(const EngineOptions& options, const Mesh& mesh) {
 }
 
 void check_features(const EngineOptions& options, const Mesh& mesh) {
-  refuse_with_ranks(mesh, options.adapters.any(), "--enable-lora");
-  refuse_with_ranks(
-      mesh, mesh.replica_ranks() > 1 && options.speculation.algorithm != DraftAlgorithm::kNone,
-      "--speculative-algorithm");
+  refuse_if(options.mesh.hosts.hosts > 1 && options.tiers.enabled,
+            "--enable-hierarchical-cache or --disaggregation-mode with several nodes");
+  refuse_with_ranks(mesh, mesh.replica_ranks() > 1 && options.adapters.any(), "--enable-lora");
+  refuse_if(options.speculation.algorithm != DraftAlgorithm::kNone &&
+                (mesh.stages > 1 || mesh.attention_groups > 1 || mesh.context_ranks > 1),
+            "--speculative-algorithm with --pp-size, --attn-dp-size or --dcp-size above 1");
 }
 
 }  // namespace
@@ -84,16 +97,32 @@ Mesh choose_mesh(const EngineOptions& options, bool on_gpu) {
   refuse_with_ranks(mesh, on_gpu, "a GPU; pass --device cpu");
   check_experts(options.mesh, mesh);
   check_stages(mesh);
-  check_hosts(options.mesh.hosts);
+  check_hosts(options.mesh.hosts, mesh);
   check_tiers(options, mesh);
   check_features(options, mesh);
   return mesh;
 }
 
+std::vector<NumaNode> choose_numa_nodes(const MeshOptions& options) {
+  const std::vector<int>& numbers = options.hosts.numa_nodes;
+  return std::vector<NumaNode>(numbers.begin(), numbers.end());
+}
+
 int choose_rank_threads(const EngineOptions& options) {
+  const HostOptions& hosts = options.mesh.hosts;
   const int devices = mesh_of(options.mesh).devices();
-  return options.threads > 0 || devices == 1 ? options.threads
-                                             : std::max(ref::usable_cores() / devices, 1);
+  if (options.threads > 0 || (devices == 1 && hosts.numa_nodes.empty())) {
+    return options.threads;
+  }
+  // Hosts that share a machine may or may not have been given cores of their own.
+  const int ranks = devices / hosts.hosts;
+  const auto machine_cores = static_cast<int>(std::thread::hardware_concurrency());
+  int64_t threads = std::min(ref::usable_cores(), machine_cores / hosts.machine_hosts) / ranks;
+  for (const int node : hosts.numa_nodes) {
+    threads = std::min<int64_t>(
+        threads, std::ssize(NumaNode(node).cores()) / std::ranges::count(hosts.numa_nodes, node));
+  }
+  return static_cast<int>(std::max<int64_t>(threads, 1));
 }
 
 }  // namespace sapwood

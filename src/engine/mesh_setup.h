@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/options.h"
+#include "exec/mesh/numa.h"
 #include "format/mesh.h"
 
 namespace sapwood {
@@ -11,6 +12,9 @@ Mesh mesh_of(const MeshOptions& options);
 
 // The same, or a StartupError.
 Mesh choose_mesh(const EngineOptions& options, bool on_gpu);
+
+// For each rank of this host, or none. Throws a StartupError.
+std::vector<NumaNode> choose_numa_nodes(const MeshOptions& options);
 
 // As BackendOptions::threads.
 int choose_rank_threads(const EngineOptions& options);

@@ -47,7 +47,7 @@ std::string describe_settings(const EngineOptions& options, const ModelFiles& fi
 
 Fingerprint identify_model(const EngineOptions& options, const ModelFiles& files,
                            const Setup& setup, const std::vector<const Checkpoint*>& checkpoints) {
-  if (!options.tiers.enabled) {
+  if (!options.tiers.enabled && options.mesh.hosts.hosts == 1) {
     return {};
   }
   std::vector<std::shared_ptr<const File>> weight_files;

@@ -8,6 +8,7 @@
 
 #include "engine/balancer.h"
 #include "engine/options.h"
+#include "engine/replica_weights.h"
 
 namespace sapwood {
 namespace {
@@ -35,14 +36,15 @@ class Replicas final : public Engine {
         balancer_(options.mesh.balancing, info_.replicas,
                   options.disable_prefix_cache ? 0 : info_.cache_tokens / info_.replicas),
         loads_(engines.size()),
+        weights_(join_weights(engines)),
         engines_(std::move(engines)) {}
 
   const ModelInfo& info() const override { return info_; }
   const Tokenizer* tokenizer() const override { return engines_.front()->tokenizer(); }
   const ChatTemplate* chat_template() const override { return engines_.front()->chat_template(); }
   Status compile(Generation& generation) override { return engines_.front()->compile(generation); }
-  AdapterLibrary* adapters() override { return nullptr; }
-  LiveWeights* weights() override { return nullptr; }
+  AdapterLibrary* adapters() override { return engines_.front()->adapters(); }
+  LiveWeights* weights() override { return weights_.get(); }
 
   std::vector<TieredCache*> tiers() override {
     std::vector<TieredCache*> all;
@@ -117,6 +119,7 @@ class Replicas final : public Engine {
       all.host_total_tokens += own.host_total_tokens;
       all.role = own.role;
       all.open_rooms += own.open_rooms;
+      all.is_released |= own.is_released;
       all.pause = std::min(all.pause, own.pause);
     }
     return all;
@@ -159,6 +162,7 @@ class Replicas final : public Engine {
   std::mutex mutex_;  // of the next two
   Balancer balancer_;
   std::vector<Balancer::Load> loads_;
+  std::unique_ptr<LiveWeights> weights_;
   Engines engines_;  // last, since they call their sinks as they end
 };
 

@@ -141,7 +141,9 @@ Setup choose_setup(const EngineOptions& options, int model_context_tokens, const
                    .max_graph_rows =
                        options.disable_graphs ? 0 : std::min(options.max_graph_rows, slots),
                    .graphs_on_host = options.graphs_on_host,
-                   .mesh = mesh},
+                   .mesh = mesh,
+                   .machines =
+                       std::max(options.mesh.hosts.hosts / options.mesh.hosts.machine_hosts, 1)},
       .scheduler = {.policy = options.policy,
                     .seed = static_cast<uint64_t>(options.seed.value_or(0)),
                     .pipeline_depth = overlaps ? Executor::kMaxStepsInFlight : 1,

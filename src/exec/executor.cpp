@@ -209,8 +209,8 @@ LocalExecutor::LocalExecutor(std::unique_ptr<Backend> backend, const Checkpoint&
   }
   if (adaptation_) {
     resources_->low_rank = low_rank_.get();
-    adapters_ = std::make_unique<DeviceAdapters>(*backend_, *adaptation_, most.slots,
-                                                 resources_->adapters, memory);
+    adapters_ =
+        DeviceAdapters::make(*backend_, *adaptation_, most.slots, resources_->adapters, memory);
   }
   allocate_messages(largest_step(most, limits_.state_width, limits_.samples), memory);
 }

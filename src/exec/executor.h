@@ -36,6 +36,7 @@ struct ExecutorOptions {
   bool graphs_on_host = false;              // pads and replays on a host too, for tests
   Mesh mesh{};
   Comm* comm = nullptr;        // to the other ranks, if there are any
+  int machines = 1;            // that have equal shares of the mesh's ranks
   int micro_batch_tokens = 0;  // the fewest; 0: steps are not cut
   Outline outline{};           // only a stage needs it
   std::optional<SpeculationOptions> speculation{};

@@ -25,7 +25,7 @@ constexpr int kTokensPerSnapshot = 2048;
 
 // The ranks and replicas on a host each get an equal part of its memory.
 DeviceMemory own_part(DeviceMemory memory, const ExecutorOptions& options, bool is_host) {
-  const int parts = is_host ? options.mesh.devices() : 1;
+  const int parts = is_host ? options.mesh.devices() / options.machines : 1;
   memory.total_bytes /= parts;
   memory.free_bytes = (memory.free_bytes + memory.allocated_bytes) / parts - memory.allocated_bytes;
   return memory;

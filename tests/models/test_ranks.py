@@ -135,13 +135,6 @@ def test_a_plan_gives_the_bytes_of_a_rank():
     assert 2 * half["cache_planes"][0]["entry_bytes"] == whole["cache_planes"][0]["entry_bytes"]
 
 
-def test_weights_cannot_be_updated():
-    with oracle.launch(checkpoints.shared(), CPU, *mesh(2)) as running:
-        response = running.post("/update_weights_from_disk", model_path=str(checkpoints.shared()))
-        assert response.status_code == 400
-        assert "not supported" in response.text
-
-
 def test_a_rank_that_cannot_load_ends_the_start(tmp_path):
     tensors = checkpoints.read_tensors(checkpoints.make("llama", tmp_path))
     del tensors[name := "model.layers.1.mlp.up_proj.weight"]
@@ -154,12 +147,11 @@ def test_a_rank_that_cannot_load_ends_the_start(tmp_path):
     [
         ("--tp-size 3", "does not divide the model's 4 attention heads"),
         ("--ep-size 2", "must divide --tp-size"),
-        ("--tp-size 2 --speculative-algorithm NGRAM", "--speculative-algorithm"),
+        ("--pp-size 2 --speculative-algorithm NGRAM", "--speculative-algorithm"),
         ("--tp-size 2 --enable-hierarchical-cache", "--enable-hierarchical-cache"),
         ("--dp-size 2 --enable-hierarchical-cache", "--enable-hierarchical-cache"),
         ("--tp-size 2 --disaggregation-mode decode", "--disaggregation-mode"),
         ("--tp-size 2 --enable-lora", "not supported with --enable-lora"),
-        ("--dp-size 2 --is-embedding", "generates text"),
         ("--dp-size 2 --load-balance-method follow_bootstrap_room", "follow_bootstrap_room"),
     ],
 )

@@ -51,11 +51,11 @@ def parse_events(body):
 
 
 class Server:
-    def __init__(self, model, flags, log, env):
+    def __init__(self, model, flags, log, env, launcher=()):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_SECONDS, trust_env=False)
-        words = [BINARY, "serve", "--model-path", model, "--port", self.port]
+        words = [*launcher, BINARY, "serve", "--model-path", model, "--port", self.port]
         words += [*shlex.split(os.environ.get("SAPWOOD_FLAGS", "")), *flags]
         self.command = [str(word) for word in words]
         self._log = Path(log.name)
@@ -107,9 +107,10 @@ class Server:
 
 
 @contextmanager
-def _spawn(model, flags, env):
+def spawn(model, flags, env=None, launcher=()):
+    """Yields a Server that has only been started, and gets SIGKILL when the block ends."""
     with tempfile.NamedTemporaryFile(prefix="sapwood-", suffix=".log") as log:
-        running = Server(model, flags, log, env)
+        running = Server(model, flags, log, env, launcher)
         try:
             yield running
         except BaseException:
@@ -124,7 +125,7 @@ def _spawn(model, flags, env):
 @contextmanager
 def launch_to_kill(model, *flags, env=None):
     """Yields a healthy Server, which gets SIGKILL when the block ends."""
-    with _spawn(model, flags, env) as running:
+    with spawn(model, flags, env) as running:
         eventually(lambda: running.process.poll() is not None or running.healthy())
         assert running.process.returncode is None, f"exited with {running.process.returncode}"
         yield running
@@ -141,7 +142,7 @@ def launch(model, *flags, env=None):
 
 def refusal(model, *flags, env=None):
     """What a server prints when it refuses to start, which it must do in an orderly way."""
-    with _spawn(model, flags, env) as running:
+    with spawn(model, flags, env) as running:
         eventually(lambda: running.process.poll() is not None or running.healthy())
         assert running.process.returncode is not None, "started although it should have refused"
         assert 0 < running.process.returncode < 128, f"exit status {running.process.returncode}"

@@ -21,12 +21,13 @@ struct AdapterShape {
 };
 
 struct Adapter {
+  Adapter() = default;
   // Reads the values. Throws a StartupError that names a module that does not fit the model.
   Adapter(const PeftAdapter& modules, const AdapterShape& shape, bool is_pinned);
 
   std::string identity;          // a hash of its modules' names, scales and values
   std::vector<std::byte> image;  // see LowRankTerm
-  bool pinned;                   // it is the last to leave the device
+  bool pinned = false;           // it is the last to leave the device
 };
 
 }  // namespace sapwood

@@ -1,18 +1,57 @@
 #include "exec/adapters/device_adapters.h"
 
 #include <algorithm>
+#include <array>
+#include <string>
 #include <tuple>
 #include <utility>
+#include <vector>
 
 namespace sapwood {
 namespace {
 
 constexpr size_t kStageBytes = 4 << 20;
 
-}  // namespace
+class Bank final : public DeviceAdapters {
+ public:
+  Bank(Backend& backend, const Adaptation& adaptation, int slots, AdapterBank& step_bank,
+       MemoryPlan& memory);
 
-DeviceAdapters::DeviceAdapters(Backend& backend, const Adaptation& adaptation, int slots,
-                               AdapterBank& step_bank, MemoryPlan& memory)
+  const AdapterShape& shape() const override { return shape_; }
+  void prepare(const StepPlan& plan, const AdapterOf& adapter_of) override;
+
+ private:
+  struct Place {
+    std::string identity;  // empty: none yet
+    bool pinned = false;
+    int64_t last_step = -1;
+  };
+
+  // Host memory on its way to the device.
+  struct Stage {
+    Buffer memory;
+    std::unique_ptr<Fence> emptied;
+  };
+
+  int find(const Adapter& adapter);  // marks it as in use; kNone if it is absent
+  int bring(const Adapter& adapter);
+  void send(std::span<const std::byte> bytes, std::byte* target);
+
+  Backend& backend_;
+  AdapterShape shape_;
+  AdapterBank& step_bank_;
+  int64_t image_bytes_;
+  Allocation images_;
+  Allocation table_;
+  std::vector<Place> places_;
+  std::vector<int32_t> slot_adapters_;  // as on the device, after the first step
+  std::array<Stage, 4> stages_;
+  int64_t sends_ = 0;
+  int64_t step_ = 0;
+};
+
+Bank::Bank(Backend& backend, const Adaptation& adaptation, int slots, AdapterBank& step_bank,
+           MemoryPlan& memory)
     : backend_(backend),
       shape_{adaptation.projections(), adaptation.options().max_rank, backend.activation_dtype()},
       step_bank_(step_bank),
@@ -26,8 +65,7 @@ DeviceAdapters::DeviceAdapters(Backend& backend, const Adaptation& adaptation, i
   }
 }
 
-void DeviceAdapters::prepare(const StepPlan& plan,
-                             const std::function<const Adapter*(RequestId)>& adapter_of) {
+void Bank::prepare(const StepPlan& plan, const AdapterOf& adapter_of) {
   bool has_changed = step_++ == 0;
   bool has_any = false;
   const auto assign = [&](SlotId slot, int place) {
@@ -55,7 +93,7 @@ void DeviceAdapters::prepare(const StepPlan& plan,
                 reinterpret_cast<const int32_t*>(table_.buffer.get())};
 }
 
-int DeviceAdapters::find(const Adapter& adapter) {
+int Bank::find(const Adapter& adapter) {
   const auto place = std::ranges::find(places_, adapter.identity, &Place::identity);
   if (place == places_.end()) {
     return AdapterBank::kNone;
@@ -65,7 +103,7 @@ int DeviceAdapters::find(const Adapter& adapter) {
   return static_cast<int>(place - places_.begin());
 }
 
-int DeviceAdapters::bring(const Adapter& adapter) {
+int Bank::bring(const Adapter& adapter) {
   const auto place = std::ranges::min_element(places_, {}, [this](const Place& each) {
     return std::tuple(each.last_step == step_, each.pinned, each.last_step);
   });
@@ -76,7 +114,7 @@ int DeviceAdapters::bring(const Adapter& adapter) {
   return index;
 }
 
-void DeviceAdapters::send(std::span<const std::byte> bytes, std::byte* target) {
+void Bank::send(std::span<const std::byte> bytes, std::byte* target) {
   for (size_t offset = 0; offset < bytes.size(); offset += kStageBytes) {
     const std::span piece = bytes.subspan(offset, std::min(kStageBytes, bytes.size() - offset));
     const Stage& stage = stages_[sends_++ % stages_.size()];
@@ -87,6 +125,14 @@ void DeviceAdapters::send(std::span<const std::byte> bytes, std::byte* target) {
     backend_.upload(stage.memory.get(), target + offset, std::ssize(piece));
     stage.emptied->place();
   }
+}
+
+}  // namespace
+
+std::unique_ptr<DeviceAdapters> DeviceAdapters::make(Backend& backend, const Adaptation& adaptation,
+                                                     int slots, AdapterBank& step_bank,
+                                                     MemoryPlan& memory) {
+  return std::make_unique<Bank>(backend, adaptation, slots, step_bank, memory);
 }
 
 }  // namespace sapwood

@@ -4,44 +4,75 @@
 #include <utility>
 
 #include "base/error.h"
+#include "exec/adapters/device_adapters.h"
+#include "exec/mesh/numa.h"
 #include "exec/mesh/rank_threads.h"
-#include "exec/mesh/thread_comm.h"
 
 namespace sapwood {
 namespace {
 
-class MeshExecutor final : public Executor {
+// The back end's threads are on the node too, since this one starts them.
+std::unique_ptr<Backend> take_seat(const Seat& seat, const RankRecipe& recipe) {
+  if (seat.numa_node != nullptr) {
+    seat.numa_node->enter();
+  }
+  return recipe.make_backend(recipe.options.backend);
+}
+
+std::unique_ptr<Executor> load_rank(std::unique_ptr<Backend> backend, const Seat& seat,
+                                    const RankRecipe& recipe) {
+  ExecutorOptions options = recipe.options;
+  options.mesh = seat.mesh;
+  options.comm = seat.comm;
+  const auto load = recipe.with_cache ? Executor::load : Executor::load_without_cache;
+  return load(std::move(backend), recipe.checkpoint, recipe.build, options);
+}
+
+class MeshExecutor final : public Executor, private DeviceAdapters {
  public:
-  MeshExecutor(const BackendFactory& make_backend, const Checkpoint& checkpoint,
-               const ModelFactory& build, const ExecutorOptions& options)
-      : comms_(make_thread_comms(options.mesh.tensor_ranks)),
-        ranks_(comms_.size()),
-        masks_(comms_.size()),
-        threads_(options.mesh.tensor_ranks) {
+  MeshExecutor(std::span<const Seat> seats, const RankRecipe& recipe)
+      : pads_steps_(recipe.options.graphs_on_host),
+        ranks_(seats.size()),
+        masks_(seats.size()),
+        threads_(static_cast<int>(seats.size())) {
     // Each back end notes how much memory is free, which must be before any takes some.
     std::vector<std::unique_ptr<Backend>> backends(ranks_.size());
-    threads_.run([&](int rank) { backends[rank] = make_backend(options.backend); });
-    SAPWOOD_CHECK(backends.front()->is_host() && !options.speculation);
+    threads_.run([&](int rank) { backends[rank] = take_seat(seats[rank], recipe); });
+    SAPWOOD_CHECK(backends.front()->is_host());
     threads_.run([&](int rank) {
-      ExecutorOptions own = options;
-      own.mesh.rank = rank;
-      own.comm = comms_[rank].get();
-      ranks_[rank] = Executor::load(std::move(backends[rank]), checkpoint, build, own);
+      ranks_[rank] = load_rank(std::move(backends[rank]), seats[rank], recipe);
     });
-    find_common_limits(options);
+    find_room();
   }
 
-  const Backend& backend() const override { return ranks_.front()->backend(); }
-  const CacheLayout& layout() const override { return ranks_.front()->layout(); }
-  const StepLimits& limits() const override { return limits_; }
-  int64_t cache_tokens() const override { return cache_tokens_; }
-  const std::vector<std::string>& kernels() const override { return ranks_.front()->kernels(); }
+  const Backend& backend() const override { return first().backend(); }
+  const CacheLayout& layout() const override { return first().layout(); }
+  const StepLimits& limits() const override { return room_.limits; }
+  int64_t cache_tokens() const override { return room_.cache_tokens; }
+  const std::vector<std::string>& kernels() const override { return first().kernels(); }
+  DeviceAdapters* adapters() override { return first().adapters() != nullptr ? this : nullptr; }
+  int64_t weight_bytes() const override { return room_.weight_bytes; }
 
   std::vector<DeviceCache> device_caches() override {
     std::vector<DeviceCache> caches(ranks_.size());
     std::ranges::transform(ranks_, caches.begin(),
                            [](const auto& rank) { return rank->device_caches().front(); });
     return caches;
+  }
+
+  void release_cache() override {
+    threads_.run([&](int rank) { ranks_[rank]->release_cache(); });
+  }
+
+  void restore_cache(const std::vector<int>& pages) override {
+    threads_.run([&](int rank) { ranks_[rank]->restore_cache(pages); });
+    find_room();
+  }
+
+  void attach(RequestId request, const PromptPictures& pictures) override {
+    for (const std::unique_ptr<Executor>& rank : ranks_) {
+      rank->attach(request, pictures);
+    }
   }
 
   std::span<uint32_t> launch(const StepPlan& plan) override {
@@ -56,8 +87,10 @@ class MeshExecutor final : public Executor {
     threads_.run([&](int rank) noexcept { ranks_[rank]->resume(); });
   }
 
+  std::vector<DraftedToken> masked_trees() override { return first().masked_trees(); }
+
   StepResult collect() override {
-    StepResult result = ranks_.front()->collect();
+    StepResult result = first().collect();
     for (const std::unique_ptr<Executor>& rank : std::span(ranks_).subspan(1)) {
       const StepResult echo = rank->collect();
       SAPWOOD_CHECK(echo.tokens == result.tokens);
@@ -66,42 +99,55 @@ class MeshExecutor final : public Executor {
   }
 
  private:
-  // Ranks with uneven parts of the weights may have room for different numbers of pages.
-  void find_common_limits(const ExecutorOptions& options) {
-    limits_ = ranks_.front()->limits();
-    cache_tokens_ = ranks_.front()->cache_tokens();
+  Executor& first() const { return *ranks_.front(); }
+
+  const AdapterShape& shape() const override { return first().adapters()->shape(); }
+
+  void prepare(const StepPlan& plan, const AdapterOf& adapter_of) override {
     for (const std::unique_ptr<Executor>& rank : ranks_) {
-      const StepLimits& own = rank->limits();
-      if (own.slots != limits_.slots && options.graphs_on_host) {
-        throw StartupError(
-            "ranks would pad their steps differently; lower --max-running-requests to {}",
-            std::min(own.slots, limits_.slots));
-      }
-      limits_.slots = std::min(limits_.slots, own.slots);
-      for (size_t group = 0; group < own.pages.size(); ++group) {
-        limits_.pages[group] = std::min(limits_.pages[group], own.pages[group]);
-      }
-      cache_tokens_ = std::min(cache_tokens_, rank->cache_tokens());
+      rank->adapters()->prepare(plan, adapter_of);
     }
   }
 
-  std::vector<std::unique_ptr<Comm>> comms_;
+  void find_room() {
+    room_ = CommonRoom::of(first());
+    for (const std::unique_ptr<Executor>& rank : ranks_) {
+      room_.narrow_to(CommonRoom::of(*rank), pads_steps_);
+    }
+  }
+
+  bool pads_steps_;
   std::vector<std::unique_ptr<Executor>> ranks_;
   std::vector<std::span<uint32_t>> masks_;  // by rank, of the last step
-  StepLimits limits_;
-  int64_t cache_tokens_ = 0;
+  CommonRoom room_;
   RankThreads threads_;
 };
 
 }  // namespace
 
-std::unique_ptr<Executor> load_ranks(const BackendFactory& make_backend,
-                                     const Checkpoint& checkpoint, const ModelFactory& build,
-                                     const ExecutorOptions& options) {
-  if (!options.mesh.is_divided()) {
-    return Executor::load(make_backend(options.backend), checkpoint, build, options);
+CommonRoom CommonRoom::of(const Executor& executor) {
+  return {executor.limits(), executor.cache_tokens(), executor.weight_bytes()};
+}
+
+void CommonRoom::narrow_to(const CommonRoom& other, bool pads_steps) {
+  const int slots = std::min(limits.slots, other.limits.slots);
+  if (limits.slots != other.limits.slots && pads_steps) {
+    throw StartupError(
+        "ranks would pad their steps differently; lower --max-running-requests to {}", slots);
   }
-  return std::make_unique<MeshExecutor>(make_backend, checkpoint, build, options);
+  limits.slots = slots;
+  for (size_t group = 0; group < limits.pages.size(); ++group) {
+    limits.pages[group] = std::min(limits.pages[group], other.limits.pages[group]);
+  }
+  cache_tokens = std::min(cache_tokens, other.cache_tokens);
+  weight_bytes = std::max(weight_bytes, other.weight_bytes);
+}
+
+std::unique_ptr<Executor> load_ranks(std::span<const Seat> seats, const RankRecipe& recipe) {
+  if (seats.size() == 1) {
+    return load_rank(take_seat(seats.front(), recipe), seats.front(), recipe);
+  }
+  return std::make_unique<MeshExecutor>(seats, recipe);
 }
 
 }  // namespace sapwood

@@ -110,8 +110,8 @@ class ThreadComm final : public Comm {
   static void take(std::atomic<const Tensor*>& offer, const Tensor& into) {
     offer.wait(nullptr);
     const Tensor& message = *offer;
-    SAPWOOD_CHECK(bytes_of(message) == bytes_of(into));
-    std::memcpy(into.data, message.data, bytes_of(into));
+    SAPWOOD_CHECK(bytes_of(message) <= bytes_of(into));
+    std::memcpy(into.data, message.data, bytes_of(message));
     offer = nullptr;
     offer.notify_all();
   }

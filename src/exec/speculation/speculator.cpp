@@ -9,6 +9,21 @@ namespace {
 // After this many plain steps a head rests: it only keeps its cache, and takes a step to wake.
 constexpr int kStepsBeforeRest = 8;
 
+// A policy goes by its own rank's clock, so all take the first rank's choice.
+RoundShape agree(RoundShape shape, const Assembly& assembly) {
+  if (assembly.comm != nullptr) {
+    const Tensor message = Tensor::dense(&shape, DType::kI32, 1, sizeof shape / sizeof(int32_t));
+    if (assembly.mesh.replica_rank() == 0) {
+      std::vector<Tensor> sent(assembly.mesh.replica_ranks(), message);
+      sent.front() = {};
+      assembly.comm->exchange(sent, {});
+    } else {
+      assembly.comm->exchange({}, {&message, 1});
+    }
+  }
+  return shape;
+}
+
 }  // namespace
 
 Speculator::Speculator(Backend& backend, Drafter drafter, const SpeculationOptions& options,
@@ -33,7 +48,7 @@ RoundShape Speculator::choose(const StepPlan& plan) {
     return {};
   }
   launch.rows = rows <= limits_.graph_rows ? graph_bucket(rows, limits_.graph_rows) : rows;
-  const RoundShape wanted = policy_.choose(launch.rows);
+  const RoundShape wanted = agree(policy_.choose(launch.rows), resources_.assembly);
   launch.shape = is_resting_ ? RoundShape() : wanted;
   plain_streak_ = wanted.depth > 0 ? 0 : std::min(plain_streak_ + 1, kStepsBeforeRest);
   is_resting_ = passes_.has_head() && plain_streak_ == kStepsBeforeRest;

@@ -80,10 +80,10 @@ Error broken() {
 
 }  // namespace
 
-store::Descriptor listen_on(const std::string& host, int port) {
+store::Descriptor listen_on(const std::string& host, int port, std::string_view flag) {
   const Result<Addresses> addresses = resolve(host, port);
   if (!addresses) {
-    throw StartupError("cannot resolve --host {}: {}", host, addresses.error().message);
+    throw StartupError("cannot resolve the host {}: {}", host, addresses.error().message);
   }
   const addrinfo& address = **addresses;
   store::Descriptor listener(
@@ -91,8 +91,8 @@ store::Descriptor listen_on(const std::string& host, int port) {
   set_option(listener.number(), SOL_SOCKET, SO_REUSEADDR, 1);
   if (bind(listener.number(), address.ai_addr, address.ai_addrlen) != 0 ||
       listen(listener.number(), SOMAXCONN) != 0) {
-    throw StartupError("cannot listen on {}:{}: {}; choose another --disaggregation-bootstrap-port",
-                       host, port, store::last_error());
+    throw StartupError("cannot listen on {}:{}: {}; choose another {}", host, port,
+                       store::last_error(), flag);
   }
   return listener;
 }
@@ -188,6 +188,16 @@ bool Channel::receive(store::Ranges ranges) const {
 bool Channel::has_hung_up() const {
   pollfd watched{socket_.number(), POLLRDHUP};
   return poll(&watched, 1, 0) > 0;
+}
+
+std::string Channel::local_host() const {
+  sockaddr_storage address{};
+  socklen_t bytes = sizeof address;
+  std::array<char, NI_MAXHOST> name{};
+  getsockname(socket_.number(), reinterpret_cast<sockaddr*>(&address), &bytes);
+  getnameinfo(reinterpret_cast<sockaddr*>(&address), bytes, name.data(), name.size(), nullptr, 0,
+              NI_NUMERICHOST);
+  return name.data();
 }
 
 void Channel::cut() {

@@ -35,8 +35,9 @@ std::span<std::byte> bytes_of(T& value) {
   return std::as_writable_bytes(std::span(&value, 1));
 }
 
-// Throws a StartupError.
-store::Descriptor listen_on(const std::string& host, int port);
+// Throws a StartupError, which names the flag that chose the address.
+store::Descriptor listen_on(const std::string& host, int port,
+                            std::string_view flag = "--disaggregation-bootstrap-port");
 
 // Its calls block, and fail once the other side has been silent for too long.
 class Channel {
@@ -56,6 +57,7 @@ class Channel {
   bool send(std::span<std::byte> bytes) const { return send(store::Ranges(&bytes, 1)); }
   bool receive(std::span<std::byte> bytes) const { return receive(store::Ranges(&bytes, 1)); }
   bool has_hung_up() const;
+  std::string local_host() const;  // the numeric address of this end
 
   // Makes every call fail, now and later. Any thread may call it.
   void cut();

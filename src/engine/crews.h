@@ -1,0 +1,62 @@
+// Gives each scheduler its executor, whichever hosts hold the ranks.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "engine/assembly.h"
+#include "engine/hosts/open_requests.h"
+#include "exec/mesh/ranks.h"
+
+namespace sapwood {
+
+class WeightsDigest;
+
+// Some weights, and how they are to run.
+struct ModelSupply {
+  const EngineOptions& options;
+  const ModelFiles& files;
+  const Setup& setup;
+  const Checkpoint& weights;
+};
+
+// Safe to use from many threads. It must outlive the executors. Loading throws a StartupError.
+class Crews {
+ public:
+  explicit Crews(const EngineOptions& options);
+  // With other hosts, whose failure ends the requests in `open`.
+  Crews(const EngineOptions& options, Network* network, OpenRequests* open);
+
+  const Ranks& ranks() const { return ranks_; }
+  OpenRequests* open_requests() const { return open_; }  // null if there is one host
+
+  // For the first host. As Executor::load, or `load_without_cache`.
+  std::unique_ptr<Executor> load(int crew, const ModelSupply& model, bool with_cache);
+
+  // For the others. Loads what the first asks for and runs its plans, until it leaves.
+  void follow(int crew, const ModelFiles& files, const std::function<void()>& on_loaded);
+
+ private:
+  std::string source_of(const EngineOptions& options) const;
+  EngineOptions options_of(const std::string& source) const;
+  std::string identify(const ModelSupply& model);
+
+  const EngineOptions options_;
+  Network* network_;
+  OpenRequests* open_;
+  Ranks ranks_;
+  std::atomic<int> loads_ = 0;
+
+  // The files that were hashed last, so that crews share that work.
+  std::mutex mutex_;
+  std::string hashed_files_;
+  std::shared_ptr<WeightsDigest> digest_;
+};
+
+// Engine::start, for files that are open.
+std::unique_ptr<Engine> start_engine(const EngineOptions& options, const ModelFiles& files,
+                                     const std::shared_ptr<Crews>& crews);
+
+}  // namespace sapwood

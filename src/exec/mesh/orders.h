@@ -1,0 +1,148 @@
+// What the first host asks of the others about a crew, and what they answer.
+//
+//   Verb      is followed by                                  and answered by
+//   kLoad     a LoadOrder                                     a Report
+//   kLaunch   a StepPlan, its pictures and its adapters       a Halt, from the speaker
+//   kResume   the masks
+//   kRelease                                                  a Report
+//   kRestore  the numbers of pages                            a Report
+//   kDrop                                                     a Report
+//
+// Each step that ends is answered by its StepResult. The speaker is the crew's first host; from the
+// others, a result has only its tokens.
+#pragma once
+
+#include <algorithm>
+#include <map>
+#include <memory>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "exec/adapters/adapter.h"
+#include "exec/mesh/mesh_executor.h"
+#include "exec/mesh/wire.h"
+
+namespace sapwood {
+
+struct Order {
+  enum class Verb : int32_t { kLoad, kLaunch, kResume, kRelease, kRestore, kDrop };
+
+  Verb verb = Verb::kLoad;
+  int32_t executor = 0;  // a crew has two while its weights are replaced
+};
+
+struct LoadOrder {
+  std::string source;  // the engine's name for some weights
+  bool with_cache = true;
+};
+
+struct Report {
+  std::string error{};  // if there is one, nothing else
+  CommonRoom room{};
+  std::string identity{};  // of the weights that have been loaded
+};
+
+// Where a launch has ended.
+struct Halt {
+  size_t mask_words = 0;
+  std::vector<DraftedToken> trees;
+};
+
+// Spares large things that many steps need from travelling with each. The sender decides which of a
+// few places a thing takes on the receiver's shelf.
+class ShelfKeeper {
+ public:
+  explicit ShelfKeeper(int places) : places_(places) {}
+
+  template <class Thing>
+  void write(wire::Writer& message, std::string_view key, const Thing& thing) {
+    auto place = std::ranges::find(places_, key, &Place::key);
+    const bool is_new = place == places_.end();
+    place = is_new ? std::ranges::min_element(places_, {}, &Place::last_use) : place;
+    *place = {std::string(key), ++uses_};
+    message.write(static_cast<int32_t>(place - places_.begin()));
+    message.write(is_new);
+    if (is_new) {
+      message.write(thing);
+    }
+  }
+
+ private:
+  struct Place {
+    std::string key;
+    int64_t last_use = 0;
+  };
+
+  std::vector<Place> places_;
+  int64_t uses_ = 0;
+};
+
+template <class Thing>
+class Shelf {
+ public:
+  std::shared_ptr<const Thing> read(wire::Reader& message) {
+    std::shared_ptr<const Thing>& place = places_[message.read<int32_t>()];
+    if (message.read<bool>()) {
+      place = std::make_shared<const Thing>(message.read<Thing>());
+    }
+    return place;
+  }
+
+ private:
+  std::map<int32_t, std::shared_ptr<const Thing>> places_;
+};
+
+// A member that is added to one of these types stops its binding from compiling.
+
+inline auto fields(LoadOrder& order) {
+  auto& [source, with_cache] = order;
+  return std::tie(source, with_cache);
+}
+
+inline auto fields(Report& report) {
+  auto& [error, room, identity] = report;
+  auto& [limits, cache_tokens, weight_bytes] = room;
+  auto& [slots, step_tokens, context_tokens, max_advance, pages] = limits;
+  return std::tie(error, identity, cache_tokens, weight_bytes, slots, step_tokens, context_tokens,
+                  max_advance, pages);
+}
+
+inline auto fields(Halt& halt) {
+  auto& [mask_words, trees] = halt;
+  return std::tie(mask_words, trees);
+}
+
+// What concerns cache tiers stays behind.
+inline auto fields(StepPlan& plan) {
+  auto& [id, bindings, before, rows, tokens, after, watched, biases, histories, backup, restores] =
+      plan;
+  return std::tie(id, bindings, before, rows, tokens, after, watched, biases, histories);
+}
+
+inline auto fields(TokenScore& score) {
+  auto& [token, logprob, top, watched] = score;
+  return std::tie(token, logprob, top, watched);
+}
+
+inline auto fields(RowResult& row) {
+  auto& [slot, generation, token_count, prompt, output, states, drafted_tokens] = row;
+  return std::tie(slot, generation, token_count, prompt, output, states, drafted_tokens);
+}
+
+inline auto fields(StepResult& result) {
+  auto& [id, rows, tokens] = result;
+  return std::tie(id, rows, tokens);
+}
+
+inline auto fields(Picture& picture) {
+  auto& [width, height, rgb, rows, columns, hash] = picture;
+  return std::tie(width, height, rgb, rows, columns, hash);
+}
+
+inline auto fields(Adapter& adapter) {
+  auto& [identity, image, pinned] = adapter;
+  return std::tie(identity, image, pinned);
+}
+
+}  // namespace sapwood

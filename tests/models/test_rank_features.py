@@ -1,0 +1,117 @@
+"""Speculation, adapters, images, embeddings and updates work with ranks, here or on other nodes."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import oracle
+import pairs
+import pytest
+import test_adapters as adapters
+import test_embedders as embedders
+import test_hybrid_families as hybrids
+import test_images as images
+import test_speculation as speculation
+import test_weight_updates as updates
+import transformers
+from support import checkpoints, hosts, server, vision
+
+# The processes, and the mesh. In the last, every other request goes to a replica that is elsewhere.
+THREADS = 1, "--tp-size", 2
+NODES = 2, "--tp-size", 2
+REPLICAS = 2, "--dp-size", 2, "--load-balance-method", "round_robin"
+
+
+def name_of(value):
+    return (
+        {THREADS: "threads", NODES: "nodes", REPLICAS: "replicas"}.get(value)
+        if isinstance(value, tuple)
+        else None
+    )
+
+
+def launch(mesh, model, *flags):
+    return hosts.nodes(mesh[0], model, *mesh[1:], *flags)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "mesh"),
+    [
+        ("ngram", dict(steps=None, tokens=6), THREADS),
+        ("standalone-mamba", speculation.CHAIN, THREADS),
+        ("eagle", speculation.TREE, REPLICAS),
+        ("eagle", speculation.TREE, THREADS),
+        ("eagle3", dict(steps=None), NODES),  # whose depth follows the clock
+        ("nextn-deepseek", speculation.TREE, NODES),
+        ("nextn-qwen", speculation.CHAIN, THREADS),
+    ],
+    ids=name_of,
+)
+def test_speculation_equals_plain_decoding_on_one_rank(name, shape, mesh):
+    pair, settings = pairs.named(name), speculation.SETTINGS[2::2]
+    with launch((1,), pair.target) as running:
+        _, expected = speculation.ask_everything(running, settings)
+    with launch(mesh, pair.target, *speculation.AS_ON_A_GPU, *pair.flags(**shape)) as running:
+        for _ in range(2 if mesh == REPLICAS else 1):
+            _, replies = speculation.ask_everything(running, settings)
+            speculation.assert_same(replies, expected)
+            assert not shape["steps"] or speculation.accepted(replies) > 0
+
+
+@pytest.mark.parametrize(
+    ("family", "mesh"),
+    [("llama", (1, "--tp-size", 4)), ("phi3", NODES), ("llama", REPLICAS)],
+    ids=name_of,
+)
+def test_adapters_are_divided_as_their_products_are(family, mesh):
+    trio = adapters.trio_of(family)
+    flags = *trio.flags(), "--max-loras-per-batch", 2
+    with launch(mesh, checkpoints.shared(family), *flags) as running:
+        for _ in range(2):
+            trio.check(running, "float32", lengths=(40, 21, 17, 9))
+
+
+def test_adapters_of_interleaved_modules_are_divided(tmp_path):
+    model = hybrids.make("qwen3_next", tmp_path / "model")
+    trio = adapters.Trio(model, tmp_path, dict(all=dict(modules=r"attn\.\w*proj\w*$")))
+    with launch(THREADS, model, *trio.flags()) as running:
+        trio.check(running, "float32", lengths=(40, 9))
+
+
+@pytest.mark.parametrize(
+    ("family", "mesh"),
+    list(zip(vision.FAMILIES, [THREADS, NODES, REPLICAS], strict=False)),
+    ids=name_of,
+)
+def test_every_rank_sees_the_images(family, mesh):
+    judge = images.judge_of(family, "float32")
+    with launch(mesh, judge.folder, "--chunked-prefill-size", 50) as running:
+        judge.ask(running, images.MIXED[:2])
+        judge.ask(running, images.MIXED[3:])
+
+
+@pytest.mark.parametrize(
+    ("family", "mesh"), [("qwen3", NODES), ("bert", (1, *REPLICAS[1:]))], ids=name_of
+)
+def test_embeddings_match(tmp_path, family, mesh):
+    model = embedders.make(tmp_path, family, transformers.AutoModel).base_model
+    embedders.write_modules(tmp_path, dict(pooling_mode="lasttoken"))
+    batch = embedders.ragged_ids()[:2]
+    with launch(mesh, tmp_path, "--is-embedding") as running:
+        for _ in range(2):
+            expected = (embedders.states_of(model, ids)[-1] for ids in batch)
+            embedders.assert_close(embedders.embed(running, batch), expected)
+
+
+@pytest.mark.parametrize("mesh", [THREADS, (*REPLICAS, "--tp-size", 2), NODES], ids=name_of)
+def test_all_ranks_update_and_release(tmp_path, mesh):
+    trained = checkpoints.make("llama", tmp_path, seed=1)
+    judge = oracle.Oracle(trained)
+    with launch(mesh, checkpoints.shared()) as running, ThreadPoolExecutor() as pool:
+        running.generate(input_ids=updates.PROMPTS, sampling_params=dict(max_new_tokens=1))
+        running.reply(updates.UPDATE, model_path=str(trained), weight_version="2")
+        assert running.post(updates.UPDATE, model_path=str(tmp_path / "absent")).status_code == 400
+        for released in (["kv_cache"], None):
+            running.reply(updates.RELEASE, tags=released)
+            held = pool.submit(judge.check, running, updates.PROMPTS, new_tokens=2)
+            server.eventually(lambda: running.load()["num_waiting_reqs"] == 2)
+            running.reply(updates.RESUME, tags=released)
+            assert held.result()[0]["meta_info"]["weight_version"] == "2"
