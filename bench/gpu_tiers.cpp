@@ -73,12 +73,13 @@ class Benchmark {
 
   void measure(const HostPool& host, CopyMethod method, const std::vector<int>& places) {
     Arrivals arrivals;
-    DeviceCache cache{backend_.get(), {pool_.planes()}, {}, &arrivals};
+    DeviceCache cache{backend_.get(), {pool_.planes()}, {}, &arrivals, layout_};
     for (int index = 0; index < 2 * kLayers; ++index) {
       cache.layers.push_back({0, index % 2, index / 2});
     }
     std::binary_semaphore done(0);
-    PageMover mover(cache, host, {method, method}, [&](const TransferResult&) { done.release(); });
+    PageMover mover({cache}, host, {method, method},
+                    [&](const TransferResult&) { done.release(); });
     StepPlan plan;
     Transfer backup{TransferId(0)};
     for (int page = 0; page < kPages; ++page) {

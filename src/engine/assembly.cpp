@@ -153,8 +153,8 @@ ComputeParts ComputeParts::load(const EngineOptions& options, const ModelFiles& 
 
   std::shared_ptr<TieredCache> tiers;
   if (options.tiers.enabled) {
-    fingerprint.layout = executor->layout();
-    tiers = std::make_shared<TieredCache>(options.tiers, *executor, std::move(fingerprint), wake);
+    tiers = std::make_shared<TieredCache>(options.tiers, setup.executor.mesh, *executor,
+                                          std::move(fingerprint), wake);
     setup.scheduler.host_pages = tiers->host_pages();
   }
   auto scheduler =

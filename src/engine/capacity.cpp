@@ -59,6 +59,17 @@ std::vector<std::string> remedies(const Setup& setup, const Footprint& footprint
   return remedies;
 }
 
+// That of the host's pages, if there are any.
+CacheLayout undivided_layout(EngineOptions options, const ModelDescription& model,
+                             const CapacityPlan& plan) {
+  if (!options.tiers.enabled || plan.setup.executor.mesh.replica_ranks() == 1) {
+    return plan.footprint.layout;
+  }
+  options.mesh = {};
+  options.device = plan.setup.device;
+  return plan_capacity(options, model, {}).footprint.layout;
+}
+
 }  // namespace
 
 std::string CapacityPlan::obstacle() const {
@@ -114,9 +125,9 @@ Setup choose_fitting_setup(const EngineOptions& options, const ModelDescription&
                        format_bytes(offloaded_bytes), format_bytes(free_bytes));
   }
   const bool on_gpu = plan.setup.device == Device::kCuda;
-  check_tiers(
-      options, plan.footprint,
-      on_gpu ? ref::host_memory().free_bytes - offloaded_bytes : plan.footprint.memory.free_bytes);
+  check_tiers(options, undivided_layout(options, model, plan), plan.footprint.limits.pages,
+              on_gpu ? ref::host_memory().free_bytes - offloaded_bytes
+                     : spare_beside_ranks(plan.footprint.memory, plan.setup.executor.mesh));
   return plan.setup;
 }
 

@@ -19,6 +19,7 @@
 #include "engine/mailbox.h"
 #include "engine/mesh_setup.h"
 #include "engine/replicas.h"
+#include "engine/tier_commons.h"
 #include "engine/tiered_cache.h"
 #include "engine/validation.h"
 #include "exec/adapters/device_adapters.h"
@@ -212,8 +213,10 @@ std::unique_ptr<Engine> Engine::start(const EngineOptions& options) {
 std::unique_ptr<Engine> start_engine(const EngineOptions& options, const ModelFiles& files,
                                      const std::shared_ptr<Crews>& crews) {
   const auto began = std::chrono::steady_clock::now();
+  EngineOptions shared = options;
+  shared.tiers.commons = std::make_shared<TierCommons>();
   auto engine = start_replicas(options, [&](int replica) {
-    return std::make_unique<RunningEngine>(options, files, crews, replica);
+    return std::make_unique<RunningEngine>(shared, files, crews, replica);
   });
   const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
   const ModelInfo& info = engine->info();

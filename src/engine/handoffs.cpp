@@ -2,12 +2,16 @@
 #include <utility>
 
 #include "base/log.h"
+#include "engine/tier_commons.h"
 #include "engine/tiered_cache.h"
 
 namespace sapwood {
 
 int TieredCache::open_rooms() const {
-  return (sender_ ? sender_->open_rooms() : 0) + (receiver_ ? receiver_->open_rooms() : 0);
+  if (sender_) {
+    return sender_->open_rooms(&*supplier_) + (has_made_sender_ ? sender_->open_rooms(nullptr) : 0);
+  }
+  return receiver_ ? receiver_->open_rooms() : 0;
 }
 
 void TieredCache::enter_room(Scheduler& scheduler, RequestId request, const Room& room) {
@@ -25,18 +29,22 @@ void TieredCache::leave_room(RequestId request, Finish& finish) {
   }
 }
 
-void TieredCache::meet_peers(const PeerOptions& options) {
-  const auto fingerprint = [this] {
-    const std::scoped_lock lock(mutex_);
-    return fingerprint_;
-  };
-  const peer::Link link{host_, options.secret, peer::Seconds(options.timeout_seconds), fingerprint,
-                        result_poster()};
+void TieredCache::meet_peers(const TierOptions& options) {
+  const PeerOptions& own = options.peer;
+  const peer::Link link{host_, result_poster()};
+  // The server of a pair never changes its weights.
+  const peer::Terms terms{own.secret, peer::Seconds(own.timeout_seconds), fingerprint_,
+                          own.transport == PeerOptions::Transport::kNixl ? own.nixl_library : ""};
   if (role_ == Handoff::kPrefill) {
-    sender_.emplace(link, options.host, options.port);
-    log_info("decode servers may claim their rooms at {}:{}", options.host, options.port);
+    supplier_.emplace(link, terms);
+    sender_ = options.commons->sender.share([&] {
+      auto sender = std::make_shared<peer::Sender>(terms, own.host, own.port);
+      log_info("decode servers may claim their rooms at {}:{}", own.host, own.port);
+      has_made_sender_ = true;
+      return sender;
+    });
   } else if (role_ == Handoff::kDecode) {
-    receiver_.emplace(link, [this](RequestId request, const std::string& failure) {
+    receiver_.emplace(link, terms, [this](RequestId request, const std::string& failure) {
       post([&](News& news) { news.failures[request] = failure; });
     });
   }
@@ -54,7 +62,7 @@ void TieredCache::start_handoff(Transfer transfer) {
       rooms_.erase(room);
     }
     mover_->after_backups(
-        [this, number, offer = std::move(transfer)] { sender_->offer(number, offer); });
+        [this, number, offer = std::move(transfer)] { sender_->offer(*supplier_, number, offer); });
   }
 }
 

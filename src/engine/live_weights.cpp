@@ -214,7 +214,6 @@ Weights EngineWeights::open(const EngineOptions& options) const {
   weights.fingerprint = identify_model(
       options, files, setup_,
       {weights.checkpoint.get(), speculation ? speculation->weights.get() : nullptr});
-  weights.fingerprint->layout = layout_;
   return weights;
 }
 

@@ -59,10 +59,11 @@ void refuse_with_ranks(const Mesh& mesh, bool is_wanted, std::string_view what) 
 }
 
 void check_tiers(const EngineOptions& options, const Mesh& mesh) {
-  refuse_with_ranks(mesh, options.tiers.peer.role != Handoff::kNone, "--disaggregation-mode");
-  refuse_with_ranks(mesh, options.tiers.enabled, "--enable-hierarchical-cache");
-  refuse_with_ranks(mesh, mesh.replicas > 1 && options.mesh.balancing == Balancing::kBootstrapRoom,
-                    "--load-balance-method follow_bootstrap_room");
+  const std::string flag = options.tiers.peer.role != Handoff::kNone
+                               ? "--disaggregation-mode"
+                               : "--enable-hierarchical-cache";
+  refuse_if(options.tiers.enabled && options.mesh.hosts.hosts > 1, flag + " with --nnodes above 1");
+  refuse_if(options.tiers.enabled && mesh.context_ranks > 1, flag + " with --dcp-size above 1");
 }
 
 void check_features(const EngineOptions& options, const Mesh& mesh) {

@@ -6,6 +6,7 @@
 
 #include "backend/ref/host_limits.h"
 #include "engine/backends.h"
+#include "engine/tier_commons.h"
 
 namespace sapwood {
 namespace {
@@ -34,6 +35,10 @@ std::string describe_settings(const EngineOptions& options, const ModelFiles& fi
   }
   if (backend.deterministic) {
     settings.set("deterministic", true);
+    if (const Mesh& mesh = setup.executor.mesh; mesh.is_divided()) {  // it orders the sums
+      settings.set("ranks", Json::array_of(std::vector{mesh.tensor_ranks, mesh.attention_groups,
+                                                       mesh.context_ranks, mesh.expert_groups}));
+    }
   }
   if (const std::optional<SpeculationOptions>& draft = setup.executor.speculation) {
     settings.set("draft config", draft->config);
@@ -57,7 +62,12 @@ Fingerprint identify_model(const EngineOptions& options, const ModelFiles& files
     }
   }
   const int threads = std::clamp(ref::usable_cores() / 2, 1, kMostHashingThreads);
-  auto weights = std::make_shared<WeightsDigest>(std::move(weight_files), threads);
+  const auto make = [&] { return std::make_shared<WeightsDigest>(weight_files, threads); };
+  // Only a server with one scheduler ever loads other weights.
+  const Mesh& mesh = setup.executor.mesh;
+  std::shared_ptr<WeightsDigest> weights = mesh.replicas * mesh.attention_groups > 1
+                                               ? options.tiers.commons->weights.share(make)
+                                               : make();
   if (!options.tiers.storage.backend.empty() || options.tiers.peer.role != Handoff::kNone) {
     weights->start();
   }

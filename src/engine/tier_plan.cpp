@@ -36,7 +36,8 @@ Json StorageOptions::public_settings() const {
   return shown;
 }
 
-void check_tiers(const EngineOptions& options, const Footprint& footprint, int64_t spare_bytes) {
+void check_tiers(const EngineOptions& options, const CacheLayout& layout,
+                 std::span<const int> device_pages, int64_t spare_bytes) {
   const TierOptions& tiers = options.tiers;
   const bool has_storage = !tiers.storage.backend.empty();
   if (tiers.peer.offloads && (tiers.peer.role != Handoff::kDecode || !has_storage ||
@@ -44,6 +45,9 @@ void check_tiers(const EngineOptions& options, const Footprint& footprint, int64
     throw StartupError(
         "--disaggregation-decode-enable-offload-kvcache needs --disaggregation-mode decode, a "
         "--hicache-storage-backend and the write policy write_through");
+  }
+  if (tiers.peer.transport == PeerOptions::Transport::kNixl && tiers.peer.nixl_library.empty()) {
+    throw StartupError("--disaggregation-nixl-library is empty");
   }
   if (!tiers.enabled) {
     if (has_storage) {
@@ -56,7 +60,7 @@ void check_tiers(const EngineOptions& options, const Footprint& footprint, int64
   if (options.disable_prefix_cache) {
     throw StartupError("{} cannot go with --disable-radix-cache", flag);
   }
-  if (footprint.layout.groups.empty()) {
+  if (layout.groups.empty()) {
     throw StartupError("{} has nothing to keep: this model has no cache", flag);
   }
   if (has_storage) {
@@ -64,7 +68,13 @@ void check_tiers(const EngineOptions& options, const Footprint& footprint, int64
       throw StartupError("{}", plan.error().message);
     }
   }
-  plan_host_pool(tiers, footprint.layout, footprint.limits.pages, spare_bytes);
+  plan_host_pool(tiers, layout, device_pages, spare_bytes);
+}
+
+// The ranks' pools have not been touched yet, so the system counts them as free.
+int64_t spare_beside_ranks(const DeviceMemory& memory, const Mesh& mesh) {
+  return (memory.free_bytes - (mesh.devices() - 1) * memory.allocated_bytes) /
+         (int64_t{mesh.replicas} * mesh.attention_groups);
 }
 
 std::vector<PoolShape> plan_host_pool(const TierOptions& options, const CacheLayout& layout,
@@ -104,7 +114,8 @@ Result<StoragePlan> plan_storage(const StorageOptions& options) {
   StoragePolicy& policy = plan.policy;
   Json& settings = plan.store_settings;
   for (const Status& taken :
-       {take_setting(settings, "prefetch_threshold", policy.threshold_tokens),
+       {take_setting(settings, "call_timeout", plan.call_seconds),
+        take_setting(settings, "prefetch_threshold", policy.threshold_tokens),
         take_setting(settings, "prefetch_timeout_base", policy.timeout_seconds),
         take_setting(settings, "prefetch_timeout_per_ki_token",
                      policy.timeout_seconds_per_ki_token)}) {

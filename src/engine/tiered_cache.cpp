@@ -15,12 +15,17 @@ using Seconds = std::chrono::duration<double>;
 constexpr std::chrono::milliseconds kDrainTime(5000);
 constexpr std::chrono::milliseconds kDrainGlance(100);
 
-std::vector<PoolShape> shape_beside(const TierOptions& options, const Executor& executor) {
-  // On the host, the device's pool has not been touched yet, and so still counts as free.
+std::vector<PoolShape> shape_beside(const TierOptions& options, const Mesh& mesh,
+                                    const Executor& executor, const CacheLayout& layout) {
   const Backend& backend = executor.backend();
-  const int64_t spare_bytes =
-      (backend.is_host() ? backend.memory().free_bytes : ref::host_memory().free_bytes);
-  return plan_host_pool(options, executor.layout(), executor.limits().pages, spare_bytes);
+  const int64_t spare_bytes = backend.is_host() ? spare_beside_ranks(backend.memory(), mesh)
+                                                : ref::host_memory().free_bytes;
+  return plan_host_pool(options, layout, executor.limits().pages, spare_bytes);
+}
+
+std::shared_ptr<const Fingerprint> with_layout(Fingerprint fingerprint, CacheLayout layout) {
+  fingerprint.layout = std::move(layout);
+  return std::make_shared<Fingerprint>(std::move(fingerprint));
 }
 
 PageMover::Methods choose_methods(TierCopies copies) {
@@ -37,15 +42,16 @@ PageMover::Methods choose_methods(TierCopies copies) {
 
 }  // namespace
 
-TieredCache::TieredCache(const TierOptions& options, Executor& executor, Fingerprint fingerprint,
-                         std::function<void()> wake)
+TieredCache::TieredCache(const TierOptions& options, const Mesh& mesh, Executor& executor,
+                         Fingerprint fingerprint, std::function<void()> wake)
     : role_(options.peer.role),
       wake_(std::move(wake)),
       news_{.has_new_policies = true},
       options_(options),
-      fingerprint_(std::make_shared<Fingerprint>(std::move(fingerprint))),
+      fingerprint_(with_layout(std::move(fingerprint), map_pages(executor.device_caches()).layout)),
       // Mooncake's client is another process.
-      host_(shape_beside(options, executor), options.storage.backend == "mooncake") {
+      host_(shape_beside(options, mesh, executor, fingerprint_->layout),
+            options.storage.backend == "mooncake") {
   join_device(executor);
   log_info("host cache: {}, {:.2f} times the device's pages",
            format_bytes(std::ssize(host_.memory().bytes)),
@@ -56,7 +62,7 @@ TieredCache::TieredCache(const TierOptions& options, Executor& executor, Fingerp
                          opened.error().message);
     }
   }
-  meet_peers(options.peer);
+  meet_peers(options);
   if (executor.backend().is_host()) {
     pin_host({});  // which costs nothing there
   } else {
@@ -68,6 +74,9 @@ TieredCache::~TieredCache() {
   fingerprint_->weights->cancel();
   pinner_ = {};
   mover_.reset();  // which may still pass offers on
+  if (sender_) {
+    sender_->withdraw(*supplier_);
+  }
   detach();
 }
 
@@ -116,7 +125,8 @@ void TieredCache::start_transfers(Scheduler& scheduler) {
 }
 
 void TieredCache::prepare(Scheduler& scheduler, const StepPlan& plan) {
-  if (plan.after_backup.valid()) {
+  // A launch may take as long as its step, and the last chunk must not wait for that.
+  if (plan.after_backup.valid() || role_ == Handoff::kPrefill) {
     start_transfers(scheduler);
   }
   mover_->prepare(plan);
@@ -135,7 +145,7 @@ void TieredCache::drain(Scheduler& scheduler) {
   while (scheduler.transfers_in_flight() > 0 && Clock::now() < end) {
     start_transfers(scheduler);
     if (sender_ && Clock::now() > end - kDrainTime / 2) {
-      sender_->withdraw();
+      sender_->withdraw(*supplier_);
     }
     std::unique_lock lock(mutex_);
     posted_.wait_for(lock, kDrainGlance, [this] { return !news_.results.empty(); });
@@ -155,13 +165,13 @@ void TieredCache::leave_device(Scheduler& scheduler) {
 }
 
 void TieredCache::join_device(Executor& executor) {
-  mover_.emplace(executor.device_caches().front(), host_, choose_methods(options().copies),
+  mover_.emplace(executor.device_caches(), host_, choose_methods(options().copies),
                  result_poster());
 }
 
 void TieredCache::set_fingerprint(Fingerprint fingerprint) {
   const std::scoped_lock lock(mutex_);
-  fingerprint_ = std::make_shared<Fingerprint>(std::move(fingerprint));
+  fingerprint_ = with_layout(std::move(fingerprint), fingerprint_->layout);
 }
 
 TierOptions TieredCache::options() const {
@@ -182,21 +192,28 @@ Status TieredCache::attach(const StorageOptions& storage, WritePolicy write_poli
 
 void TieredCache::detach() {
   const std::scoped_lock control(control_mutex_);
-  std::unique_ptr<StorageTier> detached;  // it ends outside `mutex_`, which its threads need
+  std::shared_ptr<StorageTier> detached;
   post([&](News& news) {
     detached = std::move(storage_);
     options_.storage = {.prefetch = options_.storage.prefetch};
     storage_policy_.reset();
     news.has_new_policies = true;
   });
+  if (detached) {
+    detached->close();  // outside `mutex_`, which its threads need
+    stuck_.push_back(std::move(detached));
+    std::erase_if(stuck_, [](const auto& tier) { return !tier->has_lost_call(); });
+  }
 }
 
 Status TieredCache::clear() {
-  const std::scoped_lock control(control_mutex_);
-  if (!storage_) {
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<StorageTier> storage = storage_;
+  lock.unlock();
+  if (!storage) {
     return invalid("no storage back end is attached");
   }
-  Status cleared = storage_->clear();
+  Status cleared = storage->clear();
   post([](News& news) { news.has_new_policies = true; });
   return cleared;
 }
@@ -228,15 +245,17 @@ Status TieredCache::open(const StorageOptions& storage, WritePolicy write_policy
   }
   std::unique_ptr<StorageTier> opened;
   if (!storage_) {
-    const SharedMemory shared = host_.memory().descriptor >= 0 ? host_.memory() : SharedMemory{};
-    Result<std::unique_ptr<Store>> store =
-        open_store(storage.backend, plan->store_settings, shared);
+    const Seconds patience(plan->call_seconds);
+    Result<std::shared_ptr<Store>> store =
+        StorageTier::open(storage.backend, plan->store_settings, host_, patience);
     if (!store) {
       return store.error();
     }
-    opened = std::make_unique<StorageTier>(*std::move(store), host_, result_poster());
-  } else if (storage.backend != options_.storage.backend ||
-             plan->store_settings != plan_storage(options_.storage)->store_settings) {
+    opened = std::make_unique<StorageTier>(*std::move(store), host_, patience, result_poster());
+  } else if (const StoragePlan attached = *plan_storage(options_.storage);
+             storage.backend != options_.storage.backend ||
+             plan->store_settings != attached.store_settings ||
+             plan->call_seconds != attached.call_seconds) {
     return invalid("another store ({}) is attached; detach it first", options_.storage.backend);
   }
   post([&](News& news) {

@@ -30,8 +30,9 @@ class TieredCache {
   using Clock = std::chrono::steady_clock;
 
   // Throws a StartupError. `wake` is called, on any thread, when there is news for `inform`.
-  TieredCache(const TierOptions& options, Executor& executor, Fingerprint fingerprint,
-              std::function<void()> wake);
+  // It completes each fingerprint that it gets with the layout.
+  TieredCache(const TierOptions& options, const Mesh& mesh, Executor& executor,
+              Fingerprint fingerprint, std::function<void()> wake);
   ~TieredCache();
 
   std::vector<int> host_pages() const { return host_.pages(); }
@@ -62,7 +63,7 @@ class TieredCache {
   // For other weights. The scheduler's cache must have been flushed.
   void set_fingerprint(Fingerprint fingerprint);
 
-  // For other threads. They may block for as long as the store does.
+  // For other threads. They may block for as long as the store does, within its `call_timeout`.
 
   TierOptions options() const;
   // If the same store is attached already, only the policies change.
@@ -78,7 +79,7 @@ class TieredCache {
     bool has_new_policies = false;
   };
 
-  void meet_peers(const PeerOptions& options);
+  void meet_peers(const TierOptions& options);
   void start_handoff(Transfer transfer);
   void pin_host(const std::stop_token& stop);
   void post(const std::function<void(News&)>& edit);
@@ -87,7 +88,7 @@ class TieredCache {
 
   const Handoff role_;
   std::function<void()> wake_;
-  std::mutex control_mutex_;  // held throughout an attach, a detach or a clear
+  std::mutex control_mutex_;  // held throughout an attach or a detach
 
   mutable std::mutex mutex_;  // for the rest of this paragraph
   std::condition_variable posted_;
@@ -95,15 +96,18 @@ class TieredCache {
   TierOptions options_;
   std::optional<StoragePolicy> storage_policy_;
   std::shared_ptr<const Fingerprint> fingerprint_;
-  std::unique_ptr<StorageTier> storage_;
+  std::shared_ptr<StorageTier> storage_;
 
   HostPool host_;
   std::optional<PageMover> mover_;  // while there is a cache on the device
   std::jthread pinner_;
+  std::vector<std::shared_ptr<StorageTier>> stuck_;  // detached, and still holding pages
 
   std::map<RequestId, Room> rooms_;
   std::map<RequestId, std::string> failures_;  // of requests that still have a room
-  std::optional<peer::Sender> sender_;
+  std::optional<peer::Supplier> supplier_;
+  std::shared_ptr<peer::Sender> sender_;
+  bool has_made_sender_ = false;
   std::optional<peer::Receiver> receiver_;
 };
 

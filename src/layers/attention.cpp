@@ -13,6 +13,11 @@ AttentionSettings own_heads(AttentionSettings settings, const Mesh& mesh) {
   return settings;
 }
 
+// With fewer sets of heads than ranks, neighbours cache the same one.
+PageCuts cut_by_heads(int sets, Peer peer) {
+  return {{.peer = {peer.portion(sets).first, sets}}};
+}
+
 AttentionSpec load_spec(const Builder& builder, const AttentionSettings& settings) {
   const AttentionSettings own = own_heads(settings, builder.mesh());
   const auto head_norm = [&](std::string_view module) {
@@ -90,8 +95,9 @@ Attention::Attention(const Builder& builder, const AttentionSettings& settings,
   const std::vector<Plane> planes = op_->planes();
   SAPWOOD_CHECK(planes.size() == 2);
   const int heads = spec.chunks ? 0 : spec.kv_heads;
-  keys_ = builder.claim(group_, planes[0], heads);
-  values_ = builder.claim(group_, planes[1], heads);
+  const PageCuts cuts = cut_by_heads(settings.kv_heads / own.kv_heads, builder.peer());
+  keys_ = builder.claim(group_, planes[0], heads, cuts);
+  values_ = builder.claim(group_, planes[1], heads, cuts);
 }
 
 PendingProduct Attention::operator()(Step& step, const Normed& input) const {

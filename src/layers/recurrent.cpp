@@ -104,6 +104,12 @@ RecurrenceSpec load_spec(const Builder& builder, const RecurrentSettings& settin
   return spec;
 }
 
+// A tail has the queries, keys and values of each of its tokens.
+PageCuts cut_tails(const RecurrenceSpec& spec, Peer peer) {
+  return {
+      {peer, RecurrenceSpec::kTaps - 1, {spec.key_width(), spec.key_width(), spec.value_width()}}};
+}
+
 }  // namespace
 
 Recurrent::Recurrent(const Builder& builder, const RecurrentSettings& settings)
@@ -121,8 +127,8 @@ Recurrent::Recurrent(const Builder& builder, const RecurrentSettings& settings,
                           .bias = settings.projection_bias}),
       group_(builder.cache_group({Retention::Kind::kSnapshot,
                                   std::max(builder.limits().step_tokens, kLeastSnapshotTokens)})),
-      tails_(builder.claim(group_, op_->planes()[0])),
-      states_(builder.claim(group_, op_->planes()[1])) {
+      tails_(builder.claim(group_, op_->planes()[0], 0, cut_tails(spec_, builder.peer()))),
+      states_(builder.claim(group_, op_->planes()[1], 0, {{builder.peer()}})) {
   if (spec_.is_channelwise()) {
     const auto expansion = [&](const char* module, int outputs) {
       return Linear(builder, {.modules = {module},

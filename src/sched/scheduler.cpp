@@ -4,9 +4,21 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/arithmetic.h"
 #include "base/check.h"
 
 namespace sapwood {
+namespace {
+
+// A chunk's pages travel to the decode server while the next step runs. A prompt with no other
+// work beside it is therefore cut into a few, each still large enough to keep a GPU busy.
+int lone_handoff_tokens(int prompt_tokens) {
+  constexpr int kChunks = 4;
+  constexpr int kUnitTokens = 1024;
+  return round_up(ceil_div(prompt_tokens, kChunks), kUnitTokens);
+}
+
+}  // namespace
 
 Scheduler::Scheduler(const CacheLayout& layout, const StepLimits& limits,
                      const SchedulerOptions& options)
@@ -105,9 +117,12 @@ void Scheduler::plan_known_tokens(SlotId id, Draft& draft) {
   const Lease& lease = leases_[id.value];
   const Sequence& sequence = *slot.sequence;
   const int start = slot.planned_tokens;
-  const int wanted_end =
-      std::min(start + std::min(sequence.known_tokens() - start, draft.spare_tokens),
-               cache_.next_snapshot_position(lease, start));
+  const int most_tokens =
+      sequence.handoff == Handoff::kPrefill && sequences_.size() == 1 && options_.chunked_prefill
+          ? std::min(draft.spare_tokens, lone_handoff_tokens(sequence.prompt_tokens))
+          : draft.spare_tokens;
+  const int wanted_end = std::min(start + std::min(sequence.known_tokens() - start, most_tokens),
+                                  cache_.next_snapshot_position(lease, start));
   draft.short_of_pages |= cache_.reach(lease) < wanted_end;
   while (cache_.reach(lease) == start) {
     if (!retract_for(id, draft.plan.id)) {

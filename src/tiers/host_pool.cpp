@@ -91,19 +91,17 @@ HostPool::HostPool(std::vector<PoolShape> shapes, bool is_shared) : shapes_(std:
     bytes += shape.bytes();
   }
   memory_ = map_memory(bytes, is_shared);
+  mapping_ = {memory_.bytes.data(), [memory = memory_](void* data) {
+                munmap(data, memory.bytes.size());
+                if (memory.descriptor >= 0) {
+                  close(memory.descriptor);
+                }
+              }};
   std::byte* start = memory_.bytes.data();
   for (const PoolShape& shape : shapes_) {
     starts_.push_back(start);
     planes_.push_back(shape.planes(start));
     start += shape.bytes();
-  }
-}
-
-HostPool::~HostPool() {
-  pins_.clear();
-  munmap(memory_.bytes.data(), memory_.bytes.size());
-  if (memory_.descriptor >= 0) {
-    close(memory_.descriptor);
   }
 }
 

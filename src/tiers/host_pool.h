@@ -32,7 +32,6 @@ class HostPool {
   HostPool(std::vector<PoolShape> shapes, bool is_shared);
   HostPool(const HostPool&) = delete;
   HostPool& operator=(const HostPool&) = delete;
-  ~HostPool();
 
   // Pins all groups at the same pace. After each slab it reports how many pages of each group may
   // be used. If the system refuses one, the pool stays as large as it is.
@@ -41,6 +40,8 @@ class HostPool {
 
   std::vector<int> pages() const;
   const SharedMemory& memory() const { return memory_; }
+  // The memory stays mapped for as long as this is held, though not pinned.
+  std::shared_ptr<void> mapping() const { return mapping_; }
   const std::vector<PlaneMemory>& planes(int group) const { return planes_[group]; }
 
   // A page's bytes as they are stored, whatever the order of the pool: plane by plane, and layer by
@@ -50,6 +51,7 @@ class HostPool {
  private:
   std::vector<PoolShape> shapes_;
   SharedMemory memory_;
+  std::shared_ptr<void> mapping_;
   std::vector<std::byte*> starts_;                // by group
   std::vector<std::vector<PlaneMemory>> planes_;  // by group
   std::vector<std::shared_ptr<void>> pins_;

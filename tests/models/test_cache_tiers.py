@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from contextlib import suppress
 
 import oracle
 import pairs
@@ -14,6 +15,7 @@ from support import checkpoints, server
 
 CPU = ("cpu", "bfloat16")
 STEM = 384
+PAGE_BYTES = 32768
 PROBE = prompt(STEM + 11)
 STORAGE = "/hicache/storage-backend"
 TIERED = ["--enable-hierarchical-cache", "--hicache-ratio", 8, "--max-total-tokens", 768]
@@ -76,6 +78,18 @@ def metric(running, name, source=""):
     lines = running.get("/metrics").text.splitlines()
     found = [line for line in lines if line.startswith(f"sglang:{name}{{") and source in line]
     return float(found[0].split()[-1]) if found else 0
+
+
+def await_stored(running, folder, pages):
+    """Of the shared checkpoint in float32. A page leaves the host only once its write has ended."""
+
+    def stored_bytes():
+        with suppress(FileNotFoundError):
+            return sum(path.stat().st_size for path in folder.glob("*/*/*"))
+
+    server.eventually(lambda: (stored_bytes() or 0) >= pages * PAGE_BYTES)
+    running.flush()
+    server.eventually(lambda: metric(running, "hicache_host_used_tokens") == 0)
 
 
 def launch(folder, target, *flags):

@@ -3,6 +3,7 @@
 import itertools
 import json
 import signal
+import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -15,12 +16,19 @@ import test_hybrid_families as hybrids
 import test_latent_families as latents
 from oracle import on, prompt
 from support import checkpoints, router, server
-from test_cache_tiers import metric
+from test_cache_tiers import await_stored, metric
 
 CPU = ("cpu", "float32")
 TARGETS = [CPU, ("cuda", "bfloat16")]
 LENGTH = 300
 SENT = 288  # the whole pages before the last token
+WIDE = dict(
+    head_dim=256,
+    num_attention_heads=16,
+    num_key_value_heads=16,
+    hidden_size=64,
+    num_hidden_layers=4,
+)
 ROOMS = itertools.count(2**63 - 10_000)
 
 
@@ -55,15 +63,16 @@ class Pair:
 
 
 @contextmanager
-def launch_pair(folder, target, *flags):
+def launch_pair(folder, target, *flags, prefill=(), decode=()):
+    """The keywords are flags for one side."""
     port = server.free_port()
     with (
-        oracle.launch(folder, target, *flags_of("prefill", port), *flags) as prefill,
-        oracle.launch(folder, target, *flags_of("decode", port), *flags) as decode,
+        oracle.launch(folder, target, *flags_of("prefill", port), *flags, *prefill) as first,
+        oracle.launch(folder, target, *flags_of("decode", port), *flags, *decode) as second,
     ):
-        for side in prefill, decode:
+        for side in first, second:
             server.eventually(lambda side=side: metric(side, "hicache_host_total_tokens") >= 8000)
-        yield Pair(prefill, decode, port)
+        yield Pair(first, second, port)
 
 
 def ask(tokens, new_tokens=8, **fields):
@@ -71,7 +80,7 @@ def ask(tokens, new_tokens=8, **fields):
     return dict(input_ids=tokens, sampling_params=settings, return_logprob=True, **fields)
 
 
-def check_against_prefill_alone(pair):
+def check_against_prefill_alone(pair, tolerance=0):
     """Without a room, the prefill server resumes from its own copy of the very same pages."""
     body = ask(prompt(LENGTH))
     first, second = pair.post(**body)
@@ -80,7 +89,9 @@ def check_against_prefill_alone(pair):
     assert second["meta_info"]["cached_tokens"] == 0
     alone = pair.prefill.generate(**body)["meta_info"]
     assert alone["cached_tokens"] == SENT
-    assert second["meta_info"]["output_token_logprobs"] == alone["output_token_logprobs"]
+    scores = second["meta_info"]["output_token_logprobs"], alone["output_token_logprobs"]
+    for together, single in zip(*scores, strict=True):
+        assert together[:2] == pytest.approx(single[:2], rel=0, abs=tolerance)
     pair.check_no_leak()
 
 
@@ -131,10 +142,7 @@ def test_only_what_the_decode_server_lacks_is_sent(pair):
 
 
 def test_a_prompt_of_many_megabytes_comes_over_several_connections(tmp_path):
-    wide = dict(head_dim=256, num_attention_heads=16, num_key_value_heads=16, hidden_size=64)
-    with launch_pair(
-        checkpoints.make("llama", tmp_path, **wide | dict(num_hidden_layers=4)), CPU
-    ) as wide_pair:
+    with launch_pair(checkpoints.make("llama", tmp_path, **WIDE), CPU) as wide_pair:
         check_against_prefill_alone(wide_pair)
 
 
@@ -172,20 +180,47 @@ def test_the_next_turn_hits_what_the_decode_server_has_offloaded(tmp_path):
         "--hicache-storage-backend-extra-config",
         settings,
     ]
-    with launch_pair(checkpoints.shared(), CPU, *flags) as stored:
+    insist = ["--disaggregation-decode-enable-offload-kvcache"]
+    with launch_pair(checkpoints.shared(), CPU, *flags, decode=insist) as stored:
         turn = prompt(LENGTH) + stored.post(**ask(prompt(LENGTH), 60))[1]["output_ids"]
-        server.eventually(lambda: len([*tmp_path.rglob("*/*/" + "?" * 60 + "*")]) >= 22)
-        hits = stored.post(**ask(turn))[0]["meta_info"]["cached_tokens_details"]
-        assert hits == dict(device=SENT, host=0, storage=64)
+        on_device = stored.decode.generate(**ask(turn))["meta_info"]
+        await_stored(stored.decode, tmp_path, 22)
+        loaded = stored.prefill.generate(**ask(turn))["meta_info"]
+        assert loaded["cached_tokens_details"] == dict(device=SENT, host=0, storage=64)
+        assert loaded["output_token_logprobs"] == on_device["output_token_logprobs"]
+
+
+@pytest.fixture
+def deaf_port():
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        yield bound.getsockname()[1]
+
+
+def test_a_failure_ends_a_stream_with_an_error_and_metrics_name_each_side(pair, deaf_port):
+    unheard = pair.room() | dict(bootstrap_port=deaf_port)
+    chat = dict(messages=[dict(role="user", content="tea " * 60)], max_tokens=4, n=2)
+    [event] = pair.decode.stream("/generate", **ask(prompt(LENGTH, "unheard")), **unheard)
+    assert event["error"]["code"] == 500
+    assert "refused" in event["error"]["message"]
+    assert "error" in pair.decode.stream("/v1/chat/completions", **chat, **unheard)[-1]
+    assert pair.decode.post("/v1/chat/completions", **chat, **unheard).status_code == 500
+    pair.check_no_leak()
+    for name in "prefill", "decode":
+        assert metric(getattr(pair, name), "max_total_num_tokens", f'engine_type="{name}"') > 0
 
 
 @pytest.mark.parametrize("victim", ["prefill", "decode"])
 def test_a_side_that_is_killed_under_load_leaks_nothing_and_is_replaced(victim):
+    check_kill_under_load(victim)
+
+
+def check_kill_under_load(victim, *more_flags):
     port = server.free_port()
 
     def start(role):
         flags = [*flags_of(role, port), "--disaggregation-timeout", 3, "--max-total-tokens", 4096]
-        return stack.enter_context(server.launch_to_kill(checkpoints.shared(), *flags))
+        return stack.enter_context(server.launch_to_kill(checkpoints.shared(), *flags, *more_flags))
 
     def outcome(side, body):
         try:
@@ -200,6 +235,7 @@ def test_a_side_that_is_killed_under_load_leaks_nothing_and_is_replaced(victim):
         both = Pair(start("prefill"), start("decode"), port)
         dying = getattr(both, victim)
         survivor = both.decode if victim == "prefill" else both.prefill
+        check_against_prefill_alone(both)
         bodies = [ask(prompt(LENGTH, seed), **both.room()) for seed in range(12)]
         doomed = [pool.submit(outcome, dying, body) for body in bodies[:8]]
         ends = [pool.submit(outcome, survivor, body) for body in bodies]
@@ -212,8 +248,7 @@ def test_a_side_that_is_killed_under_load_leaks_nothing_and_is_replaced(victim):
         dying.process.wait()
         setattr(both, victim, start(victim))
         both.check_no_leak()
-        reply = both.post(**ask(prompt(LENGTH, "after")))[1]
-        assert reply["meta_info"]["transferred_tokens"] == SENT
+        check_against_prefill_alone(both)
 
 
 def test_the_real_router_drives_a_pair(pair):

@@ -148,11 +148,7 @@ def test_a_rank_that_cannot_load_ends_the_start(tmp_path):
         ("--tp-size 3", "does not divide the model's 4 attention heads"),
         ("--ep-size 2", "must divide --tp-size"),
         ("--pp-size 2 --speculative-algorithm NGRAM", "--speculative-algorithm"),
-        ("--tp-size 2 --enable-hierarchical-cache", "--enable-hierarchical-cache"),
-        ("--dp-size 2 --enable-hierarchical-cache", "--enable-hierarchical-cache"),
-        ("--tp-size 2 --disaggregation-mode decode", "--disaggregation-mode"),
         ("--tp-size 2 --enable-lora", "not supported with --enable-lora"),
-        ("--dp-size 2 --load-balance-method follow_bootstrap_room", "follow_bootstrap_room"),
     ],
 )
 def test_what_cannot_run_is_refused(flags, words):

@@ -160,6 +160,13 @@ void Rig::finish_transfer(TransferId id, const FakeTiers::Faults& faults) {
   });
 }
 
+void Rig::abandon_transfer(TransferId id) {
+  const size_t pages = tiers_.in_flight().at(id).pages.size();
+  apply([id, pages](Scheduler& scheduler, Answer&) {
+    scheduler.finish_transfer({id, std::vector<bool>(pages), true});
+  });
+}
+
 void Rig::finish_oldest_transfer(const FakeTiers::Faults& faults) {
   finish_transfer(tiers_.in_flight().begin()->first, faults);
 }

@@ -49,6 +49,7 @@ class Rig {
   void set_storage(const std::optional<StoragePolicy>& policy);
   void tick(double seconds);
   void finish_transfer(TransferId id, const FakeTiers::Faults& faults);
+  void abandon_transfer(TransferId id);  // it is still to be finished
   void finish_oldest_transfer(const FakeTiers::Faults& faults = {});
 
   // Runs an engine's loop until the scheduler is idle and every transfer has ended, and returns

@@ -99,6 +99,41 @@ TEST(Tiers, APrefillServerOffersJustWhatADecodeServerResumesFrom) {
   }
 }
 
+TEST(Tiers, ALonePromptIsOfferedInChunksAndOneInCompanyIsNotCut) {
+  for (const int requests : {1, 2}) {
+    Scene scene = roomy();
+    scene.limits.step_tokens = scene.limits.context_tokens = 8192;
+    scene.limits.pages = scene.options.host_pages = {1000};
+    Rig rig(scene);
+    for (int variant = 0; variant < requests; ++variant) {
+      rig.submit({.prompt = prompt_of(4096, variant), .max_new_tokens = 1}, Handoff::kPrefill);
+    }
+    EXPECT_EQ(rig.launch()->rows[0].token_count, requests == 1 ? 1024 : 4096);
+    rig.complete();
+    // The offer does not wait for the backup's result.
+    EXPECT_EQ(count_in_flight(rig, kBackup), 1);
+    EXPECT_EQ(count_in_flight(rig, kOffer), requests);
+    rig.run();
+  }
+}
+
+TEST(Tiers, AnAbandonedLoadIsAMissWhosePagesStayAsideUntilItEnds) {
+  Rig rig(tiered());
+  fill_store(rig, kPatient);
+  const int request = rig.submit(request_of(0));
+  EXPECT_FALSE(rig.launch());
+  rig.finish_oldest_transfer();  // the lookup
+  for (const auto& [id, load] : std::map(rig.tiers().in_flight())) {
+    rig.abandon_transfer(id);
+  }
+  EXPECT_EQ(rig.scheduler().transfers_in_flight(), 0);
+  EXPECT_EQ(rig.scheduler().load().host.used_tokens, kHitTokens);
+  rig.run();
+  EXPECT_EQ(hits_of(rig.told(request)), (Hits{0, 0, 0}));
+  ASSERT_TRUE(rig.flush());
+  EXPECT_EQ(rig.scheduler().load().host.used_tokens, 0);
+}
+
 TEST(Tiers, EachPolicyCopiesAtItsOwnTime) {
   const auto host_tokens = [](WritePolicy policy, const std::vector<int>& variants) {
     Rig rig(tiered({kKeepAll}, policy));

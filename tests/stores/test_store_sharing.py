@@ -14,12 +14,12 @@ PROMPT = [3 + 7 * index % 350 for index in range(STEM + 9)]
 
 
 @contextmanager
-def replica(site, **settings):
+def replica(site, *more_flags, **settings):
     flags = ["--dtype", "float32", "--page-size", 16, "--max-total-tokens", 2048]
     flags += ["--enable-hierarchical-cache", "--hicache-storage-backend", site.backend]
     flags += ["--hicache-storage-backend-extra-config", json.dumps(site.settings | settings)]
     flags += ["--hicache-storage-prefetch-policy", "wait_complete"]
-    with server.launch(checkpoints.shared(), *flags) as running:
+    with server.launch(checkpoints.shared(), *flags, *more_flags) as running:
         yield running
 
 

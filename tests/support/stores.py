@@ -57,6 +57,10 @@ def wheel_file(distribution, path):
     return str(importlib.metadata.distribution(distribution).locate_file(path))
 
 
+def nixl_library():
+    return wheel_file("nixl-cu13", ".nixl_cu13.mesonpy.libs/libnixl_capi.so")
+
+
 class Daemon:
     """A server that a test may stop and start again on the same port."""
 
@@ -135,8 +139,7 @@ def open_site(backend, folder):
             yield Site(backend, settings, master)
     elif backend == "nixl":
         assert is_isolated()
-        library = wheel_file("nixl-cu13", ".nixl_cu13.mesonpy.libs/libnixl_capi.so")
-        yield Site(backend, {"file_storage_path": pages, "library": library})
+        yield Site(backend, {"file_storage_path": pages, "library": nixl_library()})
     elif backend == "dynamic":
         yield Site(backend, {"library": build_plugin(folder), "options": {"folder": pages}})
     else:

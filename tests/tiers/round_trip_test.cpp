@@ -48,8 +48,8 @@ struct NamedLayout {
 };
 
 std::vector<NamedLayout> layouts() {
-  const auto rows = [](int tokens, int row_bytes, int layers) {
-    return Plane{"", "", int64_t{tokens} * row_bytes, layers};
+  auto rows = [planes = 0](int tokens, int row_bytes, int layers) mutable {
+    return Plane{std::to_string(planes++), "", int64_t{tokens} * row_bytes, layers};
   };
   const CacheGroup states{kStates, {rows(3, 1028, 2), rows(64, 2048, 2)}};
   const CacheGroup sparse{kAll, {rows(64, 656, 3), rows(64, 132, 2)}};
@@ -84,9 +84,9 @@ class Server {
         backend_((route.on_gpu ? cuda::make_backend : ref::make_backend)(
             {.max_rows = 1, .max_tokens = 1, .context_tokens = 64})),
         host_(host_shapes(layout, order), false),
-        mover_(make_device(seed), host_, {route.method, route.method}, answer()),
+        mover_({make_device(seed)}, host_, {route.method, route.method}, answer()),
         storage_(*open_store("file", Json::object({{"file_storage_path", folder}})), host_,
-                 answer()) {
+                 std::chrono::minutes(1), answer()) {
     host_.pin(mover_.queue(), {}, [](const std::vector<int>&) {});
   }
 
@@ -156,7 +156,7 @@ class Server {
   }
 
   DeviceCache make_device(uint64_t seed) {
-    DeviceCache cache{.backend = backend_.get(), .arrivals = &arrivals_};
+    DeviceCache cache{.backend = backend_.get(), .arrivals = &arrivals_, .layout = layout_};
     for (int group = 0; group < std::ssize(layout_.groups); ++group) {
       const Pool& pool = pools_.emplace_back(*backend_, layout_.groups[group], kPages);
       const int64_t bytes = Pool::bytes(layout_.groups[group], kPages);

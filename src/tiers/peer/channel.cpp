@@ -20,7 +20,7 @@ constexpr int kSilenceSeconds = 10;
 
 struct Hello {
   std::array<char, 8> magic = {'S', 'A', 'P', 'W', 'P', 'E', 'E', 'R'};
-  uint32_t version = 1;
+  Version version = Version::kPages;
   Digest nonce{};
 };
 
@@ -53,7 +53,8 @@ Hello new_hello() {
 }
 
 bool speaks_our_protocol(const Hello& hello) {
-  return hello.magic == Hello().magic && hello.version == Hello().version;
+  return hello.magic == Hello().magic &&
+         (hello.version == Version::kPages || hello.version == Version::kLocations);
 }
 
 Proof prove(const std::string& secret, const Digest& fingerprint, std::string_view role,
@@ -131,6 +132,7 @@ Status Channel::greet_as_prefill(const std::string& secret, const Digest& finger
       !receive(bytes_of(given))) {
     return broken();
   }
+  version_ = theirs.version;
   // One who lacks the secret learns nothing.
   const Proof expected = prove(secret, fingerprint, "decode", ours, theirs);
   const bool knows_secret = static_cast<bool>(compare({given.of_secret, fingerprint}, expected));
@@ -138,8 +140,10 @@ Status Channel::greet_as_prefill(const std::string& secret, const Digest& finger
   return send(bytes_of(answer)) ? compare(given, expected) : broken();
 }
 
-Status Channel::greet_as_decode(const std::string& secret, const Digest& fingerprint) {
+Status Channel::greet_as_decode(const std::string& secret, const Digest& fingerprint,
+                                Version version) {
   Hello ours = new_hello();
+  ours.version = version_ = version;
   Hello theirs;
   if (!receive(bytes_of(theirs)) || !speaks_our_protocol(theirs)) {
     return broken();
@@ -159,30 +163,20 @@ void Channel::set_patience(Seconds patience) const {
 }
 
 bool Channel::send(store::Ranges ranges) const {
-  for (size_t index = 0; index < ranges.size(); ++index) {
-    const int flags = MSG_NOSIGNAL | (index + 1 < ranges.size() ? MSG_MORE : 0);
-    for (std::span<std::byte> rest = ranges[index]; !rest.empty();) {
-      const ssize_t count = ::send(socket_.number(), rest.data(), rest.size(), flags);
-      if (count < 0 && errno != EINTR) {
-        return false;
-      }
-      rest = rest.subspan(std::max<ssize_t>(count, 0));
-    }
-  }
-  return true;
+  return store::send_blocking(socket_.number(), ranges, 0);
+}
+
+bool Channel::send_part(store::Ranges ranges) const {
+  return store::send_blocking(socket_.number(), ranges, MSG_MORE);
 }
 
 bool Channel::receive(store::Ranges ranges) const {
-  for (std::span<std::byte> rest : ranges) {
-    while (!rest.empty()) {
-      const ssize_t count = recv(socket_.number(), rest.data(), rest.size(), MSG_WAITALL);
-      if (count == 0 || (count < 0 && errno != EINTR)) {
-        return false;
-      }
-      rest = rest.subspan(std::max<ssize_t>(count, 0));
-    }
-  }
-  return true;
+  return store::receive_blocking(socket_.number(), ranges);
+}
+
+bool Channel::has_input() const {
+  pollfd watched{socket_.number(), POLLIN};
+  return poll(&watched, 1, 0) > 0;
 }
 
 bool Channel::has_hung_up() const {

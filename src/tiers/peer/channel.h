@@ -16,6 +16,12 @@ namespace sapwood::peer {
 
 using Seconds = std::chrono::duration<double>;
 
+// The decode server chooses. A prefill server greets as version 1, and takes either.
+enum class Version : uint32_t {
+  kPages = 1,      // pass through the connection
+  kLocations = 2,  // do, and the pages are read through NIXL
+};
+
 // What a decode server asks for on one connection. `page_count` Wanted follow it.
 struct Claim {
   int64_t room = 0;
@@ -49,11 +55,15 @@ class Channel {
 
   // Each side proves that it knows the secret, and then that it has the same model.
   Status greet_as_prefill(const std::string& secret, const Digest& fingerprint);
-  Status greet_as_decode(const std::string& secret, const Digest& fingerprint);
+  Status greet_as_decode(const std::string& secret, const Digest& fingerprint,
+                         Version version = Version::kPages);
+  Version version() const { return version_; }
 
   void set_patience(Seconds patience) const;
   bool send(store::Ranges ranges) const;
+  bool send_part(store::Ranges ranges) const;  // which may wait for the next `send`
   bool receive(store::Ranges ranges) const;
+  bool has_input() const;
   bool send(std::span<std::byte> bytes) const { return send(store::Ranges(&bytes, 1)); }
   bool receive(std::span<std::byte> bytes) const { return receive(store::Ranges(&bytes, 1)); }
   bool has_hung_up() const;
@@ -68,6 +78,7 @@ class Channel {
   std::mutex mutex_;  // against a cut while the socket changes
   bool is_cut_ = false;
   store::Descriptor socket_;
+  Version version_ = Version::kPages;
 };
 
 }  // namespace sapwood::peer

@@ -13,14 +13,18 @@
 
 namespace sapwood::peer {
 
-struct Link {
-  const HostPool& host;
+// The same for all replicas of a server.
+struct Terms {
   std::string secret;
   Seconds patience;  // with a peer that is alive, and has not come to a request yet
+  std::shared_ptr<const Fingerprint> fingerprint;
+  std::string nixl_library;  // empty: pages pass through the connections
+};
 
-  // Any thread may call these.
-  std::function<std::shared_ptr<const Fingerprint>()> fingerprint;
-  std::function<void(TransferResult)> on_done;
+// To one replica.
+struct Link {
+  const HostPool& host;
+  std::function<void(TransferResult)> on_done;  // any thread may call it
 };
 
 }  // namespace sapwood::peer

@@ -1,11 +1,13 @@
-// Reads what a peer sends once the two have greeted each other.
+// What peers send once they have greeted each other.
 #pragma once
 
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "tiers/peer/channel.h"
-#include "tiers/store/store.h"
+#include "tiers/store/nixl_agent.h"
+#include "tiers/store/page_format.h"
 
 namespace sapwood::peer {
 
@@ -23,7 +25,22 @@ enum class Arrival : uint8_t {
   kBroken,
 };
 
-// A byte says whether the page follows, with its seal.
+// In either version, a byte says whether a page will come.
+bool withhold_page(const Channel& channel);
+
+// In version 1, the page follows, with its seal.
+bool send_page(const Channel& channel, const StorePage& page);
 Arrival receive_page(const Channel& channel, const StorePage& page);
+
+// In version 2, this follows.
+struct Location {
+  std::string metadata;  // of the pool, with a connection's first location only
+  std::vector<nixl::Extent> extents;
+  store::Seal seal{};
+};
+
+bool send_location(const Channel& channel, const StorePage& page, std::string metadata);
+// A sound location has exactly `page_bytes`, in extents that are not empty.
+Arrival receive_location(const Channel& channel, int64_t page_bytes, Location& location);
 
 }  // namespace sapwood::peer

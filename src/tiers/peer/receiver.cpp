@@ -15,12 +15,21 @@ namespace {
 // One core moves and checks a few gigabytes a second.
 constexpr int64_t kBytesPerConnection = 16 << 20;
 constexpr int kMostConnections = 8;
+// One read through NIXL takes the pages that have been located, up to about this much.
+constexpr int64_t kBytesPerRead = 4 << 20;
 
 }  // namespace
 
 void Receiver::Session::cut() {
   for (Channel& channel : channels) {
     channel.cut();
+  }
+}
+
+Receiver::Receiver(Link link, Terms terms, OnFailure on_failure)
+    : link_(std::move(link)), terms_(std::move(terms)), on_failure_(std::move(on_failure)) {
+  if (!terms_.nixl_library.empty()) {
+    reader_.emplace(terms_.nixl_library, link_.host.memory().bytes);
   }
 }
 
@@ -34,10 +43,9 @@ void Receiver::receive(const Room& room, Transfer transfer) {
   sessions_.remove_if([](const Session& session) {
     return session.done.wait_for(Seconds(0)) == std::future_status::ready;
   });
-  const std::shared_ptr<const Fingerprint> fingerprint = link_.fingerprint();
   int64_t bytes = 0;
   for (const TransferPage& page : transfer.pages) {
-    bytes += fingerprint->layout.groups[page.group].page_bytes();
+    bytes += terms_.fingerprint->layout.groups[page.group].page_bytes();
   }
   Session& session = sessions_.emplace_back();
   session.room = room;
@@ -58,7 +66,7 @@ void Receiver::cancel(RequestId request) {
 
 void Receiver::run(Session& session) {
   std::vector<uint8_t> arrived(session.transfer.pages.size());
-  const std::optional<Digest> fingerprint = link_.fingerprint()->wait();
+  const std::optional<Digest> fingerprint = terms_.fingerprint->wait();
   std::optional<Error> error;
   std::once_flag failed;
   const auto fail = [&](const Error& first) {
@@ -89,37 +97,91 @@ void Receiver::run(Session& session) {
   link_.on_done({session.transfer.id, std::vector<bool>(arrived.begin(), arrived.end())});
 }
 
-// Connections take the pages in turn, so that all of them work on each chunk as it is finished.
-Status Receiver::receive_share(Session& session, int share, const Digest& fingerprint,
-                               std::span<uint8_t> arrived) const {
-  Channel& channel = session.channels[share];
-  if (Status connected = channel.connect(session.room.host, session.room.port); !connected) {
+Status Receiver::greet(Channel& channel, const Room& room, const Digest& fingerprint) const {
+  if (Status connected = channel.connect(room.host, room.port); !connected) {
     return connected;
   }
-  if (Status greeted = channel.greet_as_decode(link_.secret, fingerprint); !greeted) {
+  const Version version = reader_ ? Version::kLocations : Version::kPages;
+  if (Status greeted = channel.greet_as_decode(terms_.secret, fingerprint, version); !greeted) {
     return greeted;
   }
-  const std::vector<TransferPage>& pages = session.transfer.pages;
-  const int stride = static_cast<int>(session.channels.size());
-  std::vector<Wanted> wanted;
-  for (size_t index = share; index < pages.size(); index += stride) {
-    wanted.push_back({pages[index].hash, pages[index].group});
+  uint8_t has_nixl = 1;
+  if (reader_ && !channel.receive(bytes_of(has_nixl))) {
+    return silence();
   }
-  Claim claim{session.room.number, stride, static_cast<int32_t>(wanted.size())};
-  bool is_open =
-      channel.send(bytes_of(claim)) && channel.send(std::as_writable_bytes(std::span(wanted)));
-  channel.set_patience(link_.patience);
-  for (size_t index = share; index < pages.size() && is_open; index += stride) {
-    const TransferPage& page = pages[index];
-    const Arrival arrival =
-        receive_page(channel, {page.hash, link_.host.ranges(page.group, page.host)});
-    is_open = arrival != Arrival::kBroken;
-    arrived[index] = arrival == Arrival::kSound ? 1 : 0;
-  }
-  if (!is_open) {
-    return invalid("the prefill server hung up, or sent nothing for {} s", link_.patience.count());
+  if (has_nixl == 0) {
+    return invalid("the prefill server lacks --disaggregation-transfer-backend nixl");
   }
   return Ok{};
+}
+
+// Connections take the pages in turn, so that all of them work on each chunk as it is finished.
+Status Receiver::receive_share(Session& session, int index, const Digest& fingerprint,
+                               std::span<uint8_t> arrived) {
+  Share share{.channel = session.channels[index], .arrived = arrived};
+  if (Status greeted = greet(share.channel, session.room, fingerprint); !greeted) {
+    return greeted;
+  }
+  const int stride = static_cast<int>(session.channels.size());
+  std::vector<Wanted> wanted;
+  for (size_t place = index; place < session.transfer.pages.size(); place += stride) {
+    const TransferPage& page = session.transfer.pages[place];
+    wanted.push_back({page.hash, page.group});
+    share.places.push_back(place);
+    share.pages.push_back({page.hash, link_.host.ranges(page.group, page.host)});
+  }
+  Claim claim{session.room.number, stride, static_cast<int32_t>(wanted.size())};
+  const std::span<std::byte> order[] = {bytes_of(claim), std::as_writable_bytes(std::span(wanted))};
+  if (!share.channel.send(order)) {
+    return silence();
+  }
+  share.channel.set_patience(terms_.patience);
+  return reader_ ? read_pages(share) : take_pages(share);
+}
+
+Status Receiver::take_pages(const Share& share) const {
+  for (size_t index = 0; index < share.pages.size(); ++index) {
+    const Arrival arrival = receive_page(share.channel, share.pages[index]);
+    if (arrival == Arrival::kBroken) {
+      return silence();
+    }
+    share.arrived[share.places[index]] = arrival == Arrival::kSound ? 1 : 0;
+  }
+  return Ok{};
+}
+
+Status Receiver::read_pages(const Share& share) {
+  std::string metadata;
+  PoolReader::Reads reads;
+  std::vector<std::pair<size_t, store::Seal>> seals;  // of the pages in `reads`, by index
+  for (size_t index = 0; index < share.pages.size(); ++index) {
+    Location location;
+    const Arrival arrival = receive_location(share.channel, share.pages[index].bytes(), location);
+    if (arrival == Arrival::kBroken) {
+      return silence();
+    }
+    if (arrival == Arrival::kSound) {
+      metadata = metadata.empty() ? location.metadata : metadata;
+      reads.add(share.pages[index].ranges, location.extents);
+      seals.emplace_back(index, location.seal);
+    }
+    const bool gathers_more =
+        index + 1 < share.pages.size() && reads.bytes < kBytesPerRead && share.channel.has_input();
+    if (seals.empty() || gathers_more) {
+      continue;
+    }
+    if (Status read = reader_->read(metadata, std::exchange(reads, {})); !read) {
+      return read;
+    }
+    for (const auto& [page, seal] : std::exchange(seals, {})) {
+      share.arrived[share.places[page]] = seal == store::seal_of(share.pages[page]) ? 1 : 0;
+    }
+  }
+  return Ok{};
+}
+
+Error Receiver::silence() const {
+  return invalid("the prefill server hung up, or sent nothing for {} s", terms_.patience.count());
 }
 
 }  // namespace sapwood::peer

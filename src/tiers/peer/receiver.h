@@ -7,11 +7,13 @@
 #include <functional>
 #include <future>
 #include <list>
+#include <optional>
 #include <span>
 #include <string>
-#include <utility>
+#include <vector>
 
 #include "tiers/peer/link.h"
+#include "tiers/peer/remote_memory.h"
 
 namespace sapwood::peer {
 
@@ -21,8 +23,8 @@ class Receiver {
   // A request fails if its peer is out of reach, refuses, dies or takes too long. That is reported
   // on another thread, before the transfer's end.
   using OnFailure = std::function<void(RequestId, const std::string& reason)>;
-  Receiver(Link link, OnFailure on_failure)
-      : link_(std::move(link)), on_failure_(std::move(on_failure)) {}
+  // Throws a StartupError.
+  Receiver(Link link, Terms terms, OnFailure on_failure);
   ~Receiver();
 
   void receive(const Room& room, Transfer transfer);
@@ -40,11 +42,25 @@ class Receiver {
     std::future<void> done;  // last, so that its thread ends first
   };
 
+  // The pages of a session that one connection takes.
+  struct Share {
+    Channel& channel;
+    std::vector<size_t> places;  // in the transfer
+    std::vector<StorePage> pages;
+    std::span<uint8_t> arrived;  // by place
+  };
+
   void run(Session& session);
-  Status receive_share(Session& session, int share, const Digest& fingerprint,
-                       std::span<uint8_t> arrived) const;
+  Status greet(Channel& channel, const Room& room, const Digest& fingerprint) const;
+  Status receive_share(Session& session, int index, const Digest& fingerprint,
+                       std::span<uint8_t> arrived);
+  Status take_pages(const Share& share) const;
+  Status read_pages(const Share& share);
+  Error silence() const;
 
   Link link_;
+  Terms terms_;
+  std::optional<PoolReader> reader_;  // for NIXL
   OnFailure on_failure_;
   std::atomic<int> open_rooms_ = 0;
   std::list<Session> sessions_;

@@ -3,11 +3,11 @@
 #include <poll.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "base/log.h"
 #include "tiers/peer/messages.h"
-#include "tiers/store/page_format.h"
 
 namespace sapwood::peer {
 namespace {
@@ -16,41 +16,62 @@ constexpr auto kGlance = std::chrono::milliseconds(100);
 // Further connections wait in the listener's backlog.
 constexpr size_t kMostVisits = 2048;
 
+void end_offer(const Supplier& supplier, const Transfer& offer) {
+  supplier.link.on_done({offer.id, std::vector<bool>(offer.pages.size(), true)});
+}
+
 }  // namespace
 
-Sender::Sender(Link link, const std::string& host, int port)
-    : link_(std::move(link)),
+Supplier::Supplier(Link own_link, const Terms& terms) : link(std::move(own_link)) {
+  if (!terms.nixl_library.empty()) {
+    exposed.emplace(terms.nixl_library, link.host.memory().bytes);
+  }
+}
+
+Sender::Sender(Terms terms, const std::string& host, int port)
+    : terms_(std::move(terms)),
       listener_(listen_on(host, port)),
       thread_([this](const std::stop_token& stop) { listen(stop); }) {}
 
-Sender::~Sender() {
-  thread_.request_stop();
-  thread_.join();
-  withdraw();
-}
-
-void Sender::offer(int64_t room_number, Transfer transfer) {
-  const std::shared_ptr<const Fingerprint> fingerprint = link_.fingerprint();
+void Sender::offer(const Supplier& supplier, int64_t room_number, Transfer transfer) {
   const std::scoped_lock lock(mutex_);
   Stock& room = rooms_[room_number];
+  if (room.supplier != nullptr && room.supplier != &supplier) {  // two requests name one room
+    end_offer(supplier, transfer);
+    return;
+  }
+  room.supplier = &supplier;
   for (const TransferPage& page : transfer.pages) {
-    room.pages[{page.hash, page.group}] = {page.host, fingerprint};
+    room.pages[{page.hash, page.group}] = page.host;
   }
   room.is_complete = transfer.is_last;
   room.touched = Clock::now();
   room.offers.push_back(std::move(transfer));
-  offered_.notify_all();
-  tidy(false);
+  room.offered.notify_all();
+  tidy();
 }
 
-void Sender::withdraw() {
-  const std::scoped_lock lock(mutex_);
-  tidy(true);
+void Sender::withdraw(const Supplier& supplier) {
+  std::unique_lock lock(mutex_);
+  left_.wait(lock, [&] {
+    bool is_visited = false;
+    for (auto& [number, room] : rooms_) {
+      if (room.supplier == &supplier) {
+        room.is_complete = true;
+        room.expected = 0;
+        std::ranges::for_each(room.visitors, &Channel::cut);
+        is_visited |= !room.visitors.empty();
+      }
+    }
+    return !is_visited;
+  });
+  tidy();
 }
 
-int Sender::open_rooms() const {
+int Sender::open_rooms(const Supplier* supplier) const {
   const std::scoped_lock lock(mutex_);
-  return static_cast<int>(rooms_.size());
+  return static_cast<int>(std::ranges::count_if(
+      rooms_, [&](const auto& entry) { return entry.second.supplier == supplier; }));
 }
 
 void Sender::listen(const std::stop_token& stop) {
@@ -72,82 +93,100 @@ void Sender::listen(const std::stop_token& stop) {
       }
     }
     const std::scoped_lock lock(mutex_);
-    tidy(false);
+    tidy();
   }
   for (Visit& visit : visits) {
     visit.channel.cut();
   }
 }
 
-void Sender::serve(Channel& channel) {
-  const std::shared_ptr<const Fingerprint> fingerprint = link_.fingerprint();
-  const std::optional<Digest> digest = fingerprint->wait();
+bool Sender::greet(Channel& channel) const {
+  const std::optional<Digest> digest = terms_.fingerprint->wait();
   if (!digest) {
-    return;
+    return false;
   }
-  if (const Status greeted = channel.greet_as_prefill(link_.secret, *digest); !greeted) {
+  if (const Status greeted = channel.greet_as_prefill(terms_.secret, *digest); !greeted) {
     log_warning("refused a decode server: {}", greeted.error().message);
-    return;
+    return false;
   }
-  const std::optional<Order> order = receive_order(channel);
+  uint8_t has_nixl = terms_.nixl_library.empty() ? 0 : 1;
+  return channel.version() == Version::kPages ||
+         (channel.send(bytes_of(has_nixl)) && has_nixl != 0);
+}
+
+void Sender::serve(Channel& channel) {
+  const std::optional<Order> order = greet(channel) ? receive_order(channel) : std::nullopt;
   if (!order) {
     return;
   }
-  const auto& [claim, wanted] = *order;
   std::unique_lock lock(mutex_);
-  Stock& room = rooms_[claim.room];  // it stays while it is being served
-  ++room.serving;
-  room.expected = claim.connections;
+  Stock& room = rooms_[order->claim.room];
+  room.visitors.insert(&channel);
+  room.expected = order->claim.connections;
   lock.unlock();
-  for (const Wanted& page : wanted) {
-    if (!send_page(channel, room, page, *fingerprint)) {
-      break;
-    }
-  }
+  send_pages(channel, room, order->wanted);
   lock.lock();
-  --room.serving;
+  room.visitors.erase(&channel);
   ++room.served;
   room.touched = Clock::now();
-  tidy(false);
+  tidy();
+  left_.notify_all();
 }
 
-// A byte says whether the page follows, with its seal.
-bool Sender::send_page(const Channel& channel, Stock& room, const Wanted& wanted,
-                       const Fingerprint& fingerprint) {
+void Sender::send_pages(const Channel& channel, Stock& room, std::span<const Wanted> pages) {
+  bool has_sent_location = false;
+  for (const Wanted& wanted : pages) {
+    const std::optional<PageId> found = await_page(channel, room, wanted);
+    if (!found || (!found->valid() && !withhold_page(channel))) {
+      return;
+    }
+    if (found->valid()) {  // so the room has its supplier, which never changes
+      const auto& [link, exposed] = *room.supplier;
+      const StorePage page{wanted.hash, link.host.ranges(wanted.group, *found)};
+      const bool is_sent =
+          channel.version() == Version::kPages
+              ? send_page(channel, page)
+              : send_location(channel, page,
+                              std::exchange(has_sent_location, true) ? "" : exposed->metadata());
+      if (!is_sent) {
+        return;
+      }
+    }
+  }
+  if (has_sent_location) {  // the pages must stay until they have been read
+    uint8_t never = 0;
+    channel.set_patience(terms_.patience);
+    channel.receive(bytes_of(never));
+  }
+}
+
+// Nothing if the connection ends first. The page is invalid if it will not come.
+std::optional<PageId> Sender::await_page(const Channel& channel, Stock& room,
+                                         const Wanted& wanted) {
   std::unique_lock lock(mutex_);
   const auto is_settled = [&] { return room.is_complete || room.pages.contains(wanted); };
-  while (!offered_.wait_for(lock, kGlance, is_settled)) {
+  while (!room.offered.wait_for(lock, kGlance, is_settled)) {
     if (channel.has_hung_up()) {
-      return false;
+      return std::nullopt;
     }
   }
   const auto found = room.pages.find(wanted);
-  uint8_t follows = found != room.pages.end() && found->second.fingerprint.get() == &fingerprint;
-  const PageId host_page = follows != 0 ? found->second.page : PageId();
-  lock.unlock();
-  if (follows == 0) {
-    return channel.send(bytes_of(follows));
-  }
-  StorePage page{wanted.hash, link_.host.ranges(wanted.group, host_page)};
-  store::Seal seal = store::seal_of(page);
-  page.ranges.insert(page.ranges.begin(), bytes_of(follows));
-  page.ranges.push_back(bytes_of(seal));
-  return channel.send(page.ranges);
+  return found != room.pages.end() ? found->second : PageId();
 }
 
 // The mutex must be held.
-void Sender::tidy(bool withdraws) {
+void Sender::tidy() {
   const Clock::time_point now = Clock::now();
   for (auto entry = rooms_.begin(); entry != rooms_.end();) {
     Stock& room = entry->second;
-    const bool has_expired = withdraws || now - room.touched > link_.patience;
-    if (room.serving > 0 || (room.served < room.expected && !has_expired)) {
+    const bool has_expired = now - room.touched > terms_.patience;
+    if (!room.visitors.empty() || (room.served < room.expected && !has_expired)) {
       ++entry;
       continue;
     }
     room.pages.clear();
     for (const Transfer& offer : std::exchange(room.offers, {})) {
-      link_.on_done({offer.id, std::vector<bool>(offer.pages.size(), true)});
+      end_offer(*room.supplier, offer);
     }
     entry = room.is_complete || has_expired ? rooms_.erase(entry) : std::next(entry);
   }

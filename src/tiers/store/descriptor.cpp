@@ -19,6 +19,7 @@ bool move_all(Ranges ranges, const auto& move) {
   std::ranges::transform(ranges, vectors.begin(), [](std::span<std::byte> range) {
     return iovec{range.data(), range.size()};
   });
+  std::erase_if(vectors, [](const iovec& vector) { return vector.iov_len == 0; });
   std::span<iovec> rest = vectors;
   for (off_t offset = 0; !rest.empty();) {
     ssize_t moved = move(rest.data(), std::min<size_t>(rest.size(), IOV_MAX), offset);
@@ -41,6 +42,12 @@ bool move_all(Ranges ranges, const auto& move) {
   return true;
 }
 
+// A blocking socket reports its timeout as a reason to try again.
+ssize_t or_timed_out(ssize_t moved) {
+  errno = moved < 0 && errno == EAGAIN ? ETIMEDOUT : errno;
+  return moved;
+}
+
 bool wait_for(int socket, short events, Deadline deadline) {
   for (;;) {
     const auto left =
@@ -60,8 +67,12 @@ bool wait_for(int socket, short events, Deadline deadline) {
 }  // namespace
 
 bool read_file(int file, Ranges ranges) {
-  return move_all(ranges, [file](iovec* vectors, size_t count, off_t offset) {
-    return preadv(file, vectors, static_cast<int>(count), offset);
+  return read_file_at(file, 0, ranges);
+}
+
+bool read_file_at(int file, off_t offset, Ranges ranges) {
+  return move_all(ranges, [file, offset](iovec* vectors, size_t count, off_t done) {
+    return preadv(file, vectors, static_cast<int>(count), offset + done);
   });
 }
 
@@ -94,6 +105,20 @@ std::span<char> receive_some(int socket, std::span<char> buffer, Deadline deadli
     }
   }
   return {};
+}
+
+bool send_blocking(int socket, Ranges ranges, int flags) {
+  return move_all(ranges, [socket, flags](iovec* vectors, size_t count, off_t) {
+    const msghdr message{.msg_iov = vectors, .msg_iovlen = count};
+    return or_timed_out(sendmsg(socket, &message, MSG_NOSIGNAL | flags));
+  });
+}
+
+bool receive_blocking(int socket, Ranges ranges) {
+  return move_all(ranges, [socket](iovec* vectors, size_t count, off_t) {
+    msghdr message{.msg_iov = vectors, .msg_iovlen = count};
+    return or_timed_out(recvmsg(socket, &message, MSG_WAITALL));
+  });
 }
 
 std::string last_error() {

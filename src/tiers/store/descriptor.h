@@ -34,13 +34,18 @@ class Descriptor {
 using Ranges = std::span<const std::span<std::byte>>;
 using Deadline = std::chrono::steady_clock::time_point;
 
-// Both start at the file's first byte.
+// Those with no offset start at the file's first byte.
 bool read_file(int file, Ranges ranges);
+bool read_file_at(int file, off_t offset, Ranges ranges);
 bool write_file(int file, Ranges ranges);
 
 // Neither raises SIGPIPE. `receive_some` gives the bytes that it filled, which are none on failure.
 bool send_all(int socket, Ranges ranges, Deadline deadline);
 std::span<char> receive_some(int socket, std::span<char> buffer, Deadline deadline);
+
+// For a blocking socket, whose own timeouts apply.
+bool send_blocking(int socket, Ranges ranges, int flags);
+bool receive_blocking(int socket, Ranges ranges);
 
 // The text of errno.
 std::string last_error();

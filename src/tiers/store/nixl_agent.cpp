@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <cstdlib>
+
 namespace sapwood::nixl {
 namespace {
 
@@ -56,6 +58,8 @@ struct Agent::Api {
   Function<void*> destroy_params{*this, "destroy_params"};
   Function<void*, const char*, void*, void**> create_backend{*this, "create_backend"};
   Function<void*> destroy_backend{*this, "destroy_backend"};
+  Function<void*, void**, size_t*> get_local_md{*this, "get_local_md"};
+  Function<void*, const void*, size_t, char**> load_remote_md{*this, "load_remote_md"};
 
   Function<Memory, void**> create_reg_dlist{*this, "create_reg_dlist"};
   Function<void*, uintptr_t, size_t, uint64_t, const void*, size_t> reg_dlist_add_desc{
@@ -89,7 +93,9 @@ Result<std::unique_ptr<Agent>> Agent::create(const AgentOptions& options) {
     return invalid("{} lacks {}", options.library, api.missing);
   }
 
-  const AgentConfig config;
+  // The thread sleeps until there is an event, or for this long.
+  const AgentConfig config{.progress_thread = options.is_target,
+                           .progress_delay_us = options.is_target ? 100'000U : 0};
   void* handle = nullptr;
   if (const int status = api.create_agent(options.name.c_str(), &config, &handle)) {
     return failure("create an agent", status);
@@ -121,6 +127,26 @@ Result<Agent::Handle> Agent::register_extents(const Extents& extents) {
   }
   return Handle(list,
                 [this, owner](void*) { api_->deregister_mem(agent_.get(), owner.get(), nullptr); });
+}
+
+Result<std::string> Agent::metadata() {
+  void* data = nullptr;
+  size_t bytes = 0;
+  if (const int status = api_->get_local_md(agent_.get(), &data, &bytes)) {
+    return failure("describe an agent", status);
+  }
+  const Handle owner(data, std::free);
+  return std::string(static_cast<const char*>(data), bytes);
+}
+
+Result<std::string> Agent::meet(const std::string& metadata) {
+  char* name = nullptr;
+  if (const int status =
+          api_->load_remote_md(agent_.get(), metadata.data(), metadata.size(), &name)) {
+    return failure("reach another agent", status);
+  }
+  const Handle owner(name, std::free);
+  return std::string(name);
 }
 
 Agent::Handle Agent::describe(const Extents& extents) const {

@@ -33,9 +33,10 @@ struct AgentOptions {
   std::string name;
   std::string plugin;
   std::vector<std::pair<std::string, std::string>> parameters;  // the plug-in's
+  bool is_target = false;  // of other agents' transfers, which a thread of NIXL's then serves
 };
 
-// For one thread at a time. It starts no listener and no thread of NIXL's.
+// For one thread at a time. It starts no listener of NIXL's, though a plug-in may have its own.
 class Agent {
  public:
   // Something of NIXL's that is given back when this ends, which must be before its agent does.
@@ -45,6 +46,11 @@ class Agent {
 
   // Both sides of a transfer must lie within registered extents.
   Result<Handle> register_extents(const Extents& extents);
+
+  // What another agent must know to reach the extents that are registered now.
+  Result<std::string> metadata();
+  // Takes that of another agent, and gives its name.
+  Result<std::string> meet(const std::string& metadata);
 
   // Moves each local extent from or to the remote one at the same index. `peer` names the agent
   // that has the remote ones, which for storage is this one.

@@ -2,6 +2,10 @@
 // offset 0, where a direct read can put it straight into aligned memory.
 #pragma once
 
+#include <functional>
+#include <optional>
+
+#include "tiers/store/descriptor.h"
 #include "tiers/store/store.h"
 
 namespace sapwood::store {
@@ -22,6 +26,10 @@ struct Seal {
 
 // A page that was read is sound exactly if the seal that came with it equals this one.
 Seal seal_of(const StorePage& page);
+
+// Has the page moved in or out a block at a time, and hashes each block while it is still in the
+// core's cache. Nothing if a move fails.
+std::optional<Seal> seal_in_passing(const StorePage& page, const std::function<bool(Ranges)>& move);
 
 // 64 lowercase hexadecimal digits.
 std::string name_of(const StoreKey& key);
