@@ -1,6 +1,6 @@
 #include "layers/mlp.h"
 
-#include "layers/courier.h"
+#include "layers/ferry.h"
 
 namespace sapwood {
 namespace {
@@ -45,12 +45,12 @@ Mlp::Mlp(const Builder& builder, const MlpSettings& settings)
   }
   if (builder.mesh().attention_groups > 1) {
     norm_ = builder.bind_norm(settings.width);
-    courier_ = std::make_shared<Courier>();
+    ferry_ = std::make_shared<Ferry>();
   }
 }
 
 PendingMlp Mlp::operator()(Step& step, const Normed& input) const {
-  return {*this, courier_ ? input.apply(step, *norm_) : inner_rows(step, input)};
+  return {*this, ferry_ ? input.apply(step, *norm_) : inner_rows(step, input)};
 }
 
 Tensor Mlp::inner_rows(Step& step, const Normed& input) const {
@@ -67,14 +67,14 @@ Tensor Mlp::inner_rows(Step& step, const Normed& input) const {
 
 void PendingMlp::finish(Step& step, Tensor output, bool accumulate) const {
   const Linear& down = mlp_.down_proj_;
-  if (!mlp_.courier_) {
+  if (!mlp_.ferry_) {
     down.deferred(rows_).finish(step, output, accumulate);
     return;
   }
-  const auto work = [&](const Courier::Tokens& tokens, Tensor answers) {
+  const auto work = [&](const Ferry::Tokens& tokens, Tensor answers) {
     down.deferred(mlp_.inner_rows(step, {tokens.rows})).finish(step, answers, false);
   };
-  mlp_.courier_->deliver(step, {rows_}, work, output, accumulate);
+  mlp_.ferry_->deliver(step, {rows_}, work, output, accumulate);
 }
 
 }  // namespace sapwood

@@ -19,7 +19,7 @@ struct MlpSettings {
   bool bias = false;  // only with an `activation`
 };
 
-class Courier;
+class Ferry;
 class Mlp;
 
 class PendingMlp final : public Pending {
@@ -51,7 +51,7 @@ class Mlp {
   int inner_width_;
   // Only with several attention groups.
   std::unique_ptr<NormOp> norm_;
-  std::shared_ptr<const Courier> courier_;
+  std::shared_ptr<const Ferry> ferry_;
 };
 
 }  // namespace sapwood

@@ -5,8 +5,8 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "layers/courier.h"
 #include "layers/expert_weights.h"
+#include "layers/ferry.h"
 #include "ops/expert_placement.h"
 
 namespace sapwood {
@@ -94,11 +94,11 @@ void place_experts(const Builder& builder, ExpertsOp& op, const ExpertHomes& hom
 
 void PendingExperts::finish(Step& step, Tensor output, bool accumulate) const {
   const ExpertsOp& experts = *moe_.experts_;
-  if (moe_.courier_) {
-    const auto work = [&](const Courier::Tokens& tokens, Tensor answers) {
+  if (moe_.ferry_) {
+    const auto work = [&](const Ferry::Tokens& tokens, Tensor answers) {
       step.run(experts, ExpertsArguments{tokens.rows, {}, tokens.routing, answers});
     };
-    moe_.courier_->deliver(step, {input_.rows, routing_}, work, output, accumulate);
+    moe_.ferry_->deliver(step, {input_.rows, routing_}, work, output, accumulate);
   } else {
     step.run(experts, ExpertsArguments{input_.rows, input_.norm, routing_, output, accumulate});
   }
@@ -124,8 +124,8 @@ Moe::Moe(const Builder& builder, const MoeSettings& settings) {
     place_experts(builder, *experts_, homes, routed);
   }
   if (tokens_travel) {
-    courier_ = std::make_shared<Courier>(
-        homes, route_spec_.slots(), mesh.traffic.quantizes_tokens ? input_code : Element::kNone);
+    ferry_ = std::make_shared<Ferry>(homes, route_spec_.slots(),
+                                     mesh.traffic.quantizes_tokens ? input_code : Element::kNone);
   }
   if (tokens_travel || !apart.empty()) {
     norm_ = builder.bind_norm(settings.width);

@@ -10,7 +10,7 @@
 
 namespace sapwood {
 
-class Courier;
+class Ferry;
 class Moe;
 
 class PendingExperts final : public Pending {
@@ -46,8 +46,8 @@ class Moe {
   std::unique_ptr<LinearOp> router_;
   std::unique_ptr<RouteOp> route_;
   std::unique_ptr<ExpertsOp> experts_;
-  std::shared_ptr<const Courier> courier_;  // null if every rank has every token already
-  std::unique_ptr<NormOp> norm_;            // with that, or with the next two
+  std::shared_ptr<const Ferry> ferry_;  // null if every rank has every token already
+  std::unique_ptr<NormOp> norm_;        // with that, or with the next two
   // Only for a shared expert that is quantized or divided otherwise than the routed ones.
   std::unique_ptr<RouteOp> shared_route_;
   std::unique_ptr<ExpertsOp> shared_;

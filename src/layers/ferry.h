@@ -12,16 +12,16 @@
 
 namespace sapwood {
 
-class Courier {
+class Ferry {
  public:
   using Tokens = RoundTrip::Tokens;
   // Writes this rank's answers to the tokens that came to it.
   using Work = std::function<void(const Tokens& tokens, Tensor answers)>;
 
   // For a dense network, which needs every token on every rank.
-  Courier() = default;
+  Ferry() = default;
   // `code` is what rows are quantized to on their way, if anything.
-  Courier(ExpertHomes homes, int slots, Element code)
+  Ferry(ExpertHomes homes, int slots, Element code)
       : homes_(std::move(homes)), slots_(slots), code_(code) {}
 
   // `output` is float32 [tokens, width].

@@ -1,4 +1,4 @@
-#include "layers/courier.h"
+#include "layers/ferry.h"
 
 #include <algorithm>
 #include <vector>
@@ -30,7 +30,7 @@ std::vector<Portion> find_slices(const Step& step) {
 
 }  // namespace
 
-Dispatch Courier::choose_dispatch(const Step& step) const {
+Dispatch Ferry::choose_dispatch(const Step& step) const {
   const Dispatch wanted = slots_ > 0 ? step.mesh().traffic.dispatch : Dispatch::kGather;
   if (wanted != Dispatch::kByStep) {
     return wanted;
@@ -42,8 +42,8 @@ Dispatch Courier::choose_dispatch(const Step& step) const {
 
 // Tokens beyond a fixed capacity take further trips. Both halves of a step make the same number, so
 // that the second never overtakes the first.
-void Courier::deliver(Step& step, const Tokens& tokens, const Work& work, Tensor output,
-                      bool accumulate) const {
+void Ferry::deliver(Step& step, const Tokens& tokens, const Work& work, Tensor output,
+                    bool accumulate) const {
   for (int row = 0; !accumulate && !step.is_dry_run() && row < output.rows; ++row) {
     std::fill_n(output.row<float>(row), output.columns, 0);
   }
