@@ -90,7 +90,7 @@ def test_a_damaged_count_is_made_again(site, usage):
 
 @every_backend
 def test_kill_9_during_writes_leaves_whole_pages_and_a_store_that_opens(site):
-    pages = make_pages(200, 100_000)
+    pages = make_pages(200, 300_000)  # too large for packs
     for attempt in range(2):
         with connect(site) as client:
             assert client.clear() is None
@@ -174,6 +174,7 @@ def test_the_variable_wins_over_the_setting(site, tmp_path):
         *({"max_size": size} for size in ("10 parsecs", "G", "nan", -1, 0, 1e30, True)),
         {"min_free_space": "1x"},
         {"threads": 0},
+        {"pack_size": "2GiB"},
         {"file_storage_path": 7},
         {"file_storage_path": ""},
     ],

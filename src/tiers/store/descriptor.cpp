@@ -77,8 +77,12 @@ bool read_file_at(int file, off_t offset, Ranges ranges) {
 }
 
 bool write_file(int file, Ranges ranges) {
-  return move_all(ranges, [file](iovec* vectors, size_t count, off_t offset) {
-    return pwritev(file, vectors, static_cast<int>(count), offset);
+  return write_file_at(file, 0, ranges);
+}
+
+bool write_file_at(int file, off_t offset, Ranges ranges) {
+  return move_all(ranges, [file, offset](iovec* vectors, size_t count, off_t done) {
+    return pwritev(file, vectors, static_cast<int>(count), offset + done);
   });
 }
 

@@ -38,6 +38,7 @@ using Deadline = std::chrono::steady_clock::time_point;
 bool read_file(int file, Ranges ranges);
 bool read_file_at(int file, off_t offset, Ranges ranges);
 bool write_file(int file, Ranges ranges);
+bool write_file_at(int file, off_t offset, Ranges ranges);
 
 // Neither raises SIGPIPE. `receive_some` gives the bytes that it filled, which are none on failure.
 bool send_all(int socket, Ranges ranges, Deadline deadline);

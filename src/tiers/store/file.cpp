@@ -3,10 +3,11 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
-#include <ctime>
 
+#include "tiers/store/packs.h"
 #include "tiers/store/runs.h"
 
 namespace sapwood::store {
@@ -16,12 +17,11 @@ namespace {
 constexpr int64_t kRunBytes = 1 << 20;
 constexpr int64_t kRunFiles = 16;
 
-// Eviction goes by the time of modification. Setting it is a write, so a recent one will do.
-void note_use(const std::string& path, const struct stat& status) {
-  constexpr time_t kRecentSeconds = 60;
-  if (status.st_mtim.tv_sec + kRecentSeconds < time(nullptr)) {
-    utimensat(AT_FDCWD, path.c_str(), nullptr, AT_SYMLINK_NOFOLLOW);
-  }
+constexpr int64_t kUsualPackBytes = 2 << 20;
+constexpr int64_t kMostPackBytes = 1 << 30;
+
+bool has_miss(std::span<const Outcome> outcomes) {
+  return std::ranges::find(outcomes, Outcome::kMissed) != outcomes.end();
 }
 
 Status move_each(std::span<const OpenPage> pages, bool (*move)(int, Ranges)) {
@@ -36,14 +36,19 @@ Status move_each(std::span<const OpenPage> pages, bool (*move)(int, Ranges)) {
   return status;
 }
 
+// Each call tries the packs first, and then files of their own for the pages that are left.
 class FileMedium final : public Medium {
  public:
   FileMedium(const FolderOptions& options, std::unique_ptr<FileMover> mover)
       : options_(options), folder_(options), mover_(std::move(mover)) {}
 
   void find(std::span<const StoreKey> keys, std::span<Outcome> outcomes) override {
-    for_each_run(keys.size(), 4 * kRunFiles, options_.threads, [&](size_t first, size_t count) {
+    packs_.find(keys, outcomes);
+    for_each_run(keys.size(), 4 * kRunFiles, threads_for(outcomes), [&](size_t first, size_t count) {
       for (size_t index = first; index < first + count; ++index) {
+        if (outcomes[index] != Outcome::kMissed) {
+          continue;
+        }
         const std::string path = folder_.path_of(keys[index]);
         struct stat status{};
         if (lstat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode)) {
@@ -55,7 +60,8 @@ class FileMedium final : public Medium {
   }
 
   void read(std::span<const StorePage> pages, std::span<Outcome> outcomes) override {
-    for_each_run(pages.size(), run_length(pages, kRunBytes, kRunFiles), options_.threads,
+    packs_.read(pages, outcomes);
+    for_each_run(pages.size(), run_length(pages, kRunBytes, kRunFiles), threads_for(outcomes),
                  [&](size_t first, size_t count) {
                    read_run(pages.subspan(first, count), outcomes.subspan(first, count));
                  });
@@ -75,13 +81,15 @@ class FileMedium final : public Medium {
     if (room->pages < pages.size()) {
       complain("write to", "max_size or the free space is too small");
     }
-    for_each_run(room->pages, run_length(pages, kRunBytes, kRunFiles), options_.threads,
+    packs_.write(pages.first(room->pages), outcomes);
+    for_each_run(room->pages, run_length(pages, kRunBytes, kRunFiles), threads_for(outcomes),
                  [&](size_t first, size_t count) {
                    write_run(pages.subspan(first, count), outcomes.subspan(first, count));
                  });
   }
 
   void erase(std::span<const StoreKey> keys) override {
+    packs_.erase(keys);
     for (const StoreKey& key : keys) {
       unlink(folder_.path_of(key).c_str());
     }
@@ -90,9 +98,16 @@ class FileMedium final : public Medium {
   Status clear() override { return folder_.clear(); }
 
  private:
+  int threads_for(std::span<const Outcome> outcomes) const {
+    return has_miss(outcomes) ? options_.threads : 1;
+  }
+
   void read_run(std::span<const StorePage> pages, std::span<Outcome> outcomes) {
     std::vector<OpenPage> opened;
     for (size_t index = 0; index < pages.size(); ++index) {
+      if (outcomes[index] != Outcome::kMissed) {
+        continue;
+      }
       const std::string path = folder_.path_of(pages[index].key);
       // Not blocking, in case a FIFO lies there.
       Descriptor file(open(path.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
@@ -119,6 +134,9 @@ class FileMedium final : public Medium {
     std::vector<OpenPage> opened;
     std::vector<std::string> drafts;
     for (size_t index = 0; index < pages.size(); ++index) {
+      if (outcomes[index] != Outcome::kMissed) {
+        continue;
+      }
       std::string draft;
       if (Descriptor file = folder_.create_draft(pages[index].key, draft)) {
         opened.push_back({std::move(file), &pages[index], &outcomes[index]});
@@ -150,6 +168,7 @@ class FileMedium final : public Medium {
 
   FolderOptions options_;
   PageFolder folder_;
+  Packs packs_{folder_, options_};
   std::unique_ptr<FileMover> mover_;
   Backoff backoff_;  // of writes
   TroubleLog trouble_;
@@ -177,7 +196,11 @@ std::unique_ptr<Medium> make_file_medium(const FolderOptions& options,
 }
 
 std::unique_ptr<Medium> open_file(Settings& settings, const SharedMemory&) {
-  const FolderOptions options = FolderOptions::read(settings, read_storage_path(settings));
+  FolderOptions options = FolderOptions::read(settings, read_storage_path(settings));
+  options.pack_bytes = settings.size("pack_size").value_or(kUsualPackBytes);
+  if (options.pack_bytes > kMostPackBytes) {
+    throw StartupError("pack_size must be at most {}", format_bytes(kMostPackBytes));
+  }
   settings.finish();
   return make_file_medium(options, std::make_unique<FileMover>());
 }

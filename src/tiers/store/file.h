@@ -1,4 +1,4 @@
-// The back end that keeps one file for each page. `file`, `hf3fs` and `nixl` are all this one, and
+// The back end that keeps a file for each page, or a pack of them. `file`, `hf3fs` and `nixl` are all this one, and
 // differ in what moves the bytes.
 #pragma once
 

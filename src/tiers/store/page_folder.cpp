@@ -9,8 +9,7 @@
 #include <atomic>
 #include <filesystem>
 #include <mutex>
-#include <random>
-#include <thread>
+#include <unordered_map>
 
 #include "base/arithmetic.h"
 #include "tiers/store/page_format.h"
@@ -21,9 +20,8 @@ namespace {
 
 constexpr int kShards = 256;  // subfolders, named by a key's first byte
 constexpr size_t kNameLength = 2 * sizeof(StoreKey);
-// Pages tell what their prompts were, so other users get no access whatever the umask.
-constexpr mode_t kFileMode = 0660;
-constexpr mode_t kFolderMode = 0770;
+constexpr std::string_view kPacksFolder = "packs-v1";
+constexpr size_t kPackNameLength = 16;
 
 // Bytes of `usage` that serve as locks. A writer holds the first alone while it counts, and shares
 // the second while it writes. A sweep holds both alone.
@@ -48,24 +46,6 @@ Fit fitting(std::span<const StorePage> pages, int64_t room) {
   return fit;
 }
 
-// These locks belong to the open file, so they also part threads, work over NFS, and end with their
-// process. Polling bounds the wait for a holder that is stopped. Where the file system has no
-// locks, going on without them makes only the cap inexact.
-bool set_lock(const Descriptor& file, off_t byte, short type) {
-  const Deadline deadline = Deadline::clock::now() + std::chrono::seconds(5);
-  std::chrono::microseconds pause(50);
-  flock lock{.l_type = type, .l_whence = SEEK_SET, .l_start = byte, .l_len = 1};
-  while (fcntl(file.number(), F_OFD_SETLK, &lock) != 0 && (errno == EAGAIN || errno == EACCES)) {
-    if (Deadline::clock::now() > deadline) {
-      errno = ETIMEDOUT;
-      return false;
-    }
-    std::this_thread::sleep_for(pause);
-    pause = std::min(2 * pause, std::chrono::microseconds(5000));
-  }
-  return true;
-}
-
 struct UsageRecord {
   int64_t bytes = 0;
   int64_t complement = 0;
@@ -83,15 +63,6 @@ std::optional<int64_t> read_usage(const Descriptor& file) {
 bool write_usage(const Descriptor& file, int64_t bytes) {
   const UsageRecord record{bytes, ~bytes};
   return pwrite(file.number(), &record, sizeof record, 0) == sizeof record;
-}
-
-// Unique among all the processes and hosts that share a folder.
-uint64_t next_draft_id() {
-  static std::atomic<uint64_t> next = [] {
-    std::random_device device;
-    return uint64_t{device()} << 32 | device();
-  }();
-  return next++;
 }
 
 }  // namespace
@@ -117,7 +88,7 @@ FolderOptions FolderOptions::read(Settings& settings, std::string path) {
 }
 
 PageFolder::PageFolder(const FolderOptions& options)
-    : options_(options), root_(options.path + '/' + format_name()) {
+    : options_(options), root_(options.path + '/' + format_name()), index_(root_ + "/packs-v1.index") {
   std::error_code error;
   std::filesystem::create_directories(options.path, error);
   if (!error && ((mkdir(root_.c_str(), kFolderMode) != 0 && errno != EEXIST) ||
@@ -135,20 +106,16 @@ std::string PageFolder::path_of(const StoreKey& key) const {
   return sapwood::format("{}/{:.2}/{}", root_, name, name);
 }
 
-Descriptor PageFolder::create_draft(const StoreKey& key, std::string& path) const {
-  path = sapwood::format("{}.{:016x}", path_of(key), next_draft_id());
-  const auto create = [&path] {
-    return open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, kFileMode);
-  };
-  int file = create();
-  if (file < 0 && errno == ENOENT) {
-    mkdir(path.substr(0, path.rfind('/')).c_str(), kFolderMode);
-    file = create();
-  }
-  return Descriptor(file);
+std::string PageFolder::path_of_pack(uint64_t pack) const {
+  return sapwood::format("{}/{}/{:016x}", root_, kPacksFolder, pack);
 }
 
-Result<PageFolder::Reservation> PageFolder::reserve(std::span<const StorePage> pages) const {
+Descriptor PageFolder::create_draft(const StoreKey& key, std::string& path) const {
+  path = sapwood::format("{}.{:016x}", path_of(key), unique_number());
+  return create_file(path);
+}
+
+Result<PageFolder::Reservation> PageFolder::reserve(std::span<const StorePage> pages) {
   Result<Descriptor> usage = lock_usage();
   if (!usage) {
     return usage.error();
@@ -178,7 +145,7 @@ Result<PageFolder::Reservation> PageFolder::reserve(std::span<const StorePage> p
   return Reservation{*std::move(usage), count};
 }
 
-Status PageFolder::clear() const {
+Status PageFolder::clear() {
   const Result<Descriptor> usage = lock_usage();
   if (!usage) {
     return usage.error();
@@ -237,12 +204,15 @@ int64_t PageFolder::capacity(int64_t used_bytes) const {
   return std::clamp<int64_t>(reachable, 0, options_.max_bytes);
 }
 
-// The pages. Nobody is writing now, so any draft is a dead writer's, and is removed.
+// The pages and packs. Nobody is writing now, so any draft is a dead writer's, and is removed.
 std::vector<PageFolder::Entry> PageFolder::list() const {
   std::vector<Entry> entries;
   std::mutex mutex;
-  for_each_run(kShards, 1, options_.threads, [&](size_t shard, size_t) {
-    const std::string path = sapwood::format("{}/{:02x}/", root_, shard);
+  for_each_run(kShards + 1, 1, options_.threads, [&](size_t shard, size_t) {
+    const bool has_packs = shard == kShards;
+    const std::string path = has_packs ? sapwood::format("{}/{}/", root_, kPacksFolder)
+                                       : sapwood::format("{}/{:02x}/", root_, shard);
+    const size_t length = has_packs ? kPackNameLength : kNameLength;
     DIR* const folder = opendir(path.c_str());
     if (folder == nullptr) {
       return;
@@ -250,10 +220,10 @@ std::vector<PageFolder::Entry> PageFolder::list() const {
     while (const dirent* item = readdir(folder)) {
       const std::string_view name = item->d_name;
       struct stat status{};
-      if (name.size() < kNameLength || name.find_first_not_of("0123456789abcdef") < kNameLength) {
+      if (name.size() < length || name.find_first_not_of("0123456789abcdef") < length) {
         continue;
       }
-      if (name.size() > kNameLength) {
+      if (name.size() > length) {
         unlinkat(dirfd(folder), item->d_name, 0);
       } else if (fstatat(dirfd(folder), item->d_name, &status, AT_SYMLINK_NOFOLLOW) == 0) {
         const std::scoped_lock lock(mutex);
@@ -267,7 +237,7 @@ std::vector<PageFolder::Entry> PageFolder::list() const {
 }
 
 // Keeps the most recently used. Returns the bytes that are left.
-int64_t PageFolder::evict(std::vector<Entry> entries, int64_t bytes_to_keep) const {
+int64_t PageFolder::evict(std::vector<Entry> entries, int64_t bytes_to_keep) {
   std::ranges::sort(entries, std::greater(), &Entry::last_use_ns);
   std::atomic<int64_t> left = 0;
   std::span<const Entry> victims = entries;
@@ -281,6 +251,14 @@ int64_t PageFolder::evict(std::vector<Entry> entries, int64_t bytes_to_keep) con
         left += victim.bytes;
       }
     }
+  });
+  std::unordered_map<uint64_t, bool> exists;
+  index_.prune([&](uint64_t pack) {
+    const auto [entry, is_new] = exists.try_emplace(pack);
+    if (is_new) {
+      entry->second = access(path_of_pack(pack).c_str(), F_OK) == 0;
+    }
+    return entry->second;
   });
   return left;
 }
