@@ -1,4 +1,4 @@
-"""Small pages that share a file: the format, damage, the cap, crashes, and folders with no packs."""
+"""Small pages that share a file: the format, damage, the cap, crashes and older folders."""
 
 import os
 import struct

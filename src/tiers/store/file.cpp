@@ -44,19 +44,20 @@ class FileMedium final : public Medium {
 
   void find(std::span<const StoreKey> keys, std::span<Outcome> outcomes) override {
     packs_.find(keys, outcomes);
-    for_each_run(keys.size(), 4 * kRunFiles, threads_for(outcomes), [&](size_t first, size_t count) {
-      for (size_t index = first; index < first + count; ++index) {
-        if (outcomes[index] != Outcome::kMissed) {
-          continue;
-        }
-        const std::string path = folder_.path_of(keys[index]);
-        struct stat status{};
-        if (lstat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode)) {
-          note_use(path, status);
-          outcomes[index] = Outcome::kDone;
-        }
-      }
-    });
+    for_each_run(keys.size(), 4 * kRunFiles, threads_for(outcomes),
+                 [&](size_t first, size_t count) {
+                   for (size_t index = first; index < first + count; ++index) {
+                     if (outcomes[index] != Outcome::kMissed) {
+                       continue;
+                     }
+                     const std::string path = folder_.path_of(keys[index]);
+                     struct stat status{};
+                     if (lstat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode)) {
+                       note_use(path, status);
+                       outcomes[index] = Outcome::kDone;
+                     }
+                   }
+                 });
   }
 
   void read(std::span<const StorePage> pages, std::span<Outcome> outcomes) override {

@@ -1,5 +1,5 @@
-// The back end that keeps a file for each page, or a pack of them. `file`, `hf3fs` and `nixl` are all this one, and
-// differ in what moves the bytes.
+// The back end that keeps a file for each page, or a pack of them. `file`, `hf3fs` and `nixl` are
+// all this one, and differ in what moves the bytes.
 #pragma once
 
 #include "tiers/store/medium.h"

@@ -37,7 +37,7 @@ class PackIndex {
   void catch_up();
 
   const std::string path_;
-  std::mutex mutex_;    // for the rest
+  std::mutex mutex_;      // for the rest
   uint64_t edition_ = 0;  // of the file that has been read
   off_t read_bytes_ = 0;
   std::unordered_map<uint64_t, PackPlace> places_;  // by the hash of the key

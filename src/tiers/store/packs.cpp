@@ -93,9 +93,9 @@ void Packs::read_run(std::span<const StorePage> pages, std::span<const PackPlace
     }
     std::vector<std::span<std::byte>> ranges;
     int64_t offset = start.offset;
-    for (end = first; end < pages.size() && places[end].pack == start.pack &&
-                      places[end].offset == offset && pack.holds(places[end]) &&
-                      places[end].bytes == pages[end].bytes();
+    for (end = first;
+         end < pages.size() && places[end].pack == start.pack && places[end].offset == offset &&
+         pack.holds(places[end]) && places[end].bytes == pages[end].bytes();
          offset += places[end++].bytes) {
       ranges.insert(ranges.end(), pages[end].ranges.begin(), pages[end].ranges.end());
     }

@@ -88,7 +88,9 @@ FolderOptions FolderOptions::read(Settings& settings, std::string path) {
 }
 
 PageFolder::PageFolder(const FolderOptions& options)
-    : options_(options), root_(options.path + '/' + format_name()), index_(root_ + "/packs-v1.index") {
+    : options_(options),
+      root_(options.path + '/' + format_name()),
+      index_(root_ + "/packs-v1.index") {
   std::error_code error;
   std::filesystem::create_directories(options.path, error);
   if (!error && ((mkdir(root_.c_str(), kFolderMode) != 0 && errno != EEXIST) ||
