@@ -2,6 +2,7 @@
 // entry in /server_info.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <limits>
@@ -87,6 +88,27 @@ Binding integer(Target& target, int64_t lowest, int64_t highest = std::numeric_l
 template <class Target>
 Binding number(Target& target, double lowest, double highest) {
   return bounded(target, "X", parse_number, lowest, highest);
+}
+
+// A list with commas between its items.
+template <class Number>
+Binding numbers(std::vector<Number>& target, const char* placeholder,
+                Result<Number> (*parse)(std::string_view, Number, Number),
+                std::type_identity_t<Number> lowest, std::type_identity_t<Number> highest) {
+  const auto assign = [=, &target](std::string_view list) -> Status {
+    target.clear();
+    for (size_t start = 0, end = 0; start <= list.size(); start = end + 1) {
+      end = std::min(list.find(',', start), list.size());
+      const Result<Number> number = parse(list.substr(start, end - start), lowest, highest);
+      if (!number) {
+        return number.error();
+      }
+      target.push_back(*number);
+    }
+    return Ok{};
+  };
+  return {placeholder, assign,
+          [&target] { return target.empty() ? Json() : Json::array_of(target); }};
 }
 
 // Each choice is some spellings, separated by spaces, and a number.

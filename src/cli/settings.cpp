@@ -215,6 +215,7 @@ FlagGroup batch_flags(Settings& settings) {
 
 FlagGroup bench_flags(Settings& settings) {
   bench::Workload& workload = settings.bench.workload;
+  bench::Sweep& sweep = settings.bench.sweep;
   return {"Benchmark", {
     {"url base-url", bind::text(settings.bench.url, "URL"),
      "Measure this server, such as http://127.0.0.1:30000, in place of loading a model."},
@@ -230,6 +231,12 @@ FlagGroup bench_flags(Settings& settings) {
      "The most requests open at once. Default: all."},
     {"request-rate", bind::number(workload.requests_per_second, 0.001, kInfinity),
      "Requests a second, as a Poisson process. Default: all at once."},
+    {"sweep-concurrency", bind::numbers(sweep.concurrencies, "N,N...", bind::parse_integer, 1, 1 << 24),
+     "Measure once with each of these as --max-concurrency."},
+    {"sweep-request-rate", bind::numbers(sweep.rates, "X,X...", bind::parse_number, 0.001, 1e9),
+     "Measure once with each of these as --request-rate."},
+    {"plot", bind::text(sweep.plot_path, "FILE"),
+     "Draw a sweep's latency against its throughput, as SVG."},
     {"warmup-requests", bind::integer(settings.bench.warmup_requests, 0, 1 << 24),
      "Requests to run first, unmeasured, with at most 32 output tokens."},
     {"temperature", bind::number(workload.temperature, 0, 100),

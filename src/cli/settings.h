@@ -5,7 +5,7 @@
 #include <string>
 
 #include "base/log.h"
-#include "cli/bench/workload.h"
+#include "cli/bench/sweep.h"
 #include "cli/flag.h"
 #include "engine/options.h"
 #include "server/server.h"
@@ -28,6 +28,7 @@ struct BatchFiles {
 struct BenchOptions {
   std::string url;  // empty: load the model in this process
   bench::Workload workload;
+  bench::Sweep sweep;
   int warmup_requests = 1;
   bool json = false;
 };

@@ -7,6 +7,7 @@ import select
 import signal
 import subprocess
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from support import checkpoints, server
@@ -176,6 +177,51 @@ def test_bench_conversations_hit_their_own_history(model, way):
     assert [turn["prompt_len"] for turn in turns] == [20, 53, 86]
     # Whole pages of the last prompt and its reply, whose final token was never computed.
     assert [turn["cache_hit_rate"] for turn in turns] == pytest.approx([0, 32 / 53, 64 / 86])
+
+
+def test_a_sweep_draws_what_it_reports(model, tmp_path):
+    odd = tmp_path / "a <b> & c"
+    odd.symlink_to(model)
+    flags = ["--input-len", 20, "--output-len", 6, "--num-prompts", 40, "--json"]
+    plot = tmp_path / "sweep.svg"
+    done = sapwood("bench", odd, *flags, "--sweep-concurrency", "16,1,4", "--plot", plot)
+    runs = server.strict_json(done.stdout)["runs"]
+    loads = [(run["max_concurrency"], run["num_prompts"]) for run in runs]
+    assert loads == [(1, 8), (4, 10), (16, 40)]
+    picture = ElementTree.parse(plot)
+    assert picture.find("{*}text").text.startswith(str(odd))
+    keys = "time_to_first_token_ms", "time_between_tokens_ms", "end_to_end_ms"
+    for key, panel in zip(keys, picture.findall("{*}g"), strict=True):
+        # The last label of each axis gives the scale of the panel.
+        labels = [(t.get("x"), t.get("y"), t.text) for t in panel.findall("{*}text")]
+        width, _, fastest = map(float, [label for label in labels if label[1] == "297.0"][-1])
+        slowest = float([label for label in labels if label[0] == "-7.0"][-1][2])
+        for curve in panel.findall("{*}polyline"):
+            for run, point in zip(runs, curve.get("points").split(), strict=True):
+                x, y = map(float, point.split(","))
+                assert x == pytest.approx(width * run["output_tokens_per_s"] / fastest, abs=0.1)
+                assert y == pytest.approx(280 * (1 - run[key][curve.get("class")] / slowest), abs=0.1)
+
+
+def test_a_sweep_of_rates_needs_no_time_between_tokens(running, tmp_path):
+    flags = ["--output-len", 1, "--sweep-request-rate", "250.5,1000", "--plot", tmp_path / "a.svg"]
+    rows = sapwood("bench", "--url", running.url, "--input-len", 4, *flags).stdout.splitlines()
+    assert [row.split()[:2] for row in rows[-2:]] == [["250.5", "8"], ["1000", "16"]]
+    assert len(ElementTree.parse(tmp_path / "a.svg").findall("{*}g")) == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "words"),
+    [
+        ("--sweep-concurrency 1,,2", 2, "--sweep-concurrency must"),
+        ("--sweep-concurrency 1 --sweep-request-rate 1", 1, "not both"),
+        ("--sweep-concurrency 1 --max-concurrency 1", 1, "takes the place"),
+        ("--plot a.svg", 1, "--plot needs"),
+        ("--sweep-concurrency 1 --plot /no/such/a.svg", 1, "cannot write"),
+    ],
+)
+def test_a_bad_sweep_is_refused_before_the_model_loads(flags, status, words):
+    assert words in sapwood("bench", "/no/model", *flags.split(), status=status).stderr
 
 
 def test_bench_sends_its_key_and_reads_incremental_streams(model):

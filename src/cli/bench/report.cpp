@@ -7,23 +7,12 @@
 namespace sapwood::cli::bench {
 namespace {
 
-struct Line {
-  const char* label;
-  const char* key;
-};
-
 constexpr std::array kTotals{
     Line{"Duration, s", "duration_s"},
     Line{"Requests/s", "requests_per_s"},
     Line{"Input tokens/s", "input_tokens_per_s"},
     Line{"Output tokens/s", "output_tokens_per_s"},
     Line{"Launch to first token, s", "launch_to_first_token_s"},
-};
-
-constexpr std::array kLatencies{
-    Line{"Time to first token", "time_to_first_token_ms"},
-    Line{"Time between tokens", "time_between_tokens_ms"},
-    Line{"End to end", "end_to_end_ms"},
 };
 
 // Null if there are no samples.
@@ -133,6 +122,43 @@ std::string format_report(const Json& report) {
     }
   }
   return text + '\n' + (turns.is_array() ? format_turns(turns.as_array()) : "");
+}
+
+std::string describe_sweep(const Json& sweep) {
+  const Json& run = sweep["runs"].as_array().front();
+  const int64_t turns = run["num_turns"].as_integer();
+  return sapwood::format("{} input and {} output tokens{}", run["input_len"].as_integer(),
+                         run["output_len"].as_integer(),
+                         turns > 1 ? sapwood::format(" in each of {} turns", turns) : "");
+}
+
+std::string format_sweep(const Json& sweep) {
+  const std::string& swept = sweep["swept"].as_string();
+  const Json::Array& runs = sweep["runs"].as_array();
+  std::string names = sapwood::format("{:12}{:10}{:>10}", "", "", "Output");
+  std::string units =
+      sapwood::format("{:>12}{:>10}{:>10}", swept == "request_rate" ? "Requests/s" : "At once",
+                      "Prompts", "tokens/s");
+  for (const auto& [label, key] : kLatencies) {
+    names += sapwood::format("{:>22}", label);
+    units += sapwood::format("{:>11}{:>11}", "p50 ms", "p99 ms");
+  }
+  std::string text =
+      sapwood::format("{} on {}\n{}\n\n{}\n{}\n", runs.front()["model"].as_string(),
+                      runs.front()["target"].as_string(), describe_sweep(sweep), names, units);
+  for (const Json& run : runs) {
+    text +=
+        sapwood::format("{:>12g}{:>10}{:>10.1f}", run[swept].as_number(),
+                        run["num_prompts"].as_integer(), run["output_tokens_per_s"].as_number());
+    for (const auto& [label, key] : kLatencies) {
+      for (const Json& value : {run[key]["p50"], run[key]["p99"]}) {
+        text += value.is_null() ? sapwood::format("{:>11}", "-")
+                                : sapwood::format("{:>11.2f}", value.as_number());
+      }
+    }
+    text += '\n';
+  }
+  return text;
 }
 
 }  // namespace sapwood::cli::bench
