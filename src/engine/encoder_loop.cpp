@@ -2,9 +2,12 @@
 
 #include <algorithm>
 
+#include "engine/timeline.h"
+
 namespace sapwood {
 
 void EncoderLoop::run() {
+  trace::name_this_thread("engine");
   while (!closed_ || !in_flight_.empty()) {
     if (in_flight_.empty() && !can_launch()) {
       mailbox_.wait_for_mail();
@@ -23,6 +26,7 @@ void EncoderLoop::run() {
 void EncoderLoop::read_mail() {
   Mail mail = mailbox_.take();
   for (Submission& submission : mail.submissions) {
+    timeline::submitted(submission.request);
     const Rank rank{-submission.request.priority, submission.request.id.value};
     ranks_.emplace(rank.second, rank);
     waiting_.emplace(rank, std::move(submission));
@@ -51,10 +55,13 @@ Submission EncoderLoop::take(std::map<Rank, Submission>::iterator entry) {
 void EncoderLoop::abort(std::map<Rank, Submission>::iterator entry) {
   const Submission submission = take(entry);
   publish_load();
-  submission.outlet->sink({.finish = Finish{.reason = FinishReason::kAbort}});
+  const Chunk chunk{.finish = Finish{.reason = FinishReason::kAbort}};
+  timeline::delivered(submission.request.id, chunk);
+  submission.outlet->sink(chunk);
 }
 
 void EncoderLoop::launch_step() {
+  const trace::Span span("launch");
   std::vector<Submission>& step = in_flight_.emplace_back();
   for (int64_t tokens = 0; !waiting_.empty() && std::ssize(step) < parts_.step_rows;) {
     tokens += std::ssize(waiting_.begin()->second.request.prompt);
@@ -63,6 +70,7 @@ void EncoderLoop::launch_step() {
     }
     step.push_back(take(waiting_.begin()));
     step.back().outlet->leave_queue();
+    timeline::encoding(step.back().request.id);
   }
   std::ranges::partition(step, [](const auto& each) { return each.request.prompt.size() == 1; });
   std::vector<EncoderRow> rows(step.size());
@@ -75,6 +83,7 @@ void EncoderLoop::launch_step() {
 
 // The load is published first, so that a client that has seen its request end never finds it there.
 void EncoderLoop::complete_step() {
+  const trace::Span span("collect");
   std::vector<std::vector<float>> vectors = parts_.executor->collect();
   const std::vector<Submission> step = std::move(in_flight_.front());
   in_flight_.pop_front();
@@ -84,8 +93,10 @@ void EncoderLoop::complete_step() {
     Chunk chunk{.finish = Finish{.reason = FinishReason::kLength},
                 .queue_seconds = outlet.queue_seconds.value_or(0)};
     chunk.states.push_back(std::move(vectors[row]));
+    timeline::delivered(step[row].request.id, chunk);
     outlet.sink(std::move(chunk));
   }
+  trace::count_step();
 }
 
 void EncoderLoop::publish_load() {

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "engine/tiered_cache.h"
+#include "engine/timeline.h"
 #include "exec/adapters/device_adapters.h"
 
 namespace sapwood {
@@ -17,6 +18,7 @@ Loop::Loop(Mailbox& mailbox, Scheduler& scheduler, Executor& executor, bool on_h
       throughput_(executor.cache_tokens()) {}
 
 void Loop::run() {
+  trace::name_this_thread("engine");
   while (!(closed_ && idle())) {
     if (idle() || is_held()) {
       start_transfers();
@@ -57,6 +59,7 @@ void Loop::set_executor(Executor* executor) {
 }
 
 void Loop::read_mail() {
+  const trace::Span span("read mail");
   Mail mail = mailbox_.take();
   if (tiers_ != nullptr) {
     tiers_->inform(scheduler_);
@@ -65,6 +68,7 @@ void Loop::read_mail() {
     if (const std::optional<Room>& room = submission.outlet->room) {
       tiers_->enter_room(scheduler_, submission.request.id, *room);
     }
+    timeline::submitted(submission.request);
     outlets_.emplace(submission.request.id.value, std::move(submission.outlet));
     if (const RequestId id = submission.request.id; chore_) {
       behind_chore_.emplace(id, std::move(submission.request));
@@ -123,7 +127,13 @@ void Loop::pause(Pause wanted) {
 }
 
 void Loop::launch_steps() {
-  while (const std::optional<StepPlan> plan = scheduler_.plan()) {
+  const auto schedule = [this] {
+    const trace::Span span("schedule");
+    return scheduler_.plan();
+  };
+  while (const std::optional<StepPlan> plan = schedule()) {
+    const trace::Span span("launch");
+    timeline::launched(*plan);
     publish_load();
     for (const StepRow& row : plan->rows) {
       const auto found = row.token_count > 0 ? outlets_.find(row.request.value) : outlets_.end();
@@ -163,6 +173,7 @@ void Loop::start_transfers() {
 // A mask follows from the token of the step before. That step ends as this one's forward pass
 // begins, so the device has work for as long as the pass outlasts the matchers.
 void Loop::send_masks() {
+  const trace::Span span("masks");
   while (scheduler_.steps_in_flight() > 1) {
     complete_step();
   }
@@ -188,7 +199,9 @@ void Loop::complete_step() {
     }
     return;
   }
+  const trace::Span span("collect");
   StepResult result = executor_->collect();
+  timeline::completed(result, scheduler_);
   throughput_.count(result);
   scheduler_.complete(std::move(result));
   publish_load();
@@ -209,6 +222,7 @@ void Loop::take_progress() {
 
 // The load is published first, so that a client that has seen its request end never finds it there.
 void Loop::deliver_progress() {
+  const trace::Span span("deliver");
   publish_load();
   take_progress();
   for (Progress& progress : undelivered_) {
@@ -230,6 +244,7 @@ void Loop::deliver_progress() {
     if (finished && outlet.room) {
       tiers_->leave_room(id, *chunk.finish);
     }
+    timeline::delivered(id, chunk);
     outlet.sink(std::move(chunk));
     if (finished) {
       outlets_.erase(found);

@@ -6,6 +6,7 @@
 #include "backend/ref/host_limits.h"
 #include "base/log.h"
 #include "engine/tier_plan.h"
+#include "engine/timeline.h"
 
 namespace sapwood {
 namespace {
@@ -99,6 +100,7 @@ void TieredCache::inform(Scheduler& scheduler) {
     }
   }
   for (const TransferResult& result : news.results) {
+    timeline::finished(result);
     scheduler.finish_transfer(result);
     mover_->forget(result.id);
   }
@@ -111,6 +113,7 @@ void TieredCache::start_transfers(Scheduler& scheduler) {
     return std::pair(transfer.kind != Transfer::Kind::kBackup, transfer.id.value);
   });
   for (Transfer& transfer : transfers) {
+    timeline::started(transfer);
     if (transfer.kind == Transfer::Kind::kBackup) {
       mover_->back_up(transfer);
     } else if (transfer.request.valid()) {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/trace.h"
+
 namespace sapwood {
 
 Runner::Runner(Backend& backend, const Model& model, const StepResources& resources,
@@ -70,6 +72,7 @@ Batch Runner::batch_for(const BatchShape& shape, const Upload& upload) const {
 }
 
 void Runner::run(const StepSizes& sizes, const Upload& upload, const Download& download) const {
+  const trace::Span forward("forward");
   const Batch batch = batch_for(sizes.shape, upload);
   Arena arena = activations_.arena();
   Step step(resources_, batch, arena);
@@ -87,6 +90,7 @@ void Runner::run(const StepSizes& sizes, const Upload& upload, const Download& d
   }
   const Tensor logits = head(step, sampled);
   if (!sizes.is_adjusted) {
+    const trace::Span span("sample");
     resources_.ops.sample(batch, logits, download.tokens);
   }
 }
@@ -104,6 +108,7 @@ void Runner::replay(const StepSizes& sizes, const Upload& upload, const Download
 void Runner::finish(const StepSizes& sizes, const Upload& upload, const Download& download,
                     Adjuster& adjuster) const {
   if (sizes.is_adjusted) {
+    const trace::Span span("sample");
     adjuster.sample(batch_for(sizes.shape, upload), logits_, download.tokens);
   }
   score_samples(sizes, upload, download);

@@ -57,6 +57,8 @@ constexpr Route kRoutes[] = {
     {"/abort_request", "POST", kAdmin, kJson, routes::abort_request},
     {"/pause_generation", "POST", kAdmin, kOptionalJson, routes::pause_generation},
     {"/continue_generation", "POST", kAdmin, kBlocking, routes::continue_generation},
+    {"/start_profile", "GET, POST", kAdmin, kOptionalJson, routes::start_profile},
+    {"/stop_profile", "GET, POST", kAdmin, kBlocking, routes::stop_profile},
     {"/load_lora_adapter", "POST", kAdmin, kJson, routes::load_adapter},
     {"/unload_lora_adapter", "POST", kAdmin, kJson, routes::unload_adapter},
     {"/update_weights_from_disk", "POST", kAdmin, kJson, routes::update_weights},

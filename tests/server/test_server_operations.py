@@ -219,6 +219,8 @@ def test_openapi_describes_every_route_and_its_examples_work(served):
         if media:
             response = served.http.request(method, path, json=media["example"])
             served.reply("/continue_generation")
+            if path == "/start_profile":
+                Path(served.post("/stop_profile").text.splitlines()[1]).unlink()
             if path in ("/v1/embeddings", "/encode", "/classify", "/v1/classify", "/v1/rerank"):
                 assert response.status_code == 400  # they need another kind of model
             elif path == "/hicache/storage-backend":

@@ -14,6 +14,7 @@
 #include "server/dispatcher.h"
 #include "server/fields.h"
 #include "server/http/message.h"
+#include "server/profiler.h"
 #include "server/server.h"
 
 namespace sapwood {
@@ -37,6 +38,7 @@ struct Service {
   BackgroundJobs background{dispatcher};
   std::shared_ptr<ImageLoader> images = open_image_loader(options.media, engine.info());
   Handoff role = engine.load().role;
+  Profiler profiler{};
   BatchQueue* batches = nullptr;  // null unless there is a server
 };
 
@@ -137,6 +139,10 @@ Result<HttpResponse> update_weights(Call& call);
 Result<HttpResponse> update_weight_version(Call& call);
 Result<HttpResponse> release_memory(Call& call);
 Result<HttpResponse> resume_memory(Call& call);
+
+// profile.cpp
+Result<HttpResponse> start_profile(Call& call);
+Result<HttpResponse> stop_profile(Call& call);
 
 // control.cpp
 Result<HttpResponse> flush_cache(Call& call);
