@@ -200,7 +200,9 @@ def test_a_sweep_draws_what_it_reports(model, tmp_path):
             for run, point in zip(runs, curve.get("points").split(), strict=True):
                 x, y = map(float, point.split(","))
                 assert x == pytest.approx(width * run["output_tokens_per_s"] / fastest, abs=0.1)
-                assert y == pytest.approx(280 * (1 - run[key][curve.get("class")] / slowest), abs=0.1)
+                assert y == pytest.approx(
+                    280 * (1 - run[key][curve.get("class")] / slowest), abs=0.1
+                )
 
 
 def test_a_sweep_of_rates_needs_no_time_between_tokens(running, tmp_path):

@@ -82,7 +82,9 @@ def test_a_profile_shows_each_request_step_and_transfer(launch, tmp_path):
 
 def test_a_window_of_steps_ends_by_itself(served, tmp_path):
     served.flush()
-    path = path_in(served.post("/start_profile", output_dir=str(tmp_path), start_step=3, num_steps=4))
+    path = path_in(
+        served.post("/start_profile", output_dir=str(tmp_path), start_step=3, num_steps=4)
+    )
     generate(served, 12)
     server.eventually(lambda: path.read_text().endswith("]}\n"))
     trace = Trace(path)
