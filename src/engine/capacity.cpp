@@ -1,6 +1,7 @@
 #include "engine/capacity.h"
 
 #include <algorithm>
+#include <tuple>
 #include <vector>
 
 #include "backend/cuda/backend.h"
@@ -34,6 +35,24 @@ Footprint count(const Setup& setup, const ModelFactory& build, const Checkpoint&
   options.backend.planned_device = device.gpu.empty() ? BackendOptions::kLocalDevice : device.gpu;
   options.backend.planned_memory_bytes = static_cast<int64_t>(device.memory_gib.value_or(0) * kGib);
   return Executor::plan(backend_for(setup.device).make(options.backend), weights, build, options);
+}
+
+// Of the stage that has the least room for a cache.
+Footprint count_stages(Setup& setup, const ModelFactory& build, const Checkpoint& weights,
+                       const PlannedDevice& device) {
+  Setup counted = setup;
+  Mesh& mesh = counted.executor.mesh;
+  mesh.stages = 1;
+  mesh.stage = 0;
+  setup.executor.outline = count(counted, build, weights, device).outline;
+  counted = setup;
+  std::vector<Footprint> stages;
+  for (mesh.stage = 0; mesh.stage < mesh.stages; ++mesh.stage) {
+    stages.push_back(count(counted, build, weights, device));
+  }
+  return std::ranges::max(stages, {}, [](const Footprint& stage) {
+    return std::tuple(stage.missing_bytes, -stage.cache_tokens, stage.memory.allocated_bytes);
+  });
 }
 
 // Each would help, and the first may be enough.
@@ -105,7 +124,9 @@ CapacityPlan plan_capacity(const EngineOptions& options, const ModelDescription&
   backend.offloaded_expert_bytes = setup.offload_bytes;
   const std::unique_ptr<Checkpoint> weights =
       Quantization(model.quantization, options.quantization, /*dummy_weights=*/true).open_dummy(0);
-  Footprint footprint = count(setup, model.build, *weights, device);
+  Footprint footprint = setup.executor.mesh.stages > 1
+                            ? count_stages(setup, model.build, *weights, device)
+                            : count(setup, model.build, *weights, device);
   // Only a count of the whole model shows whether its experts are enough.
   if (footprint.memory.offloaded_bytes < setup.offload_bytes) {
     backend.offloaded_dense_bytes = setup.offload_bytes - footprint.memory.offloaded_bytes;

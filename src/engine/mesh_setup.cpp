@@ -30,10 +30,16 @@ void check_experts(const MeshOptions& options, const Mesh& mesh) {
   refuse_if(options.traffic.overlaps_two_batches, "--enable-two-batch-overlap");
 }
 
-void check_stages(const Mesh& mesh) {
+void check_stages(const EngineOptions& options, const Mesh& mesh) {
   require_divisor("--dcp-size", mesh.context_ranks, mesh.tensor_ranks);
-  refuse_if(mesh.stages > 1, "--pp-size above 1");
-  refuse_if(mesh.context_ranks > 1, "--dcp-size above 1");
+  if (mesh.attention_ranks() % mesh.context_ranks != 0) {
+    throw StartupError("--dcp-size {} must divide the {} ranks of an attention group",
+                       mesh.context_ranks, mesh.attention_ranks());
+  }
+  if (options.page_tokens % mesh.context_ranks != 0) {
+    throw StartupError("--dcp-size {} must divide --page-size {}", mesh.context_ranks,
+                       options.page_tokens);
+  }
 }
 
 void check_hosts(const HostOptions& hosts, const Mesh& mesh) {
@@ -97,7 +103,7 @@ Mesh choose_mesh(const EngineOptions& options, bool on_gpu) {
   const Mesh mesh = mesh_of(options.mesh);
   refuse_with_ranks(mesh, on_gpu, "a GPU; pass --device cpu");
   check_experts(options.mesh, mesh);
-  check_stages(mesh);
+  check_stages(options, mesh);
   check_hosts(options.mesh.hosts, mesh);
   check_tiers(options, mesh);
   check_features(options, mesh);

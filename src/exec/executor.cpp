@@ -39,7 +39,7 @@ RunnerLimits runner_limits(const BackendOptions& options) {
   };
 }
 
-StepSizes largest_step(const RunnerLimits& limits, int state_width, int samples) {
+StepSizes largest_step(const RunnerLimits& limits, const PackingLimits& packing) {
   return {
       .shape = {.rows = limits.step_rows,
                 .tokens = limits.step_tokens,
@@ -49,8 +49,9 @@ StepSizes largest_step(const RunnerLimits& limits, int state_width, int samples)
       .scored_samples = limits.step_rows,
       .top_count = LogprobsWanted::kMaxTop,
       .watched_count = LogprobsWanted::kMaxWatched,
-      .state_width = state_width,
-      .round = {.depth = 1, .width = ceil_div(samples, limits.step_rows)},
+      .state_width = packing.state_width,
+      .round = {.depth = 1, .width = ceil_div(packing.samples, limits.step_rows)},
+      .micro_batches = packing.micro_batches(limits.step_tokens),
   };
 }
 
@@ -156,12 +157,17 @@ class LocalExecutor final : public Executor {
 LocalExecutor::LocalExecutor(std::unique_ptr<Backend> backend, const Checkpoint& checkpoint,
                              const ModelFactory& build, const ExecutorOptions& options)
     : backend_(std::move(backend)),
-      assembly_{
-          .layout = {options.backend.page_tokens}, .mesh = options.mesh, .comm = options.comm} {
+      assembly_{.layout = {options.backend.page_tokens},
+                .mesh = options.mesh,
+                .comm = options.comm,
+                .shared_selection_columns = options.outline.shared_selection_columns} {
   const RunnerLimits most = runner_limits(options.backend);
   const int context_tokens = options.backend.context_tokens;
   const Builder builder(*backend_, checkpoint, {most.step_tokens, most.logit_rows, context_tokens},
                         assembly_);
+  for (const Retention& retention : options.outline.cache_groups) {
+    builder.cache_group(retention);
+  }
   if (options.adaptation) {
     assembly_.adaptation =
         &adaptation_.emplace(*options.adaptation, backend_->is_host() ? 1 : kVectorColumns);
@@ -190,6 +196,8 @@ LocalExecutor::LocalExecutor(std::unique_ptr<Backend> backend, const Checkpoint&
       .vocabulary = model_->vocabulary(),
       .graph_rows = uses_graphs ? std::min(options.max_graph_rows, most.step_rows) : 0,
       .samples = drafter ? most.logit_rows : most.step_rows,
+      .stages = options.mesh.stages,
+      .micro_batch_tokens = options.micro_batch_tokens,
   };
   resources_ = std::make_unique<StepResources>(
       StepResources{assembly_, *step_ops_, backend_->activation_dtype()});
@@ -212,7 +220,7 @@ LocalExecutor::LocalExecutor(std::unique_ptr<Backend> backend, const Checkpoint&
     adapters_ =
         DeviceAdapters::make(*backend_, *adaptation_, most.slots, resources_->adapters, memory);
   }
-  allocate_messages(largest_step(most, limits_.state_width, limits_.samples), memory);
+  allocate_messages(largest_step(most, limits_), memory);
 }
 
 LocalExecutor::~LocalExecutor() {
@@ -252,6 +260,10 @@ Footprint LocalExecutor::plan(const ExecutorOptions& options) {
   if (missing_bytes == 0) {
     allocate_cache(plan_cache(layout(), options, backend_->memory(), backend_->is_host()));
   }
+  Outline outline{.shared_selection_columns = assembly_.shared_selection_columns};
+  for (const CacheGroup& group : layout().groups) {
+    outline.cache_groups.push_back(group.retention);
+  }
   return {.device = backend_->description(),
           .memory = backend_->memory(),
           .weight_bytes = memory_->weight_bytes(),
@@ -259,7 +271,8 @@ Footprint LocalExecutor::plan(const ExecutorOptions& options) {
           .layout = layout(),
           .limits = limits(),
           .cache_tokens = cache_tokens(),
-          .missing_bytes = missing_bytes};
+          .missing_bytes = missing_bytes,
+          .outline = std::move(outline)};
 }
 
 void LocalExecutor::start(const ExecutorOptions& options) {

@@ -3,7 +3,9 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
+#include "exec/micro_batches.h"
 #include "layers/arena.h"
 #include "ops/batch.h"
 #include "ops/speculation/round.h"
@@ -22,7 +24,9 @@ struct StepSizes {
   int state_width = 0;       // 0: no row wants its hidden state
   bool is_adjusted = false;  // some row is, so sampling is left to the Adjuster
   RoundShape round{};        // each sampled row has `width` rows of logits, and as many samples
+  std::vector<MicroBatch> micro_batches{};  // none unless a pipeline cuts the step
 
+  int64_t pieces() const { return micro_batches.empty() ? 0 : shape.rows + micro_batches.size(); }
   int samples() const { return shape.sampled_rows * round.width; }
   int64_t candidates(int scores) const { return int64_t{scores} * (1 + top_count); }
   // Scores of samples come first, then those of prompts.
@@ -36,6 +40,7 @@ struct Upload {
   Upload(Arena arena, const StepSizes& sizes)
       : binding_count(arena.allocate<int32_t>(1)),
         rows(arena.allocate<BatchRow>(sizes.shape.rows)),
+        pieces(arena.allocate<BatchRow>(sizes.pieces())),
         sampled(arena.allocate<SampledRow>(sizes.shape.sampled_rows)),
         fed_tokens(arena.allocate<TokenId>(sizes.shape.tokens)),
         next_tokens(arena.allocate<TokenId>(sizes.shape.rows)),
@@ -47,6 +52,7 @@ struct Upload {
 
   int32_t* binding_count;
   BatchRow* rows;
+  BatchRow* pieces;  // the rows of the micro-batches
   SampledRow* sampled;
   TokenId* fed_tokens;
   TokenId* next_tokens;     // after each row's last; -1 if it samples

@@ -37,9 +37,13 @@ void PackedStep::pack(const StepPlan& plan, std::span<const PageBinding> binding
   order_rows(plan);
   count(plan);
   pad();
+  sizes_.micro_batches = limits_.micro_batches(sizes_.shape.tokens);
 
   const Upload upload(staging, sizes_);
   write_rows(plan, upload);
+  if (!sizes_.micro_batches.empty()) {
+    cut_batch(std::span(upload.rows, sizes_.shape.rows), sizes_.micro_batches, upload.pieces);
+  }
   if (sizes_.watched_count > 0) {
     write_watched(plan, upload);
   }

@@ -22,8 +22,13 @@ struct PackingLimits {
   int graph_rows = 0;  // 0: no graphs
   int state_width = 0;
   int samples = 0;  // in a step
+  int stages = 1;
+  int micro_batch_tokens = 0;  // the fewest; 0: steps are not cut
 
   SlotId spare_slot() const { return SlotId(step.slots); }
+  std::vector<MicroBatch> micro_batches(int tokens) const {
+    return std::vector<MicroBatch>(count_micro_batches(tokens, micro_batch_tokens, stages));
+  }
 };
 
 // Kept from step to step, so that its lists keep their memory.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/trace.h"
+#include "layers/relay.h"
 
 namespace sapwood {
 
@@ -47,17 +48,27 @@ void Runner::allocate_activations(MemoryPlan& memory) {
   Step dry_run(resources_, largest, activations);
   const int width = model_.forward(dry_run).columns;
 
+  const int logit_rows = has_head() ? limits_.logit_rows : 0;
   const auto lay_out_head = [&](Arena arena) {
-    gathered_ = arena.allocate(DType::kF32, limits_.logit_rows, width);
-    logits_ = arena.allocate(DType::kF32, limits_.logit_rows, model_.vocabulary());
+    gathered_ = arena.allocate(DType::kF32, logit_rows, width);
+    logits_ = arena.allocate(DType::kF32, logit_rows, model_.vocabulary());
     return arena.used_bytes();
   };
   const int64_t head_bytes = lay_out_head(Arena());
-  head(dry_run, gathered_);
+  if (has_head()) {
+    head(dry_run, gathered_);
+  }
 
   activations_ = memory.allocate("activations", activations.peak_bytes());
   head_memory_ = memory.allocate("logits", head_bytes);
   lay_out_head(head_memory_.arena());
+  if (resources_.assembly.mesh.stages > 1) {
+    stage_.emplace(backend_, model_, resources_, largest, width, memory);
+  }
+}
+
+bool Runner::has_head() const {
+  return is_last_stage(resources_.assembly.mesh);
 }
 
 Batch Runner::batch_for(const BatchShape& shape, const Upload& upload) const {
@@ -75,9 +86,14 @@ void Runner::run(const StepSizes& sizes, const Upload& upload, const Download& d
   const trace::Span forward("forward");
   const Batch batch = batch_for(sizes.shape, upload);
   Arena arena = activations_.arena();
+  const bool is_cut = !sizes.micro_batches.empty();
+  const Tensor collected = is_cut ? stage_->forward(batch, sizes, upload, arena) : Tensor{};
   Step step(resources_, batch, arena);
-  const Tensor hidden = model_.forward(step);
+  const Tensor hidden = is_cut ? collected : model_.forward(step);
   resources_.arrivals.await_all();
+  if (!has_head()) {
+    return;
+  }
   score_prompts(step, hidden, sizes, upload, download);
   if (batch.shape.sampled_rows == 0) {
     return;
@@ -107,11 +123,16 @@ void Runner::replay(const StepSizes& sizes, const Upload& upload, const Download
 
 void Runner::finish(const StepSizes& sizes, const Upload& upload, const Download& download,
                     Adjuster& adjuster) const {
-  if (sizes.is_adjusted) {
-    const trace::Span span("sample");
-    adjuster.sample(batch_for(sizes.shape, upload), logits_, download.tokens);
+  if (has_head()) {
+    if (sizes.is_adjusted) {
+      const trace::Span span("sample");
+      adjuster.sample(batch_for(sizes.shape, upload), logits_, download.tokens);
+    }
+    score_samples(sizes, upload, download);
   }
-  score_samples(sizes, upload, download);
+  if (stage_) {
+    stage_->share_result(sizes, download);
+  }
 }
 
 void Runner::score_samples(const StepSizes& sizes, const Upload& upload,

@@ -4,11 +4,13 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <tuple>
 
 #include "exec/adjuster.h"
 #include "exec/memory_plan.h"
 #include "exec/messages.h"
+#include "exec/stage.h"
 #include "layers/model.h"
 #include "layers/step.h"
 
@@ -53,6 +55,7 @@ class Runner {
  private:
   Batch lay_out_state(Arena& arena) const;
   void allocate_activations(MemoryPlan& memory);
+  bool has_head() const;
 
   void score_prompts(Step& step, Tensor hidden, const StepSizes& sizes, const Upload& upload,
                      const Download& download) const;
@@ -69,8 +72,9 @@ class Runner {
   Batch resident_;  // the pointers that no upload sets
   Allocation activations_;
   Allocation head_memory_;
-  Tensor gathered_;  // float32 [logit_rows, width]
-  Tensor logits_;    // float32 [logit_rows, vocabulary]
+  Tensor gathered_;             // float32 [logit_rows, width]
+  Tensor logits_;               // float32 [logit_rows, vocabulary]
+  std::optional<Stage> stage_;  // only in a pipeline
   // By shape, state width, whether sampling is left out, and whether there are adapters.
   std::map<std::tuple<BatchShape, int, bool, bool>, std::function<void()>> graphs_;
 };

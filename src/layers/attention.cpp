@@ -1,6 +1,7 @@
 #include "layers/attention.h"
 
 #include "base/check.h"
+#include "base/error.h"
 #include "layers/cache_scales.h"
 
 namespace sapwood {
@@ -18,18 +19,43 @@ PageCuts cut_by_heads(int sets, Peer peer) {
   return {{.peer = {peer.portion(sets).first, sets}}};
 }
 
-AttentionSpec load_spec(const Builder& builder, const AttentionSettings& settings) {
+std::optional<Stripes> bind_stripes(const Builder& builder, const AttentionSettings& settings) {
+  const Mesh& mesh = builder.mesh();
+  if (mesh.context_ranks == 1) {
+    return std::nullopt;
+  }
+  if (const int ranks = settings.kv_heads * mesh.context_ranks;
+      mesh.attention_ranks() % ranks != 0) {
+    throw StartupError(
+        "--dcp-size {} divides the positions of each of the model's {} key-value heads, so "
+        "--tp-size must be a multiple of {}",
+        mesh.context_ranks, settings.kv_heads, ranks * mesh.attention_groups);
+  }
+  if (settings.rope && settings.rope->spec.chunks) {
+    throw StartupError("--dcp-size above 1 is not supported with dual-chunk attention");
+  }
+  return Stripes(builder, own_heads(settings, mesh).query_heads);
+}
+
+// Of the heads that this rank attends for. A sink counts once, in the first stripe.
+const float* load_sinks(const Builder& builder, const AttentionSettings& settings, Stripe stripe) {
+  if (!settings.sinks || stripe.index > 0) {
+    return nullptr;
+  }
+  const std::vector<float> all =
+      builder.weight("sinks", {settings.query_heads}, Sharding::replicated()).to_floats();
+  const Portion own = builder.mesh().in_attention_group().portion(settings.query_heads);
+  return builder.load(std::span(all).subspan(own.first, own.count * stripe.ranks));
+}
+
+AttentionSpec load_spec(const Builder& builder, const AttentionSettings& settings, Stripe stripe) {
   const AttentionSettings own = own_heads(settings, builder.mesh());
   const auto head_norm = [&](std::string_view module) {
     return settings.head_norm ? load_norm(builder.at(module), *settings.head_norm) : Norm{};
   };
-  const auto load_sinks = [&] {
-    return builder.load(
-        builder.weight("sinks", {settings.query_heads}, Sharding::by_outputs()).to_floats());
-  };
   const CacheScales scales = find_cache_scales(builder, settings.kv_heads);
   return {
-      .query_heads = own.query_heads,
+      .query_heads = own.query_heads * stripe.ranks,
       .kv_heads = own.kv_heads,
       .head_size = settings.head_size,
       .rotary_size = settings.rope ? settings.rope->rotary_size() : 0,
@@ -39,10 +65,11 @@ AttentionSpec load_spec(const Builder& builder, const AttentionSettings& setting
       .window = settings.window < builder.limits().context_tokens ? settings.window : 0,
       .query_norm = head_norm("q_norm"),
       .key_norm = head_norm("k_norm"),
-      .sinks = settings.sinks ? load_sinks() : nullptr,
+      .sinks = load_sinks(builder, settings, stripe),
       .chunks = settings.rope ? settings.rope->spec.chunks : DualChunk{},
       .key_scale = scales.keys,
       .value_scale = scales.values,
+      .stripe = stripe,
   };
 }
 
@@ -79,12 +106,13 @@ Attention::Attention(const Builder& builder, const AttentionSettings& settings,
                         .outputs = {settings.width},
                         .sharding = Sharding::by_inputs(settings.head_size),
                         .bias = settings.output_bias}),
+      stripes_(bind_stripes(builder, settings)),
       query_width_(own.query_width()),
       qkv_width_(own.query_width() + 2 * own.kv_width()),
       rotary_(settings.rope
                   ? builder.bind_rotary(settings.rope->spec_for(builder.limits().context_tokens))
                   : RotaryId()) {
-  const AttentionSpec spec = load_spec(builder, settings);
+  const AttentionSpec spec = load_spec(builder, settings, stripes_ ? stripes_->own() : Stripe{});
   op_ = builder.bind_attention(spec);
   if (settings.output_gate) {
     gate_ = builder.bind_output_gate({.group_size = settings.head_size});
@@ -94,7 +122,7 @@ Attention::Attention(const Builder& builder, const AttentionSettings& settings,
                                                : Retention{});
   const std::vector<Plane> planes = op_->planes();
   SAPWOOD_CHECK(planes.size() == 2);
-  const int heads = spec.chunks ? 0 : spec.kv_heads;
+  const int heads = spec.chunks || spec.stripe ? 0 : spec.kv_heads;
   const PageCuts cuts = cut_by_heads(settings.kv_heads / own.kv_heads, builder.peer());
   keys_ = builder.claim(group_, planes[0], heads, cuts);
   values_ = builder.claim(group_, planes[1], heads, cuts);
@@ -111,11 +139,25 @@ PendingProduct Attention::operator()(Step& step, const Normed& input) const {
       .qkv = projected.column_range(0, qkv_width_),
       .output = step.activations(query_width_),
   };
-  step.run(*op_, arguments);
+  stripes_ ? attend_in_stripes(step, arguments) : step.run(*op_, arguments);
   if (gate_) {
     step.run(*gate_, arguments.output, projected.column_range(qkv_width_, query_width_));
   }
   return o_proj_.deferred(arguments.output);
+}
+
+// The ranks have the same key-value head, so only their queries travel.
+void Attention::attend_in_stripes(Step& step, AttentionArguments arguments) const {
+  const Tensor output = arguments.output;
+  const Tensor key_and_value = arguments.qkv.column_range(query_width_, qkv_width_ - query_width_);
+  const int all_queries = query_width_ * stripes_->own().ranks;
+  arguments.qkv =
+      stripes_->gather(step, arguments.qkv.column_range(0, query_width_), key_and_value.columns);
+  step.copy(key_and_value, arguments.qkv.column_range(all_queries, key_and_value.columns));
+  arguments.output = step.floats(all_queries);
+  arguments.log_totals = step.floats(stripes_->all_heads());
+  step.run(*op_, arguments);
+  stripes_->merge(step, {arguments.output, arguments.log_totals}, output);
 }
 
 }  // namespace sapwood

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "layers/relay.h"
 
 namespace sapwood {
 namespace {
@@ -47,15 +48,25 @@ std::string find_trunk(const Builder& builder, const DecoderNames& names) {
 
 Decoder::Decoder(const Builder& builder, const DecoderSettings& settings,
                  const BlockFactory& make_block)
-    : settings_(settings) {
+    : settings_(settings), own_layers_(builder.mesh().among_stages().portion(settings.layers)) {
+  const Mesh& mesh = builder.mesh();
+  if (mesh.stages > settings.layers) {
+    throw StartupError("--pp-size {} is more than the model's {} layers", mesh.stages,
+                       settings.layers);
+  }
   const std::string trunk = find_trunk(builder, settings.names);
   load_embedding_and_head(builder, format("{}{}.weight", trunk, settings.names.embedding));
-  for (int layer = 0; layer < settings.layers; ++layer) {
+  for (int layer = own_layers_.first; layer < own_layers_.end(); ++layer) {
     layers_.push_back(
         make_block(builder.at(format("{}layers.{}", trunk, layer)).adaptable(), layer));
   }
-  norm_ = load_norm(builder.at(trunk + settings.names.norm), settings.norm);
-  norm_op_ = builder.bind_norm(settings.width);
+  if (mesh.stages > 1) {
+    selection_ = builder.shared_selection();
+  }
+  if (is_last_stage(mesh)) {
+    norm_ = load_norm(builder.at(trunk + settings.names.norm), settings.norm);
+    norm_op_ = builder.bind_norm(settings.width);
+  }
   if (const int streams = settings.streams; streams > 1) {
     mix_ = builder.bind_stream_mix(settings.width);
     copying_weights_ = builder.load(std::vector<float>(streams, 1));
@@ -72,8 +83,6 @@ void Decoder::load_embedding_and_head(const Builder& builder, const std::string&
   const bool tied = settings_.tied_head;
   const bool only_head = tied && builder.has(kHead) && !builder.has(embedding_name);
   const WeightSource table = weight(only_head ? kHead : embedding_name);
-  const bool shared =
-      tied && (only_head || !builder.has(kHead) || have_equal_bytes(table, weight(kHead)));
 
   const Peer peer = builder.mesh().in_attention_group();
   if (settings_.vocabulary < peer.peers) {
@@ -82,17 +91,24 @@ void Decoder::load_embedding_and_head(const Builder& builder, const std::string&
   const Sharding by_columns = Sharding::by_inputs(input_unit(table, peer));
   embedded_columns_ = peer.portion(settings_.width, by_columns.unit);
   scored_tokens_ = peer.portion(settings_.vocabulary);
+
+  std::shared_ptr<const Matrix> embedding;
+  if (builder.mesh().stage == 0) {
+    embedding = builder.load(MatrixSpec{{shard(table, by_columns, peer)}});
+    embed_tokens_ = builder.bind_embedding({embedding, settings_.embedding_scale});
+  }
+  if (!is_last_stage(builder.mesh())) {
+    return;
+  }
+  const bool shared =
+      tied && (only_head || !builder.has(kHead) || have_equal_bytes(table, weight(kHead)));
   const auto load_head = [&] {
     return builder.load(
         MatrixSpec{{shard(shared ? table : weight(kHead), Sharding::by_outputs(), peer)}});
   };
-
-  const std::shared_ptr<const Matrix> embedding =
-      builder.load(MatrixSpec{{shard(table, by_columns, peer)}});
-  embed_tokens_ = builder.bind_embedding({embedding, settings_.embedding_scale});
   lm_head_ = builder.bind_linear(
       {
-          .matrix = shared && peer.peers == 1 ? embedding : load_head(),
+          .matrix = shared && embedding && peer.peers == 1 ? embedding : load_head(),
           .max_rows = builder.limits().logit_rows,
       },
       format("lm_head {} -> {}", settings_.width, scored_tokens_.count));
@@ -106,15 +122,41 @@ Tensor Decoder::embed(Step& step) const {
   return embedded;
 }
 
-Tensor Decoder::forward(Step& step) const {
+Tensor Decoder::open_stream(Step& step) const {
+  if (const int stage = step.mesh().stage; stage > 0) {
+    const Tensor stream = step.floats(settings_.streams * settings_.width);
+    pass_on(step, stage - 1, stream);
+    return stream;
+  }
   const Tensor embedded = embed(step);
   step.insert_images(0, embedded);
-  Residual stream(
-      step, mix_ ? mix_streams(step, copying_weights_, embedded, settings_.streams) : embedded);
-  for (int layer = 0; layer < settings_.layers; ++layer) {
+  return mix_ ? mix_streams(step, copying_weights_, embedded, settings_.streams) : embedded;
+}
+
+// Both stages call this. A selection names cache rows, which are the same in every stage.
+void Decoder::pass_on(Step& step, int from_stage, Tensor stream) const {
+  Comm* pipeline = step.comm(step.mesh().pipeline());
+  if (pipeline == nullptr) {
+    return;
+  }
+  const Peer stage = step.mesh().among_stages();
+  const Portion next{from_stage + 1, 1};
+  relay(*pipeline, stage, from_stage, next, stream);
+  if (selection_.columns > 0) {
+    relay(*pipeline, stage, from_stage, next, selection_.row_range(0, stream.rows));
+  }
+}
+
+Tensor Decoder::forward(Step& step) const {
+  Residual stream(step, open_stream(step));
+  for (int layer = own_layers_.first; layer < own_layers_.end(); ++layer) {
     step.show(layer, stream.rows());
-    layers_[layer]->forward(step, stream);
+    layers_[layer - own_layers_.first]->forward(step, stream);
     step.insert_images(layer + 1, stream.rows());
+  }
+  if (!is_last_stage(step.mesh())) {
+    pass_on(step, step.mesh().stage, stream.rows());
+    return stream.rows().column_range(0, settings_.width);  // of which only the shape counts
   }
   const Tensor hidden =
       mix_ ? mix_streams(step, averaging_weights_, stream.rows(), 1) : stream.rows();

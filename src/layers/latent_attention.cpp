@@ -96,7 +96,7 @@ LatentAttention::LatentAttention(const Builder& builder, LatentAttentionSettings
   load_queries(builder, down, up);
   load_cache(builder, down);
   if (indexer) {
-    selection_ = builder.selection(indexer->sparsity.most_attended());
+    selection_ = builder.selection(indexer->sparsity.most_attended(), indexer->shared);
     if (!indexer->shared) {
       load_indexer(builder.at("indexer"), *indexer, down, up);
     }
@@ -134,14 +134,18 @@ void LatentAttention::load_queries(const Builder& builder, Stack& down, Stack& u
 }
 
 void LatentAttention::load_cache(const Builder& builder, Stack& down) {
+  if (builder.mesh().context_ranks > 1) {
+    stripes_.emplace(builder, heads_);
+  }
   const LatentAttentionSpec spec{
-      .heads = heads_,
+      .heads = stripes_ ? stripes_->all_heads() : heads_,
       .latent_size = settings_.latent_size,
       .rotary_size = settings_.rotary_size(),
       .scale = settings_.scale,
       .latent_norm =
           load_norm(builder.at("kv_a_layernorm"), {settings_.latent_size, settings_.epsilon}),
       .sparsity = settings_.indexer ? settings_.indexer->sparsity : Sparsity{},
+      .stripe = stripes_ ? stripes_->own() : Stripe{},
   };
   RowOrder order;
   order.append(0, spec.latent_size)
@@ -149,7 +153,7 @@ void LatentAttention::load_cache(const Builder& builder, Stack& down) {
   rows_ = down.add(builder.at("kv_a_proj_with_mqa"), spec.row_size(), order, Sharding::replicated(),
                    settings_.bias);
   op_ = builder.bind_latent_attention(spec);
-  plane_ = builder.claim(group_, op_->plane(), /*heads=*/spec.sparsity ? 0 : 1);
+  plane_ = builder.claim(group_, op_->plane(), /*heads=*/spec.sparsity || spec.stripe ? 0 : 1);
 }
 
 // The model scales scores by positive constants. They change no choice, and are left out.
@@ -229,7 +233,8 @@ PendingProduct LatentAttention::operator()(Step& step, const Normed& input) cons
   const Tensor down = down_(step, input, /*as_floats=*/low_rank);
   const Tensor up =
       low_rank ? up_(step, {low_rank_queries_.of(down), query_norm_}, /*as_floats=*/false) : down;
-  const Tensor rotary_queries = rotary_queries_.of(up);
+  const Tensor rotary_queries =
+      stripes_ ? stripes_->gather(step, rotary_queries_.of(up)) : rotary_queries_.of(up);
   const PlaneView plane = step.plane(plane_);
   step.run(*op_,
            LatentCacheArguments{batch, group_, plane, angles, rows_.of(down), rotary_queries});
@@ -248,10 +253,21 @@ PendingProduct LatentAttention::operator()(Step& step, const Normed& input) cons
   const Tensor latents = step.activations(heads_ * settings_.latent_size);
   const Tensor values = step.activations(heads_ * settings_.value_size);
   step.run(*absorb_, content_queries_.of(up), latents);
-  step.run(*op_,
-           LatentAttentionArguments{batch, group_, plane, selection_, rotary_queries, latents});
+  attend(step, {batch, group_, plane, selection_, rotary_queries, latents});
   step.run(*expand_, latents, values);
   return o_proj_.deferred(values);
+}
+
+void LatentAttention::attend(Step& step, LatentAttentionArguments arguments) const {
+  if (!stripes_) {
+    step.run(*op_, arguments);
+    return;
+  }
+  const Tensor own = arguments.latents;
+  arguments.latents = stripes_->gather(step, own);
+  arguments.log_totals = step.floats(stripes_->all_heads());
+  step.run(*op_, arguments);
+  stripes_->merge(step, {arguments.latents, arguments.log_totals}, own);
 }
 
 }  // namespace sapwood

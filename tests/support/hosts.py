@@ -21,6 +21,8 @@ ENDLESS = dict(input_ids=[5, 6], sampling_params=dict(max_new_tokens=2000, ignor
 MODES = {
     "tp": (2, "--tp-size 2"),
     "ep": (4, "--tp-size 4 --ep-size 2"),
+    "pp": (2, "--pp-size 2 --pp-micro-batch-tokens 7"),
+    "dcp": (2, "--tp-size 2 --dcp-size 2"),
     "dp": (2, "--dp-size 2"),
     "dp-tp": (2, "--dp-size 3 --tp-size 2"),  # only the second replica is on both
 }

@@ -4,11 +4,15 @@
 // results are merged. Cuts depend on the row alone, so its result does not depend on the batch.
 // It does depend on which of the two kernels takes a token, so a deterministic back end has only
 // one.
+//
+// Kernels see a stripe as a whole cache. Tokens that lie `ranks` apart see one more of its
+// positions each, as neighbours do in a whole cache, so a piece is made of those.
 #include <bit>
 #include <cmath>
 #include <span>
 
 #include "backend/cpu/ops.h"
+#include "backend/cpu/striped_rows.h"
 #include "backend/cpu/tree_rows.h"
 #include "base/error.h"
 
@@ -21,7 +25,7 @@ constexpr int kSplitTokens = 512;  // a span is split into parts of at most this
 struct Piece {
   int first_token = 0;
   int token_count = 0;
-  int begin = 0;  // of the positions that it reads
+  int begin = 0;  // of the places in the stripe that it reads
   int end = 0;
   bool decodes = false;
   int split = 0;
@@ -36,7 +40,7 @@ class Attention final : public AttentionOp {
         dtype_(options.dtype),
         code_(options.cache_code),
         deterministic_(options.deterministic),
-        page_tokens_(options.page_tokens),
+        page_tokens_(options.page_tokens / spec.stripe.ranks),
         group_size_(spec.query_heads / spec.kv_heads) {
     if (!is_coded()) {
       spec_.key_scale = spec_.value_scale = 1;
@@ -47,7 +51,8 @@ class Attention final : public AttentionOp {
           AttentionTask::kMaxHeadSize, AttentionTask::kMaxQueries, spec.head_size, group_size_);
     }
     const int64_t single_pieces = int64_t{options.max_rows} * splits_of(options.context_tokens);
-    const int64_t max_pieces = single_pieces + options.max_tokens / piece_tokens();
+    const int64_t max_pieces =
+        single_pieces * spec.stripe.ranks + options.max_tokens / piece_tokens();
     pieces_bytes_ = round_up(max_pieces * sizeof(Piece), kLineBytes);
     workers.shared.reserve(pieces_bytes_ + single_pieces * partial_floats() * sizeof(float));
     workers.own.reserve(AttentionTask::kScratchBytes + sizeof(int32_t) * options.context_tokens);
@@ -69,8 +74,11 @@ class Attention final : public AttentionOp {
     const Batch& batch = arguments.batch;
     workers_.for_each_row(batch.shape.tokens, spec_.qkv_size(), [&](int token) {
       const float* angles = spec_.rotary_size > 0 ? arguments.angles.row<float>(token) : nullptr;
-      workers_.kernels.cache_token(spec_, arguments.qkv.row<float>(token), angles,
-                                   cached_head(arguments, token, 0), batch.positions[token]);
+      const int position = batch.positions[token];
+      AttentionSpec spec = spec_;
+      spec.kv_heads = spec.stripe.holds(position) ? spec.kv_heads : 0;
+      workers_.kernels.cache_token(spec, arguments.qkv.row<float>(token), angles,
+                                   cached_head(arguments, token, 0), spec.stripe.before(position));
     });
 
     if (batch.skipped != nullptr) {
@@ -92,8 +100,7 @@ class Attention final : public AttentionOp {
       workers_.for_each_row(count * spec_.query_heads, spec_.head_size * kMaxSplits, [&](int task) {
         const int index = task / spec_.query_heads;
         if (const Piece& piece = pieces[index]; piece.splits > 1 && piece.split == 0) {
-          merge(index, piece.splits, task % spec_.query_heads,
-                arguments.output.row<float>(piece.first_token));
+          merge(arguments, piece, index, task % spec_.query_heads);
         }
       });
     }
@@ -129,6 +136,24 @@ class Attention final : public AttentionOp {
             code_};
   }
 
+  // How many of the stripe's positions a full window holds, if it ends at this one.
+  int window_places(int position) const {
+    const int start =
+        position % spec_.stripe.ranks + spec_.stripe.ranks + 1 - spec_.window % spec_.stripe.ranks;
+    return spec_.stripe.before(start + spec_.window) - spec_.stripe.before(start);
+  }
+
+  // By a piece whose first token is at `position`.
+  Portion places_seen(int position, int tokens) const {
+    const int own_end = spec_.stripe.before(position + 1);
+    if (spec_.window == 0) {
+      return {0, own_end + tokens - 1};
+    }
+    const int window = window_places(position);
+    const int begin = std::max(own_end - window, 0);
+    return {begin, window > 0 ? own_end + tokens - 1 - begin : 0};
+  }
+
   std::span<const Piece> cut(const Batch& batch) const {
     const std::span room(reinterpret_cast<Piece*>(workers_.shared.memory.get()),
                          pieces_bytes_ / sizeof(Piece));
@@ -136,12 +161,10 @@ class Attention final : public AttentionOp {
     for (int index = 0; index < batch.shape.rows; ++index) {
       const BatchRow& row = batch.rows[index];
       const bool decodes = index < batch.shape.single_rows && !deterministic_;
-      for (int offset = 0; offset < row.token_count; offset += piece_tokens()) {
-        const int token = row.first_token + offset;
-        const int tokens = std::min(piece_tokens(), row.token_count - offset);
-        const int position = batch.positions[token];
-        const int begin = spec_.window > 0 ? std::max(position - spec_.window + 1, 0) : 0;
-        const int span = position + tokens - begin;
+      const SpacedRuns runs{row.first_token, row.token_count, piece_tokens(), spec_.stripe.ranks};
+      for (int run = 0; run < runs.count(); ++run) {
+        const auto [token, tokens] = runs[run];
+        const auto [begin, span] = places_seen(batch.positions[token], tokens);
         const int splits = decodes ? splits_of(span) : 1;
         SAPWOOD_CHECK(count + splits <= room.size());
         for (int split = 0; split < splits; ++split) {
@@ -161,19 +184,24 @@ class Attention final : public AttentionOp {
   void attend(const AttentionArguments& arguments, const Piece& piece, int index, int kv_head,
               std::byte* scratch) const {
     const int first_head = kv_head * group_size_;
-    const auto heads_of = [&](Tensor tensor) {
-      return tensor.row_range(piece.first_token, piece.token_count)
-          .column_range(first_head * spec_.head_size, group_size_ * spec_.head_size);
+    const auto heads_of = [&](Tensor tensor, int size) {
+      return spaced_rows(tensor, {piece.first_token, piece.token_count}, spec_.stripe.ranks)
+          .column_range(first_head * size, group_size_ * size);
     };
+    const int position = arguments.batch.positions[piece.first_token];
+    AttentionSpec spec = spec_;
+    spec.window = window_places(position);
+    float log_totals[AttentionTask::kMaxQueries];
     AttentionTask task = {
-        .spec = spec_,
+        .spec = spec,
         .cache = cached_head(arguments, piece.first_token, kv_head),
-        .queries = heads_of(arguments.qkv),
-        .query_position = arguments.batch.positions[piece.first_token],
+        .queries = heads_of(arguments.qkv, spec_.head_size),
+        .query_position = spec_.stripe.before(position + 1) - 1,
         .begin = piece.begin,
         .end = piece.end,
         .sinks = spec_.sinks != nullptr && piece.split == 0 ? spec_.sinks + first_head : nullptr,
-        .output = heads_of(arguments.output)};
+        .output = heads_of(arguments.output, spec_.head_size),
+        .log_totals = spec_.stripe ? log_totals : nullptr};
     if (spec_.chunks) {
       task.angles = arguments.angles.row_range(piece.first_token, piece.token_count);
     }
@@ -186,9 +214,14 @@ class Attention final : public AttentionOp {
       task.log_totals = partial_log_totals(index) + first_head;
     }
     (piece.decodes ? workers_.kernels.decode : workers_.kernels.prefill)(task, scratch);
+    if (spec_.stripe && piece.splits == 1) {
+      spread(log_totals, heads_of(arguments.log_totals, 1));
+    }
   }
 
-  void merge(int first_piece, int splits, int head, float* token_output) const {
+  void merge(const AttentionArguments& arguments, const Piece& piece, int first_piece,
+             int head) const {
+    const int splits = piece.splits;
     float top = -INFINITY;
     for (int split = 0; split < splits; ++split) {
       top = std::max(top, partial_log_totals(first_piece + split)[head]);
@@ -204,7 +237,10 @@ class Attention final : public AttentionOp {
       for (int split = 0; split < splits; ++split) {
         sum += weights[split] * partial_outputs(first_piece + split)[column];
       }
-      token_output[column] = sum / total;
+      arguments.output.row<float>(piece.first_token)[column] = sum / total;
+    }
+    if (spec_.stripe) {
+      arguments.log_totals.row<float>(piece.first_token)[head] = top + std::log(total);
     }
   }
 
@@ -213,7 +249,7 @@ class Attention final : public AttentionOp {
   DType dtype_;
   CacheCode code_;
   bool deterministic_;
-  int page_tokens_;
+  int page_tokens_;  // of its stripe
   int group_size_;
   int64_t pieces_bytes_ = 0;  // at the start of the shared scratch; the splits' results follow
 };

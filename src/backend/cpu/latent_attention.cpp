@@ -7,6 +7,7 @@
 #include <span>
 
 #include "backend/cpu/latent.h"
+#include "backend/cpu/striped_rows.h"
 #include "backend/cpu/tree_rows.h"
 #include "backend/ref/latent.h"
 #include "base/strings.h"
@@ -17,7 +18,7 @@ namespace {
 constexpr int kMaxQueries = AttentionTask::kMaxQueries;
 constexpr int kLeastTaskHeads = 4;
 
-// Some heads of adjacent tokens of one row.
+// Some heads of a run of tokens of one row; see SpacedRuns.
 struct Piece {
   int first_token = 0;
   int tokens = 0;
@@ -32,7 +33,7 @@ class LatentAttention final : public LatentAttentionOp {
         spec_(spec),
         dtype_(options.dtype),
         code_(options.cache_code),
-        page_tokens_(options.page_tokens),
+        page_tokens_(options.page_tokens / spec.stripe.ranks),
         deterministic_(options.deterministic) {
     workers.own.reserve(AttentionTask::kScratchBytes +
                         sizeof(float) * kMaxQueries * spec.row_size() +
@@ -56,7 +57,9 @@ class LatentAttention final : public LatentAttentionOp {
     workers_.for_each_row(arguments.rows.rows, spec_.row_size() + query_size, [&](int token) {
       ref::rotate_heads(std::span(arguments.rotary_queries.row<float>(token), query_size),
                         rotary_size, rotary_size, arguments.angles, token);
-      cache(arguments, token);
+      if (spec_.stripe.holds(arguments.batch.positions[token])) {
+        cache(arguments, token);
+      }
     });
   }
 
@@ -104,9 +107,9 @@ class LatentAttention final : public LatentAttentionOp {
     ref::rotate_heads(std::span(rotary_key, spec_.rotary_size), spec_.rotary_size,
                       spec_.rotary_size, arguments.angles, token);
     const CachedHead rows = all_positions(arguments.batch, arguments.group, arguments.plane, token);
-    const int position = arguments.batch.positions[token];
+    const int place = spec_.stripe.before(arguments.batch.positions[token]);
     if (is_packed()) {
-      auto* row = reinterpret_cast<std::byte*>(rows.key(position));
+      auto* row = reinterpret_cast<std::byte*>(rows.key(place));
       ref::encode_scaled(std::span(key_and_value, spec_.latent_size), row,
                          row + packing().scales_offset());
       narrow(std::span(rotary_key, spec_.rotary_size), DType::kBF16,
@@ -114,20 +117,42 @@ class LatentAttention final : public LatentAttentionOp {
       return;
     }
     std::copy_n(key_and_value, size, key_and_value + size);
-    workers_.kernels.cache_token(as_plain(0), key_and_value, nullptr, rows, position);
+    workers_.kernels.cache_token(as_plain(0), key_and_value, nullptr, rows, place);
   }
 
   void attend_tokens(const LatentAttentionArguments& arguments, int first_token, int tokens,
                      int piece_tokens, int piece_heads) const {
     const int head_parts = ceil_div(spec_.heads, piece_heads);
-    workers_.pool.run(ceil_div(tokens, piece_tokens) * head_parts, [&](int task, int thread) {
-      const int offset = task / head_parts * piece_tokens;
+    const SpacedRuns runs{first_token, tokens, piece_tokens, spec_.stripe.ranks};
+    workers_.pool.run(runs.count() * head_parts, [&](int task, int thread) {
+      const Portion run = runs[task / head_parts];
       const int head = task % head_parts * piece_heads;
-      attend(arguments,
-             {first_token + offset, std::min(piece_tokens, tokens - offset), head,
-              std::min(piece_heads, spec_.heads - head)},
+      attend(arguments, {run.first, run.count, head, std::min(piece_heads, spec_.heads - head)},
              workers_.scratch_of(thread));
     });
+  }
+
+  // Points the task at the rows that its first token sees, and the next ones. `table` has room for
+  // a context.
+  void choose_rows(const LatentAttentionArguments& arguments, int token, int32_t* table,
+                   AttentionTask& task) const {
+    const Stripe stripe = spec_.stripe;
+    const int position = arguments.batch.positions[token];
+    int seen = stripe.before(position + 1);
+    if (spec_.sparsity) {
+      const std::span chosen(arguments.selection.row<int32_t>(token),
+                             spec_.sparsity.attended(position));
+      const std::span<const int32_t> own = stripe ? own_rows(chosen, stripe, table) : chosen;
+      task.cache.keys = task.cache.values = {arguments.plane.data, row_bytes()};
+      task.cache.pages = own.data();
+      task.cache.page_shift = 0;
+      seen = static_cast<int>(own.size());
+    }
+    task.query_position = seen - 1;
+    task.end = seen - 1 + task.queries.rows;
+    if (arguments.batch.skipped != nullptr) {
+      mask_tree(TreeMask::of(arguments.batch, token), table, task);
+    }
   }
 
   void attend(const LatentAttentionArguments& arguments, const Piece& piece,
@@ -138,7 +163,7 @@ class LatentAttention final : public LatentAttentionOp {
                                          piece.tokens, piece.heads * size);
     const auto for_each_query = [&](const auto& body) {
       for (int index = 0; index < piece.tokens * piece.heads; ++index) {
-        const int token = piece.first_token + index / piece.heads;
+        const int token = piece.first_token + index / piece.heads * spec_.stripe.ranks;
         const int head = piece.first_head + index % piece.heads;
         body(queries.row<float>(0) + index * size,
              arguments.latents.row<float>(token) + head * spec_.latent_size,
@@ -149,36 +174,33 @@ class LatentAttention final : public LatentAttentionOp {
       std::copy_n(rotary, spec_.rotary_size, std::copy_n(latent, spec_.latent_size, query));
     });
 
-    CachedHead cache = all_positions(batch, arguments.group, arguments.plane, piece.first_token);
-    if (spec_.sparsity) {
-      cache.keys = cache.values = {arguments.plane.data, row_bytes()};
-      cache.pages = arguments.selection.row<int32_t>(piece.first_token);
-      cache.page_shift = 0;
-    }
     const AttentionSpec plain = as_plain(piece.heads);
-    const int own_entry = spec_.sparsity.attended(batch.positions[piece.first_token]) - 1;
     const bool decodes = piece.first_token < batch.shape.single_rows && !deterministic_;
-    AttentionTask task{.spec = plain,
-                       .cache = cache,
-                       .queries = queries,
-                       .query_position = own_entry,
-                       .end = own_entry + piece.tokens,
-                       .output = queries};
-    if (batch.skipped != nullptr) {
-      mask_tree(TreeMask::of(batch, piece.first_token),
+    float log_totals[kMaxQueries];
+    AttentionTask task{
+        .spec = plain,
+        .cache = all_positions(batch, arguments.group, arguments.plane, piece.first_token),
+        .queries = queries,
+        .output = queries,
+        .log_totals = spec_.stripe ? log_totals : nullptr};
+    choose_rows(arguments, piece.first_token,
                 reinterpret_cast<int32_t*>(queries.row<float>(0) + kMaxQueries * size), task);
-    }
     (decodes ? workers_.kernels.decode : workers_.kernels.prefill)(task, scratch);
     for_each_query([&](const float* output, float* latent, const float* /*rotary*/) {
       std::copy_n(output, spec_.latent_size, latent);
     });
+    if (spec_.stripe) {
+      spread(log_totals, spaced_rows(arguments.log_totals, {piece.first_token, piece.tokens},
+                                     spec_.stripe.ranks)
+                             .column_range(piece.first_head, piece.heads));
+    }
   }
 
   Workers& workers_;
   LatentAttentionSpec spec_;
   DType dtype_;
   CacheCode code_;
-  int page_tokens_;
+  int page_tokens_;     // of its stripe
   bool deterministic_;  // one kernel then takes all tokens
 };
 

@@ -17,7 +17,7 @@ class Attention final : public AttentionOp {
       : spec_(spec),
         dtype_(options.dtype),
         code_(options.cache_code),
-        page_tokens_(options.page_tokens) {}
+        page_tokens_(options.page_tokens / spec.stripe.ranks) {}
 
   std::string kernels() const override { return "scalar"; }
 
@@ -77,8 +77,9 @@ class Attention final : public AttentionOp {
                     int kv_head) const {
     const Batch& batch = arguments.batch;
     const int32_t* table = batch.state.page_table(arguments.group, batch.token_slots[token]);
-    std::byte* page = plane.data + table[position / page_tokens_] * plane.page_bytes;
-    return page + (kv_head * page_tokens_ + position % page_tokens_) * head_bytes();
+    const int place = spec_.stripe.before(position);
+    std::byte* page = plane.data + table[place / page_tokens_] * plane.page_bytes;
+    return page + (kv_head * page_tokens_ + place % page_tokens_) * head_bytes();
   }
 
   void rotate(Tensor angles, int token, int rotation, std::span<float> values) const {
@@ -102,7 +103,7 @@ class Attention final : public AttentionOp {
       }
     }
     const int position = arguments.batch.positions[token];
-    for (int head = 0; head < spec_.kv_heads; ++head) {
+    for (int head = 0; head < spec_.kv_heads && spec_.stripe.holds(position); ++head) {
       write(head_of(arguments.qkv, token, spec_.query_heads + head), spec_.key_scale,
             cached(arguments, arguments.keys, token, position, head));
       write(head_of(arguments.qkv, token, spec_.query_heads + spec_.kv_heads + head),
@@ -114,12 +115,13 @@ class Attention final : public AttentionOp {
     const int kv_head = head / (spec_.query_heads / spec_.kv_heads);
     const int last = arguments.batch.positions[token];
     const TreeMask mask = TreeMask::of(arguments.batch, token);
-    const int first = mask.first_visible(spec_.window);
+    const auto [own, ranks] = spec_.stripe;
+    const int first = spec_.stripe.before(mask.first_visible(spec_.window)) * ranks + own;
     std::vector<float> query(spec_.head_size);
     std::vector<float> entry(spec_.head_size);
 
     std::vector<double> weights;
-    for (int position = first; position <= last; ++position) {
+    for (int position = first; position <= last; position += ranks) {
       if (position == first || position == spec_.chunks.span_end(position - 1)) {
         std::ranges::copy(head_of(arguments.qkv, token, head), query.begin());
         rotate(arguments.angles, token, spec_.chunks.rotation(last, position), query);
@@ -134,17 +136,20 @@ class Attention final : public AttentionOp {
     if (spec_.sinks != nullptr) {
       weights.push_back(spec_.sinks[head]);
     }
-    const double largest = *std::ranges::max_element(weights);
+    const double largest = weights.empty() ? 0 : std::ranges::max(weights);
     for (double& weight : weights) {
       weight = std::exp(weight - largest);
     }
     const double total = std::reduce(weights.begin(), weights.end());
+    if (spec_.stripe) {
+      arguments.log_totals.row<float>(token)[head] = static_cast<float>(largest + std::log(total));
+    }
 
     std::vector<double> sums(spec_.head_size);
-    for (int position = first; position <= last; ++position) {
+    for (int position = first; position <= last; position += ranks) {
       read(cached(arguments, arguments.values, token, position, kv_head), spec_.value_scale, entry);
       for (int index = 0; index < spec_.head_size; ++index) {
-        sums[index] += weights[position - first] * entry[index];
+        sums[index] += weights[(position - first) / ranks] * entry[index];
       }
     }
     std::ranges::transform(sums, head_of(arguments.output, token, head).begin(),
@@ -154,7 +159,7 @@ class Attention final : public AttentionOp {
   AttentionSpec spec_;
   DType dtype_;
   CacheCode code_;
-  int page_tokens_;
+  int page_tokens_;  // of its stripe
 };
 
 }  // namespace

@@ -48,7 +48,7 @@ class LatentAttention final : public LatentAttentionOp {
       : spec_(spec),
         dtype_(options.dtype),
         packed_(options.fp8_cache()),
-        page_tokens_(options.page_tokens) {}
+        page_tokens_(options.page_tokens / spec.stripe.ranks) {}
 
   std::string kernels() const override { return "scalar"; }
 
@@ -68,8 +68,10 @@ class LatentAttention final : public LatentAttentionOp {
                    token);
       rotate_heads(std::span(arguments.rotary_queries.row<float>(token), spec_.heads * rotary_size),
                    rotary_size, rotary_size, arguments.angles, token);
-      const CacheRows rows = cache_rows(batch, arguments.group, token, page_tokens_);
-      write(row, arguments.plane.data + rows[batch.positions[token]] * row_bytes());
+      if (const int position = batch.positions[token]; spec_.stripe.holds(position)) {
+        const CacheRows rows = cache_rows(batch, arguments.group, token, page_tokens_);
+        write(row, arguments.plane.data + rows[spec_.stripe.before(position)] * row_bytes());
+      }
     }
   }
 
@@ -77,8 +79,12 @@ class LatentAttention final : public LatentAttentionOp {
     for (int token = 0; token < arguments.batch.shape.tokens; ++token) {
       const std::vector<std::vector<float>> rows = attended_rows(arguments, token);
       for (int head = 0; head < spec_.heads; ++head) {
-        attend(rows, arguments.latents.row<float>(token) + head * spec_.latent_size,
-               arguments.rotary_queries.row<float>(token) + head * spec_.rotary_size);
+        const float log_total =
+            attend(rows, arguments.latents.row<float>(token) + head * spec_.latent_size,
+                   arguments.rotary_queries.row<float>(token) + head * spec_.rotary_size);
+        if (spec_.stripe) {
+          arguments.log_totals.row<float>(token)[head] = log_total;
+        }
       }
     }
   }
@@ -109,28 +115,31 @@ class LatentAttention final : public LatentAttentionOp {
 
   std::vector<std::vector<float>> attended_rows(const LatentAttentionArguments& arguments,
                                                 int token) const {
-    const CacheRows all = cache_rows(arguments.batch, arguments.group, token, page_tokens_);
-    std::vector rows(spec_.sparsity.attended(arguments.batch.positions[token]),
-                     std::vector<float>(spec_.row_size()));
-    for (int entry = static_cast<int>(rows.size()) - 1; entry >= 0; --entry) {
+    const Stripe stripe = spec_.stripe;
+    const CacheRows all =
+        cache_rows(arguments.batch, arguments.group, token, page_tokens_ * stripe.ranks);
+    std::vector<std::vector<float>> rows;
+    const int entries = spec_.sparsity.attended(arguments.batch.positions[token]);
+    for (int entry = 0; entry < entries; ++entry) {
       const int row = spec_.sparsity ? arguments.selection.row<int32_t>(token)[entry] : all[entry];
-      read(arguments.plane.data + row * row_bytes(), rows[entry]);
-      if (!TreeMask::of(arguments.batch, token).sees(entry)) {
-        rows.erase(rows.begin() + entry);
+      if (stripe.holds(row) && TreeMask::of(arguments.batch, token).sees(entry)) {
+        read(arguments.plane.data + stripe.before(row) * row_bytes(),
+             rows.emplace_back(spec_.row_size()));
       }
     }
     return rows;
   }
 
-  void attend(const std::vector<std::vector<float>>& rows, float* latent,
-              const float* rotary_query) const {
+  // Returns the logarithm of the total weight.
+  float attend(const std::vector<std::vector<float>>& rows, float* latent,
+               const float* rotary_query) const {
     std::vector<float> query(latent, latent + spec_.latent_size);
     query.insert(query.end(), rotary_query, rotary_query + spec_.rotary_size);
     std::vector<double> logits(rows.size());
     std::ranges::transform(rows, logits.begin(), [&](const std::vector<float>& row) {
       return std::transform_reduce(query.begin(), query.end(), row.begin(), 0.0) * spec_.scale;
     });
-    const double largest = *std::ranges::max_element(logits);
+    const double largest = logits.empty() ? 0 : std::ranges::max(logits);
     double total = 0;
     std::vector<double> sums(spec_.latent_size);
     for (size_t entry = 0; entry < rows.size(); ++entry) {
@@ -142,12 +151,13 @@ class LatentAttention final : public LatentAttentionOp {
     }
     std::ranges::transform(sums, latent,
                            [total](double sum) { return static_cast<float>(sum / total); });
+    return static_cast<float>(largest + std::log(total));
   }
 
   LatentAttentionSpec spec_;
   DType dtype_;
   bool packed_;
-  int page_tokens_;
+  int page_tokens_;  // of its stripe
 };
 
 }  // namespace
