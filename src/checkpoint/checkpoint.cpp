@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <memory>
 #include <mutex>
+#include <optional>
 
 #include "base/error.h"
 #include "format/weight_views.h"
@@ -11,25 +13,48 @@ namespace sapwood {
 namespace {
 
 // The transpose of a matrix whose columns belong to `parts` parts in turn, one part after another.
-// Any row of it needs all of the source, so it is kept from the first read until all has been read.
-class Transpose {
+// Any row of it needs all of the source, so it is kept until the threads that read it have gone on
+// to another. A rank reads only its part, so counting the bytes that were read would not do.
+class Transpose : public std::enable_shared_from_this<Transpose> {
  public:
   Transpose(WeightSource source, int parts) : source_(std::move(source)), parts_(parts) {}
 
   void read(int64_t offset, std::span<std::byte> out) {
+    thread_local std::optional<Visit> visit;
+    if (!visit || !visit->is_to(*this)) {
+      visit.emplace(*this);
+    }
     const std::lock_guard lock(mutex_);
     if (bytes_.empty()) {
       bytes_ = element_bytes(source_.dtype) == 2 ? transposed<2>() : transposed<4>();
-      unread_bytes_ = static_cast<int64_t>(bytes_.size());
     }
     std::copy_n(bytes_.begin() + offset, out.size(), out.begin());
-    unread_bytes_ -= static_cast<int64_t>(out.size());
-    if (unread_bytes_ <= 0) {
-      bytes_ = std::vector<std::byte>();
-    }
   }
 
  private:
+  class Visit {
+   public:
+    explicit Visit(Transpose& matrix) : matrix_(matrix.weak_from_this()) {
+      const std::lock_guard lock(matrix.mutex_);
+      ++matrix.visitors_;
+    }
+    Visit(const Visit&) = delete;
+    Visit& operator=(const Visit&) = delete;
+    ~Visit() {
+      if (const std::shared_ptr<Transpose> matrix = matrix_.lock()) {
+        const std::lock_guard lock(matrix->mutex_);
+        if (--matrix->visitors_ == 0) {
+          matrix->bytes_ = std::vector<std::byte>();
+        }
+      }
+    }
+
+    bool is_to(const Transpose& matrix) const { return matrix_.lock().get() == &matrix; }
+
+   private:
+    std::weak_ptr<Transpose> matrix_;
+  };
+
   template <int kValueBytes>
   std::vector<std::byte> transposed() const {
     constexpr int64_t kBandRows = 32;
@@ -56,7 +81,7 @@ class Transpose {
   int parts_;
   std::mutex mutex_;
   std::vector<std::byte> bytes_;
-  int64_t unread_bytes_ = 0;
+  int visitors_ = 0;
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 #include "exec/stage.h"
 
+#include "base/trace.h"
 #include "layers/relay.h"
 
 namespace sapwood {
@@ -22,6 +23,7 @@ Tensor Stage::forward(const Batch& whole, const StepSizes& sizes, const Upload& 
   const bool is_last = is_last_stage(resources_.assembly.mesh);
   backend_.copy(state_.lengths, lengths_, sizeof(int32_t) * state_.slots);
   for (const auto& [shape, first_row, first_token] : sizes.micro_batches) {
+    const trace::Span span("micro-batch");
     Batch batch = whole;
     batch.shape = shape;
     batch.state.lengths = lengths_;
