@@ -44,6 +44,7 @@ Footprint count_stages(Setup& setup, const ModelFactory& build, const Checkpoint
   Mesh& mesh = counted.executor.mesh;
   mesh.stages = 1;
   mesh.stage = 0;
+  counted.executor.machines = 1;
   setup.executor.outline = count(counted, build, weights, device).outline;
   counted = setup;
   std::vector<Footprint> stages;

@@ -1,7 +1,9 @@
 """Stages of a pipeline, and ranks that divide cached positions, give transformers' logprobs."""
 
 import json
+import re
 import subprocess
+from pathlib import Path
 
 import oracle
 import pytest
@@ -89,6 +91,20 @@ def test_a_plan_gives_the_bytes_of_a_stage_or_stripe():
     assert stage["weight_bytes"] == pytest.approx(whole["weight_bytes"] / 2, rel=0.01)
     entry_bytes = [each["cache_planes"][0]["entry_bytes"] for each in (whole, stage, stripe)]
     assert entry_bytes[0] == 2 * entry_bytes[1] == 4 * entry_bytes[2]
+
+
+def test_ranks_keep_no_whole_copies_of_transposed_experts_while_loading(tmp_path):
+    experts.make("gpt_oss", tmp_path, intermediate_size=1024, num_local_experts=24)
+    with oracle.launch(tmp_path, ("cpu", "bfloat16"), *mesh(4)) as running:
+        status = Path(f"/proc/{running.process.pid}/status").read_text()
+    peak_kib, now_kib = (int(re.search(rf"{key}:\s+(\d+)", status)[1]) for key in ("HWM", "RSS"))
+    assert 1024 * (peak_kib - now_kib) < (tmp_path / "model.safetensors").stat().st_size
+
+
+def test_stripes_refuse_dual_chunk_attention():
+    chunks = dict(dual_chunk_attention_config=dict(chunk_size=256, local_size=32))
+    flags = "--device", "cpu", "--json-model-override-args", json.dumps(chunks), *stripes(2, 4)
+    assert "dual-chunk" in server.refusal(checkpoints.shared("qwen2"), *flags)
 
 
 @pytest.mark.parametrize(
