@@ -26,7 +26,8 @@ constexpr IgnoredFlags kIgnored[] = {
     {"disable-custom-all-reduce enable-p2p-check enable-nccl-nvls enable-symm-mem "
      "weight-loader-disable-mmap",
      Arity::kNone, kOneProcess},
-    {"dcp-comm-backend", Arity::kOne, kOwnKernels},
+    {"dcp-comm-backend deepep-config", Arity::kOne, kOwnKernels},
+    {"enable-dp-lm-head", Arity::kNone, "each attention group always has its own head"},
     {"hicache-storage-key-scheme", Arity::kOne, "Sapwood has its own keys and stored format"},
     {"speculative-attention-mode speculative-draft-attention-backend "
      "speculative-moe-runner-backend",
@@ -51,9 +52,7 @@ constexpr IgnoredFlags kIgnored[] = {
 };
 
 constexpr RefusedFlags kRefused[] = {
-    {"enable-dp-lm-head", "a head for each attention group"},
-    {"enable-ep-moe enable-deepep-moe enable-eplb deepep-config",
-     "this option of expert parallelism"},
+    {"enable-eplb", "moving experts between ranks"},
     {"disaggregation-ib-device", "transfer by RDMA"},
     {"disaggregation-decode-tp disaggregation-decode-dp disaggregation-prefill-pp",
      "a peer with other ranks"},

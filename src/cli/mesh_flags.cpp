@@ -2,6 +2,8 @@
 #include <memory>
 
 #include "cli/settings.h"
+#include "engine/expert_setup.h"
+#include "engine/mesh_setup.h"
 
 namespace sapwood::cli {
 namespace {
@@ -21,6 +23,21 @@ Binding deciding(Dispatch& target, const std::shared_ptr<DispatchChoice>& choice
     return chosen;
   };
   return binding;
+}
+
+// Reports a size as it comes out, since other flags may imply it.
+Binding mesh_size(int& target, const MeshOptions& options, int Mesh::* size) {
+  Binding binding = bind::integer(target, 1, kMaxRanks);
+  binding.value = [&options, size] { return Json(mesh_of(options).*size); };
+  return binding;
+}
+
+Binding group_for_each_rank(int& groups) {
+  const auto assign = [&groups](std::string_view /*word*/) -> Status {
+    groups = kGroupForEachRank;
+    return Ok{};
+  };
+  return {"", assign, [&groups] { return Json(groups == kGroupForEachRank); }};
 }
 
 Binding integer_list(std::vector<int>& target, int highest) {
@@ -53,9 +70,11 @@ FlagGroup mesh_flags(Settings& settings) {
      "Stages, each of which has --tp-size ranks and a run of the layers."},
     {"pp-micro-batch-tokens", bind::integer(mesh.micro_batch_tokens, 4, 1 << 20),
      "Stages work at once on parts of a step, each of which has at least this many tokens."},
-    {"ep-size expert-parallel-size", bind::integer(mesh.expert_groups, 1, kMaxRanks),
+    {"ep-size expert-parallel-size", mesh_size(mesh.expert_groups, mesh, &Mesh::expert_groups),
      "Groups of a stage's ranks, each of which holds some of the experts. It divides --tp-size."},
-    {"attn-dp-size", bind::integer(mesh.attention_groups, 1, kMaxRanks),
+    {"enable-ep-moe", group_for_each_rank(mesh.expert_groups),
+     "Set --ep-size to --tp-size."},
+    {"attn-dp-size", mesh_size(mesh.attention_groups, mesh, &Mesh::attention_groups),
      "Groups of a stage's ranks, each with its own requests and cache. It divides --tp-size."},
     {"dcp-size decode-context-parallel-size", bind::integer(mesh.context_ranks, 1, kMaxRanks),
      "Ranks that divide the cached positions of a key-value head between them."},
@@ -72,8 +91,12 @@ FlagGroup mesh_flags(Settings& settings) {
      "Which replica takes a request. Auto weighs cached prefixes against load."},
     {"moe-a2a-backend",
      deciding(traffic.dispatch, choice,
-              bind::choice(choice->is_all_to_all, {{"none", false}, {"deepep", true}})),
-     "Whether every rank sees every token, or tokens go only to the ranks of their experts."},
+              bind::choice(choice->is_all_to_all,
+                           {{"none", false}, {"deepep mooncake nixl mori flashinfer", true}})),
+     "Whether every rank sees every token, or tokens go only to the ranks of their experts. That "
+     "makes --tp-size the default of --ep-size."},
+    {"enable-deepep-moe", deciding(traffic.dispatch, choice, bind::toggle(choice->is_all_to_all)),
+     "The same as --moe-a2a-backend deepep."},
     {"deepep-mode",
      deciding(traffic.dispatch, choice,
               bind::choice(choice->mode, {{"auto", Dispatch::kByStep},
@@ -82,7 +105,9 @@ FlagGroup mesh_flags(Settings& settings) {
      "How they go: by exact counts, or in buffers of a fixed size. Auto counts if a step has a "
      "prompt."},
     {"deepep-max-dispatch-tokens", bind::integer(traffic.capacity_tokens, 1, 1 << 20),
-     "The tokens that a rank may send in a step with such buffers."},
+     "The tokens that a rank may send at a time with such buffers."},
+    {"enable-quantized-dispatch", bind::toggle(traffic.quantizes_tokens),
+     "Send tokens to FP8 experts as FP8 and to FP4 experts as FP4, which rounds them."},
     {"enable-two-batch-overlap", bind::toggle(traffic.overlaps_two_batches),
      "Split each step in two, so that one half computes while the other's tokens travel."},
     {"tbo-token-distribution-threshold", bind::number(traffic.least_batch_share, 0, 0.5),

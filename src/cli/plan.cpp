@@ -1,4 +1,5 @@
-// `sapwood plan`: where a device's memory would go, from the model's config alone.
+// `sapwood plan`: where a device's memory would go, and what its rank would send to others, from
+// the model's config alone.
 #include "checkpoint/hub.h"
 #include "cli/commands.h"
 #include "cli/terminal.h"
@@ -47,6 +48,13 @@ Json make_report(const std::string& model, const CapacityPlan& plan) {
       planes.push_back(describe_plane(footprint, group, plane));
     }
   }
+  Json::Array traffic;
+  for (const auto& [rows, tokens, sent_bytes, meetings] : footprint.traffic) {
+    traffic.push_back(Json::object(
+        {{"rows", rows}, {"tokens", tokens}, {"sent_bytes", sent_bytes}, {"meetings", meetings}}));
+  }
+  const int ranks = plan.setup.executor.mesh.devices();
+  const int sharers = plan.setup.device == Device::kCuda ? 1 : ranks;  // of the device's memory
   const int longest_tokens = longest_sequence_tokens(plan);
   std::string obstacle = plan.obstacle();
   if (obstacle.empty() && longest_tokens == 0) {
@@ -56,8 +64,8 @@ Json make_report(const std::string& model, const CapacityPlan& plan) {
   return Json::object({
       {"model", model},
       {"device", footprint.device},
-      {"ranks", plan.setup.executor.mesh.devices()},
-      {"device_bytes", footprint.memory.total_bytes / plan.setup.executor.mesh.devices()},
+      {"ranks", ranks},
+      {"device_bytes", footprint.memory.total_bytes / sharers},
       {"weight_bytes", footprint.weight_bytes},
       {"offloaded_weight_bytes", footprint.memory.offloaded_bytes},
       {"workspaces", std::move(workspaces)},
@@ -65,6 +73,7 @@ Json make_report(const std::string& model, const CapacityPlan& plan) {
       {"total_bytes", footprint.memory.allocated_bytes},
       {"cache_tokens", footprint.cache_tokens},
       {"longest_sequence_tokens", longest_tokens},
+      {"traffic", std::move(traffic)},
       {"fits", obstacle.empty()},
       {"obstacle", obstacle.empty() ? Json() : Json(obstacle)},
   });
@@ -82,6 +91,17 @@ std::string format_plane(const Json& plane) {
       plane["entry"].as_string(), plane["entry_bytes"].as_integer(), plane["layers"].as_integer(),
       window.is_null() ? "" : sapwood::format(", window {}", window.as_integer()));
   return format_line("  " + plane["name"].as_string(), plane["bytes"], note);
+}
+
+std::string format_traffic(const Json::Array& steps) {
+  std::string text = steps.empty() ? "" : "\nSent to other ranks in a step, as calculated\n";
+  for (const Json& step : steps) {
+    const int64_t tokens = step["tokens"].as_integer();
+    text += format_line(
+        sapwood::format("  {} of {}", step["rows"] == tokens ? "decode" : "prefill", tokens),
+        step["sent_bytes"], sapwood::format("in {} exchanges", step["meetings"].as_integer()));
+  }
+  return text;
 }
 
 std::string format_report(const Json& report) {
@@ -104,6 +124,7 @@ std::string format_report(const Json& report) {
   }
   text += format_line("Total", report["total_bytes"],
                       "of " + format_bytes(report["device_bytes"].as_integer()));
+  text += format_traffic(report["traffic"].as_array());
   if (!report["fits"].as_bool()) {
     return text + sapwood::format("\nThere is {}.\n", report["obstacle"].as_string());
   }

@@ -10,6 +10,7 @@
 #include "checkpoint/quantization.h"
 #include "engine/adapter_library.h"
 #include "engine/backends.h"
+#include "engine/mesh_setup.h"
 #include "engine/speculation.h"
 #include "engine/tier_plan.h"
 
@@ -26,7 +27,12 @@ Setup choose_setup_for(const PlannedDevice& device, EngineOptions options, int c
     throw StartupError("--gpu cannot go with --device {}", backend_for(options.device).name);
   }
   options.device = Device::kCuda;
-  return choose_setup(options, context_tokens, [](int /*device_index*/) { return Ok{}; });
+  // No server runs on several GPUs, but a rank of one can be counted.
+  const Mesh mesh = choose_mesh(options, /*on_gpu=*/false);
+  options.mesh = {};
+  Setup setup = choose_setup(options, context_tokens, [](int /*device_index*/) { return Ok{}; });
+  setup.executor.mesh = mesh;
+  return setup;
 }
 
 Footprint count(const Setup& setup, const ModelFactory& build, const Checkpoint& weights,
@@ -116,6 +122,10 @@ CapacityPlan plan_capacity(const EngineOptions& options, const ModelDescription&
       model.vision && mesh.schedulers() * mesh.stages > mesh.replicas) {
     throw StartupError(
         "images are not supported with --pp-size or --attn-dp-size; pass --disable-images");
+  }
+  if (model.vision && setup.executor.mesh.traffic.overlaps_two_batches) {
+    throw StartupError(
+        "images are not supported with --enable-two-batch-overlap; pass --disable-images");
   }
   setup.executor.vision = model.vision;
   setup.executor.image_cache_tokens = options.images.cache_tokens;

@@ -31,8 +31,10 @@ namespace {
 class EngineThread {
  public:
   EngineThread(const EngineOptions& options, const ModelFiles& files, Crews& crews, int crew,
-               Mailbox& mailbox)
-      : mailbox_(mailbox), thread_([=, this, &crews] { run(options, files, crews, crew); }) {}
+               std::shared_ptr<Lockstep> lockstep, Mailbox& mailbox)
+      : mailbox_(mailbox),
+        lockstep_(std::move(lockstep)),
+        thread_([=, this, &crews] { run(options, files, crews, crew); }) {}
 
   ~EngineThread() {
     mailbox_.close();
@@ -72,10 +74,14 @@ class EngineThread {
     Loop loop(mailbox_, *parts.scheduler, *parts.executor, parts.executor->backend().is_host(),
               tiers_);
     loop.set_weight_version(options.weight_version);
+    if (lockstep_) {
+      loop.join(*lockstep_);
+    }
     loop.run();
   }
 
   Mailbox& mailbox_;
+  std::shared_ptr<Lockstep> lockstep_;  // null for a replica's only attention group
   TieredCache* tiers_ = nullptr;
   std::unique_ptr<AdapterLibrary> adapters_;
   std::unique_ptr<LiveWeights> weights_;
@@ -97,14 +103,14 @@ std::vector<TokenId> collect_eos_tokens(const ModelFiles& files, const Tokenizer
 class RunningEngine final : public Engine {
  public:
   RunningEngine(const EngineOptions& options, const ModelFiles& files, std::shared_ptr<Crews> crews,
-                int replica)
+                int replica, std::shared_ptr<Lockstep> lockstep)
       : seed_(options.seed || options.deterministic ? options.seed.value_or(0)
                                                     : std::random_device()()),
         repeats_draws_(options.deterministic),
         next_draw_(static_cast<uint64_t>(replica) << 48),  // so that replicas draw apart
         crews_(std::move(crews)),
         mailbox_(options.max_queued_requests),
-        thread_(options, files, *crews_, replica, mailbox_) {
+        thread_(options, files, *crews_, replica, std::move(lockstep), mailbox_) {
     text_ = TextParts::load(options, files);  // while the thread loads the weights
     eos_tokens_ = collect_eos_tokens(files, tokenizer());
     info_ = thread_.wait_until_loaded();
@@ -215,8 +221,8 @@ std::unique_ptr<Engine> start_engine(const EngineOptions& options, const ModelFi
   const auto began = std::chrono::steady_clock::now();
   EngineOptions shared = options;
   shared.tiers.commons = std::make_shared<TierCommons>();
-  auto engine = start_replicas(options, [&](int replica) {
-    return std::make_unique<RunningEngine>(shared, files, crews, replica);
+  auto engine = start_replicas(options, [&](int replica, std::shared_ptr<Lockstep> lockstep) {
+    return std::make_unique<RunningEngine>(shared, files, crews, replica, std::move(lockstep));
   });
   const std::chrono::duration<double> took = std::chrono::steady_clock::now() - began;
   const ModelInfo& info = engine->info();

@@ -20,7 +20,7 @@ Loop::Loop(Mailbox& mailbox, Scheduler& scheduler, Executor& executor, bool on_h
 void Loop::run() {
   trace::name_this_thread("engine");
   while (!(closed_ && idle())) {
-    if (idle() || is_held()) {
+    if ((idle() || is_held()) && !is_behind()) {
       start_transfers();
       mailbox_.wait_for_mail();
       throughput_.restart();
@@ -28,6 +28,9 @@ void Loop::run() {
     read_mail();
     if (is_held()) {
       deliver_progress();
+      if (is_behind()) {
+        run_empty_step();
+      }
       continue;
     }
     // A device computes the next step while this thread turns the last one into text. On a host,
@@ -43,6 +46,9 @@ void Loop::run() {
     } else {
       send_masks();
     }
+  }
+  while (lockstep_ && lockstep_->is_still_needed()) {
+    run_empty_step();
   }
   if (tiers_ != nullptr) {
     tiers_->drain(scheduler_);
@@ -151,6 +157,9 @@ void Loop::launch_steps() {
       adapters->prepare(*plan,
                         [this](RequestId id) { return outlets_.at(id.value)->adapter.get(); });
     }
+    if (lockstep_) {
+      lockstep_->count_step();
+    }
     masks_ = executor_->launch(*plan);
     throughput_.count(*plan);
     if (!masks_.empty()) {
@@ -162,6 +171,13 @@ void Loop::launch_steps() {
       return;
     }
   }
+}
+
+// Lends this group's ranks to the tokens of the others. No step may be in flight.
+void Loop::run_empty_step() {
+  lockstep_->count_step();
+  executor_->launch(StepPlan());
+  executor_->collect();
 }
 
 void Loop::start_transfers() {
@@ -192,7 +208,9 @@ void Loop::send_masks() {
 
 void Loop::complete_step() {
   if (scheduler_.steps_in_flight() == 0) {
-    if (!scheduler_.idle()) {  // all its requests wait for storage or a peer
+    if (is_behind()) {
+      run_empty_step();
+    } else if (!scheduler_.idle()) {  // all its requests wait for storage or a peer
       SAPWOOD_CHECK(scheduler_.transfers_in_flight() > 0);
       publish_load(/*awaits_pages=*/true);
       mailbox_.wait_for_mail(TieredCache::deadline(scheduler_));

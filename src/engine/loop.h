@@ -11,6 +11,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "engine/lockstep.h"
 #include "engine/mailbox.h"
 #include "engine/mask_workers.h"
 #include "engine/throughput_log.h"
@@ -31,15 +32,19 @@ class Loop {
   // Before `run`, or from a chore. With no executor, requests are held as by a pause.
   void set_executor(Executor* executor);
   void set_weight_version(const std::string& version) { weight_version_ = version; }
+  // Before `run`, for one of several attention groups.
+  void join(Lockstep& lockstep) { lockstep_.emplace(lockstep, mailbox_); }
 
  private:
   bool idle() const;
   bool is_held() const { return pause_ != Pause::kNone || executor_ == nullptr; }
+  bool is_behind() const { return lockstep_ && lockstep_->is_behind(); }
   void read_mail();
   void abort(RequestId id);
   void do_chore();
   void pause(Pause wanted);
   void launch_steps();
+  void run_empty_step();
   void start_transfers();
   void send_masks();
   void complete_step();
@@ -52,6 +57,7 @@ class Loop {
   Executor* executor_;
   bool on_host_;
   TieredCache* tiers_;
+  std::optional<Lockstep::Member> lockstep_;
   ThroughputLog throughput_;
   // By request id, until the last chunk has been delivered.
   std::unordered_map<int64_t, std::unique_ptr<Outlet>> outlets_;

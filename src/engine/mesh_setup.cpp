@@ -6,6 +6,7 @@
 
 #include "backend/ref/host_limits.h"
 #include "base/error.h"
+#include "engine/expert_setup.h"
 
 namespace sapwood {
 namespace {
@@ -22,12 +23,10 @@ void refuse_if(bool is_wanted, std::string_view what) {
   }
 }
 
-void check_experts(const MeshOptions& options, const Mesh& mesh) {
+void check_experts(const EngineOptions& options, const Mesh& mesh) {
   require_divisor("--ep-size", mesh.expert_groups, mesh.tensor_ranks);
   require_divisor("--attn-dp-size", mesh.attention_groups, mesh.tensor_ranks);
-  refuse_if(mesh.attention_groups > 1, "--attn-dp-size above 1");
-  refuse_if(options.traffic.dispatch != Dispatch::kGather, "--moe-a2a-backend deepep");
-  refuse_if(options.traffic.overlaps_two_batches, "--enable-two-batch-overlap");
+  check_traffic(options, mesh);
 }
 
 void check_stages(const EngineOptions& options, const Mesh& mesh) {
@@ -94,7 +93,7 @@ Mesh mesh_of(const MeshOptions& options) {
                   .tensor_ranks = options.tensor_ranks,
                   .attention_groups = shares ? options.replicas : options.attention_groups,
                   .context_ranks = options.context_ranks,
-                  .expert_groups = options.expert_groups,
+                  .expert_groups = choose_expert_groups(options),
                   .traffic = options.traffic};
   return mesh.at(mesh.replica_ranks() - 1);
 }
@@ -102,7 +101,7 @@ Mesh mesh_of(const MeshOptions& options) {
 Mesh choose_mesh(const EngineOptions& options, bool on_gpu) {
   const Mesh mesh = mesh_of(options.mesh);
   refuse_with_ranks(mesh, on_gpu, "a GPU; pass --device cpu");
-  check_experts(options.mesh, mesh);
+  check_experts(options, mesh);
   check_stages(options, mesh);
   check_hosts(options.mesh.hosts, mesh);
   check_tiers(options, mesh);

@@ -7,7 +7,8 @@
 #include <utility>
 
 #include "engine/balancer.h"
-#include "engine/options.h"
+#include "engine/lockstep.h"
+#include "engine/mesh_setup.h"
 #include "engine/replica_weights.h"
 
 namespace sapwood {
@@ -60,9 +61,10 @@ class Replicas final : public Engine {
     const int routed = generations.empty() ? -1 : generations.front().replica;
     if (routed >= info_.replicas ||
         std::ranges::count(generations, routed, &Generation::replica) != std::ssize(generations)) {
-      return Error{
-          .message = "routed_dp_rank must be below --dp-size, and the same for a whole batch",
-          .param = "routed_dp_rank"};
+      return Error{.message =
+                       "routed_dp_rank must be below --dp-size times --attn-dp-size, and the same "
+                       "for a whole batch",
+                   .param = "routed_dp_rank"};
     }
     Balancer::Load all;
     std::vector<Balancer::Trail> trails;
@@ -168,15 +170,18 @@ class Replicas final : public Engine {
 
 }  // namespace
 
-std::unique_ptr<Engine> start_replicas(
-    const EngineOptions& options,
-    const std::function<std::unique_ptr<Engine>(int replica)>& start) {
-  if (options.mesh.replicas == 1) {
-    return start(0);
+std::unique_ptr<Engine> start_replicas(const EngineOptions& options, const EngineFactory& start) {
+  const Mesh mesh = mesh_of(options.mesh);
+  if (mesh.schedulers() == 1) {
+    return start(0, nullptr);
   }
-  std::vector<std::future<std::unique_ptr<Engine>>> starting(options.mesh.replicas);
-  for (int replica = 0; replica < options.mesh.replicas; ++replica) {
-    starting[replica] = std::async(std::launch::async, start, replica);
+  std::vector<std::future<std::unique_ptr<Engine>>> starting(mesh.schedulers());
+  std::shared_ptr<Lockstep> lockstep;
+  for (int index = 0; index < mesh.schedulers(); ++index) {
+    if (mesh.attention_groups > 1 && index % mesh.attention_groups == 0) {
+      lockstep = std::make_shared<Lockstep>();
+    }
+    starting[index] = std::async(std::launch::async, start, index, lockstep);
   }
   Engines engines(starting.size());
   std::ranges::transform(starting, engines.begin(), [](auto& engine) { return engine.get(); });

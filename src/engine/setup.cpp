@@ -6,6 +6,7 @@
 
 #include "base/log.h"
 #include "engine/mesh_setup.h"
+#include "exec/joint_runner.h"
 
 namespace sapwood {
 namespace {
@@ -143,8 +144,9 @@ Setup choose_setup(const EngineOptions& options, int model_context_tokens, const
            .graphs_on_host = options.graphs_on_host,
            .mesh = mesh,
            .machines = std::max(options.mesh.hosts.hosts / options.mesh.hosts.machine_hosts, 1),
-           // Attention groups meet in every layer of experts, whatever their batches.
-           .micro_batch_tokens = mesh.attention_groups == 1 ? options.mesh.micro_batch_tokens : 0},
+           // Passes that run beside each other meet in every layer, so none may be cut further.
+           .micro_batch_tokens =
+               JointRunner::is_needed(mesh) ? 0 : options.mesh.micro_batch_tokens},
       .scheduler = {.policy = options.policy,
                     .seed = static_cast<uint64_t>(options.seed.value_or(0)),
                     .pipeline_depth = overlaps ? Executor::kMaxStepsInFlight : 1,

@@ -10,6 +10,7 @@
 #include "exec/adapters/device_adapters.h"
 #include "exec/adjuster.h"
 #include "exec/images/image_feed.h"
+#include "exec/joint_runner.h"
 #include "exec/memory_plan.h"
 #include "exec/packing.h"
 #include "exec/pool.h"
@@ -210,6 +211,9 @@ LocalExecutor::LocalExecutor(std::unique_ptr<Backend> backend, const Checkpoint&
   }
   runner_ = std::make_unique<Runner>(*backend_, *model_, *resources_, most, memory);
   limits_.state_width = runner_->state_width();
+  if (JointRunner::is_needed(options.mesh)) {
+    runner_->join_others(limits_, memory);
+  }
   adjuster_ = std::make_unique<Adjuster>(*backend_, *step_ops_, limits_, memory);
   if (drafter) {
     speculator_ = std::make_unique<Speculator>(*backend_, std::move(*drafter), *options.speculation,
@@ -272,7 +276,8 @@ Footprint LocalExecutor::plan(const ExecutorOptions& options) {
           .limits = limits(),
           .cache_tokens = cache_tokens(),
           .missing_bytes = missing_bytes,
-          .outline = std::move(outline)};
+          .outline = std::move(outline),
+          .traffic = runner_->count_traffic()};
 }
 
 void LocalExecutor::start(const ExecutorOptions& options) {
@@ -357,7 +362,7 @@ std::span<uint32_t> LocalExecutor::launch(const StepPlan& plan) {
   copy_pages(plan.copies_before);
   const Upload upload =
       send(flight, plan, bindings, speculator_ ? speculator_->choose(plan) : RoundShape());
-  if (plan.rows.empty()) {
+  if (plan.rows.empty() && assembly_.mesh.attention_groups == 1) {  // or the others need its ranks
     runner_->bind_pages(flight.packed.sizes(), upload);
   } else if (images_) {
     images_->open(plan, flight.packed);

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "base/trace.h"
+#include "exec/counting_comm.h"
+#include "exec/joint_runner.h"
 #include "layers/relay.h"
 
 namespace sapwood {
@@ -67,6 +69,39 @@ void Runner::allocate_activations(MemoryPlan& memory) {
   }
 }
 
+void Runner::join_others(const PackingLimits& limits, MemoryPlan& memory) {
+  joint_ = std::make_shared<JointRunner>(model_, resources_, limits, activations_.bytes,
+                                         state_width(), memory);
+}
+
+std::vector<StepTraffic> Runner::count_traffic() const {
+  if (resources_.assembly.mesh.replica_ranks() == 1) {
+    return {};
+  }
+  return {count_traffic(1, 1), count_traffic(limits_.step_rows, limits_.step_rows),
+          count_traffic(1, limits_.step_tokens)};
+}
+
+StepTraffic Runner::count_traffic(int rows, int tokens) const {
+  const Mesh& mesh = resources_.assembly.mesh;
+  CountingComm::Count count;
+  CountingComm counter({.size = mesh.replica_ranks()}, mesh.replica_rank(), count);
+  const StepResources resources{.assembly = resources_.assembly,
+                                .ops = resources_.ops,
+                                .activation_dtype = resources_.activation_dtype,
+                                .counter = &counter};
+  Batch batch = resident_;
+  batch.shape = {
+      .rows = rows, .tokens = tokens, .longest_row = tokens / rows, .sampled_rows = rows};
+  Arena activations;
+  Step dry_run(resources, batch, activations);
+  model_.forward(dry_run);
+  if (has_head()) {
+    head(dry_run, gathered_.row_range(0, rows));
+  }
+  return {rows, tokens, count.sent_bytes, count.meetings};
+}
+
 bool Runner::has_head() const {
   return is_last_stage(resources_.assembly.mesh);
 }
@@ -89,7 +124,7 @@ void Runner::run(const StepSizes& sizes, const Upload& upload, const Download& d
   const bool is_cut = !sizes.micro_batches.empty();
   const Tensor collected = is_cut ? stage_->forward(batch, sizes, upload, arena) : Tensor{};
   Step step(resources_, batch, arena);
-  const Tensor hidden = is_cut ? collected : model_.forward(step);
+  const Tensor hidden = is_cut ? collected : joint_ ? joint_->forward(step) : model_.forward(step);
   resources_.arrivals.await_all();
   if (!has_head()) {
     return;

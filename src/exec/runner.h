@@ -4,8 +4,10 @@
 
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <tuple>
+#include <vector>
 
 #include "exec/adjuster.h"
 #include "exec/memory_plan.h"
@@ -15,6 +17,9 @@
 #include "layers/step.h"
 
 namespace sapwood {
+
+class JointRunner;
+struct PackingLimits;
 
 struct RunnerLimits {
   int slots = 0;  // the spare one included
@@ -29,6 +34,11 @@ class Runner {
   // `resources` needs its planes only by the first step.
   Runner(Backend& backend, const Model& model, const StepResources& resources,
          const RunnerLimits& limits, MemoryPlan& memory);
+
+  // For a rank whose steps run beside others. `limits` must outlive the runner.
+  void join_others(const PackingLimits& limits, MemoryPlan& memory);
+  // From dry runs of decoding, alone and in a full batch, and of a full step of one prompt.
+  std::vector<StepTraffic> count_traffic() const;
 
   int state_width() const { return gathered_.columns; }
 
@@ -56,6 +66,7 @@ class Runner {
   Batch lay_out_state(Arena& arena) const;
   void allocate_activations(MemoryPlan& memory);
   bool has_head() const;
+  StepTraffic count_traffic(int rows, int tokens) const;
 
   void score_prompts(Step& step, Tensor hidden, const StepSizes& sizes, const Upload& upload,
                      const Download& download) const;
@@ -75,6 +86,7 @@ class Runner {
   Tensor gathered_;             // float32 [logit_rows, width]
   Tensor logits_;               // float32 [logit_rows, vocabulary]
   std::optional<Stage> stage_;  // only in a pipeline
+  std::shared_ptr<JointRunner> joint_;
   // By shape, state width, whether sampling is left out, and whether there are adapters.
   std::map<std::tuple<BatchShape, int, bool, bool>, std::function<void()>> graphs_;
 };

@@ -163,15 +163,17 @@ Tensor Builder::selection(int columns, bool is_inherited) const {
   if (is_inherited) {
     assembly_.shared_selection_columns = columns;
   }
+  // One of two batches may be a padding row, after all the step's tokens.
+  const int rows = limits_.step_tokens + (mesh().traffic.overlaps_two_batches ? 1 : 0);
   if (!assembly_.selection_memory) {
     assembly_.selection_memory =
-        backend_.allocate(int64_t{limits_.step_tokens} * columns * element_bytes(DType::kI32));
+        backend_.allocate(int64_t{rows} * columns * element_bytes(DType::kI32));
     assembly_.selection_columns = columns;
   }
   if (columns != assembly_.selection_columns) {
     throw StartupError("config.json: all sparse attention must have the same index_topk");
   }
-  return Tensor::dense(assembly_.selection_memory.get(), DType::kI32, limits_.step_tokens, columns);
+  return Tensor::dense(assembly_.selection_memory.get(), DType::kI32, rows, columns);
 }
 
 std::unique_ptr<RecurrenceOp> Builder::bind_recurrence(const RecurrenceSpec& spec) const {

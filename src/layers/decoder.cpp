@@ -143,7 +143,7 @@ void Decoder::pass_on(Step& step, int from_stage, Tensor stream) const {
   const Portion next{from_stage + 1, 1};
   relay(*pipeline, stage, from_stage, next, stream);
   if (selection_.columns > 0) {
-    relay(*pipeline, stage, from_stage, next, selection_.row_range(0, stream.rows));
+    relay(*pipeline, stage, from_stage, next, step.own_rows(selection_).row_range(0, stream.rows));
   }
 }
 

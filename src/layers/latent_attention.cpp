@@ -248,12 +248,12 @@ PendingProduct LatentAttention::operator()(Step& step, const Normed& input) cons
                                             .gates = indexer_.gates.of(down),
                                             .weights = indexer_.weights.of(down),
                                             .queries = indexer_.queries.of(up),
-                                            .selection = selection_});
+                                            .selection = step.own_rows(selection_)});
   }
   const Tensor latents = step.activations(heads_ * settings_.latent_size);
   const Tensor values = step.activations(heads_ * settings_.value_size);
   step.run(*absorb_, content_queries_.of(up), latents);
-  attend(step, {batch, group_, plane, selection_, rotary_queries, latents});
+  attend(step, {batch, group_, plane, step.own_rows(selection_), rotary_queries, latents});
   step.run(*expand_, latents, values);
   return o_proj_.deferred(values);
 }

@@ -23,6 +23,7 @@ MODES = {
     "ep": (4, "--tp-size 4 --ep-size 2"),
     "pp": (2, "--pp-size 2 --pp-micro-batch-tokens 7"),
     "dcp": (2, "--tp-size 2 --dcp-size 2"),
+    "attn-dp": (2, "--tp-size 2 --attn-dp-size 2 --enable-deepep-moe --enable-two-batch-overlap"),
     "dp": (2, "--dp-size 2"),
     "dp-tp": (2, "--dp-size 3 --tp-size 2"),  # only the second replica is on both
 }
