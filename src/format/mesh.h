@@ -14,6 +14,7 @@ struct Portion {
   int count = 0;
 
   constexpr int end() const { return first + count; }
+  friend constexpr bool operator==(const Portion&, const Portion&) = default;
 };
 
 // One of several ranks that divide something between them.

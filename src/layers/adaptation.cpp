@@ -22,14 +22,14 @@ Adaptation::Adaptation(AdaptationOptions options, int alignment_columns)
 
 std::optional<LowRankSite> Adaptation::add(std::vector<Projection> parts, Gate gate) {
   LowRankSite site{.first_term = static_cast<int>(projections_.size()),
-                   .inputs = parts.front().inputs,
+                   .inputs = parts.front().own_inputs.count,
                    .gate = gate};
   bool is_wanted = false;
   for (const Projection& part : parts) {
-    if (site.parts == LowRankSite::kMaxParts || part.outputs % alignment_columns_ != 0) {
+    if (site.parts == LowRankSite::kMaxParts || part.own_outputs.count % alignment_columns_ != 0) {
       break;
     }
-    site.starts[site.parts + 1] = site.starts[site.parts] + part.outputs;
+    site.starts[site.parts + 1] = site.starts[site.parts] + part.own_outputs.count;
     site.parts += 1;
     const std::string target = target_of(part.module);
     possible_targets_.insert(target);

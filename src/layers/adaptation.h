@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "format/mesh.h"
 #include "ops/low_rank.h"
 
 namespace sapwood {
@@ -30,6 +31,9 @@ struct Projection {
   int outputs = 0;
   int first_row = 0;
   int runs = 1;
+  // What this rank has of those inputs and outputs.
+  Portion own_inputs{0, inputs};
+  Portion own_outputs{0, outputs};
 
   int module_row(int output) const {
     const int run_rows = outputs / runs;

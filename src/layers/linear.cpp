@@ -35,29 +35,41 @@ std::vector<float> read_bias(const Builder& builder, const LinearSettings& setti
   return concatenate(find_parts(builder, settings, "bias", {}, sharding));
 }
 
-std::vector<Projection> projections_of(const LinearSettings& settings) {
+// As `shard` cuts the weight.
+Projection divide(Projection whole, Sharding sharding, Peer peer) {
+  if (sharding.axis == Sharding::Axis::kOutputs) {
+    whole.own_outputs = peer.portion(whole.outputs, sharding.unit);
+  } else if (sharding.axis == Sharding::Axis::kInputs) {
+    whole.own_inputs = peer.portion(whole.inputs, sharding.unit);
+  }
+  return whole;
+}
+
+std::vector<Projection> projections_of(const LinearSettings& settings, Peer peer) {
   const bool is_stacked = settings.modules.size() < settings.outputs.size();
   const int all_outputs = std::accumulate(settings.outputs.begin(), settings.outputs.end(), 0);
   std::vector<Projection> parts;
   int first_row = 0;
   for (const int outputs : settings.outputs) {
-    parts.push_back({.module = settings.modules[is_stacked ? 0 : parts.size()],
-                     .inputs = settings.inputs,
-                     .module_outputs = is_stacked ? all_outputs : outputs,
-                     .outputs = outputs,
-                     .first_row = is_stacked ? first_row : 0});
+    parts.push_back(divide({.module = settings.modules[is_stacked ? 0 : parts.size()],
+                            .inputs = settings.inputs,
+                            .module_outputs = is_stacked ? all_outputs : outputs,
+                            .outputs = outputs,
+                            .first_row = is_stacked ? first_row : 0},
+                           settings.sharding, peer));
     first_row += outputs;
   }
   return parts;
 }
 
-std::vector<Projection> projections_of(const StackedModules& stored, int inputs) {
+std::vector<Projection> projections_of(const StackedModules& stored, int inputs, Peer peer) {
   std::vector<Projection> parts;
   for (const auto& [module, sizes, rounds, sharding] : stored.modules) {
     const int all_outputs = std::accumulate(sizes.begin(), sizes.end(), 0);
     int first_row = 0;
     for (const int outputs : sizes) {
-      parts.push_back({module, inputs, all_outputs, outputs, first_row, rounds});
+      parts.push_back(divide({module, inputs, all_outputs, outputs, first_row, rounds},
+                             rounds > 1 ? Sharding::by_outputs(outputs / rounds) : sharding, peer));
       first_row += outputs / rounds;
     }
   }
@@ -117,7 +129,7 @@ Linear::Linear(const Builder& builder, const LinearSettings& settings) {
       .parts = find_parts(builder, settings, "weight", {settings.inputs}, settings.sharding),
       .gate = settings.gate,
   };
-  site_ = builder.adapt(projections_of(settings), settings.gate);
+  site_ = builder.adapt(projections_of(settings, builder.peer()), settings.gate);
   bind(builder, matrix, settings.bias ? read_bias(builder, settings) : std::vector<float>(),
        settings.modules);
 }
@@ -136,7 +148,7 @@ Linear::Linear(const Builder& builder, const StackedModules& stored, int inputs,
   }
   std::vector<std::string> names(stored.modules.size());
   std::ranges::transform(stored.modules, names.begin(), &StackedModules::Module::name);
-  site_ = builder.adapt(projections_of(stored, inputs), Gate::kNone);
+  site_ = builder.adapt(projections_of(stored, inputs, builder.peer()), Gate::kNone);
   bind(builder, std::move(matrix), biases, names);
 }
 

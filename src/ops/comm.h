@@ -21,8 +21,8 @@ class Comm {
   virtual void all_gather(Tensor whole, Portion own) = 0;
 
   // Sends `sent[m]` to member m and fills `received[m]` from it, all at once. The tensors are
-  // dense, of any type, and matched by their bytes. An empty span or tensor stands for no message,
-  // and only members with a message between them wait for each other.
+  // dense and of any type, and a message may be shorter than its room. An empty span or tensor
+  // stands for no message, and only members with a message between them wait for each other.
   virtual void exchange(std::span<const Tensor> sent, std::span<const Tensor> received) = 0;
 
   // This rank's end of the link within a team that holds it, which lives as long as the replica's.

@@ -18,17 +18,21 @@ constexpr int kAlignmentBytes = 256;
 // Terms by their numbers. A module that several parts share has one for each.
 using TermsByModule = std::map<std::string_view, std::vector<int>>;
 
+enum class Extent : uint8_t { kWhole, kOwn };
+
 // Places a term for each projection, given its rank, and returns the bytes of the whole image.
-int64_t lay_out(const AdapterShape& shape, std::vector<LowRankTerm>& terms) {
+int64_t lay_out(const AdapterShape& shape, Extent extent, std::vector<LowRankTerm>& terms) {
   int64_t bytes = round_up(std::ssize(terms) * int64_t{sizeof(LowRankTerm)}, kAlignmentBytes);
   for (size_t index = 0; index < terms.size(); ++index) {
     const Projection& projection = shape.projections[index];
+    const int inputs = extent == Extent::kOwn ? projection.own_inputs.count : projection.inputs;
+    const int outputs = extent == Extent::kOwn ? projection.own_outputs.count : projection.outputs;
     LowRankTerm& term = terms[index];
     term.rank = round_up(term.rank, LowRankTerm::kRankStep);
     const int64_t rank_bytes = int64_t{term.rank} * element_bytes(shape.dtype);
     term.down_offset = bytes;
-    term.up_offset = bytes + round_up(rank_bytes * projection.inputs, kAlignmentBytes);
-    bytes = term.up_offset + rank_bytes * round_up(projection.outputs, LowRankTerm::kOutputStep);
+    term.up_offset = bytes + round_up(rank_bytes * inputs, kAlignmentBytes);
+    bytes = term.up_offset + rank_bytes * round_up(outputs, LowRankTerm::kOutputStep);
   }
   return bytes;
 }
@@ -74,9 +78,42 @@ Digest extend_hash(const Digest& hash, const std::string& name, const PeftModule
 
 }  // namespace
 
+bool AdapterShape::is_divided() const {
+  return std::ranges::any_of(projections, [](const Projection& each) {
+    return each.own_inputs.count < each.inputs || each.own_outputs.count < each.outputs;
+  });
+}
+
+std::vector<std::byte> AdapterShape::own_part_of(std::span<const std::byte> image) const {
+  std::vector<LowRankTerm> whole(projections.size());
+  const size_t table_bytes = whole.size() * sizeof(LowRankTerm);
+  std::memcpy(whole.data(), image.data(), table_bytes);
+  std::vector<LowRankTerm> own = whole;
+  std::vector<std::byte> part(lay_out(*this, Extent::kOwn, own));
+  std::memcpy(part.data(), own.data(), table_bytes);
+
+  const int64_t value_bytes = element_bytes(dtype);
+  const auto copy = [&](int64_t source, int64_t first, int64_t count, int64_t target) {
+    std::ranges::copy(image.subspan(source + first * value_bytes, count * value_bytes),
+                      part.begin() + target);
+  };
+  for (size_t index = 0; index < projections.size(); ++index) {
+    const Projection& projection = projections[index];
+    const auto [first_input, inputs] = projection.own_inputs;
+    const int64_t rank = own[index].rank;
+    for (int64_t row = 0; row < rank; ++row) {
+      copy(whole[index].down_offset, row * projection.inputs + first_input, inputs,
+           own[index].down_offset + row * inputs * value_bytes);
+    }
+    copy(whole[index].up_offset, projection.own_outputs.first * rank,
+         projection.own_outputs.count * rank, own[index].up_offset);
+  }
+  return part;
+}
+
 int64_t AdapterShape::largest_image_bytes() const {
   std::vector<LowRankTerm> terms(projections.size(), {.rank = max_rank});
-  return lay_out(*this, terms);
+  return lay_out(*this, Extent::kOwn, terms);
 }
 
 Adapter::Adapter(const PeftAdapter& modules, const AdapterShape& shape, bool is_pinned)
@@ -91,7 +128,7 @@ Adapter::Adapter(const PeftAdapter& modules, const AdapterShape& shape, bool is_
       terms[index] = {.rank = module.rank(), .scale = module.scale};
     }
   }
-  image.resize(lay_out(shape, terms));
+  image.resize(lay_out(shape, Extent::kWhole, terms));
   std::memcpy(image.data(), terms.data(), terms.size() * sizeof(LowRankTerm));
 
   Digest hash{};

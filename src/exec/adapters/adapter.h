@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -16,7 +17,12 @@ struct AdapterShape {
   int max_rank = 0;
   DType dtype = DType::kF32;
 
-  int64_t largest_image_bytes() const;
+  // An adapter's image has whole factors. A rank holds those parts that meet its own inputs and
+  // outputs, so its terms are partial sums wherever its products are.
+  bool is_divided() const;
+  std::vector<std::byte> own_part_of(std::span<const std::byte> image) const;
+  int64_t largest_image_bytes() const;  // of such a part
+
   bool operator==(const AdapterShape&) const = default;
 };
 

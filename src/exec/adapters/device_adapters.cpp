@@ -107,10 +107,13 @@ int Bank::bring(const Adapter& adapter) {
   const auto place = std::ranges::min_element(places_, {}, [this](const Place& each) {
     return std::tuple(each.last_step == step_, each.pinned, each.last_step);
   });
-  SAPWOOD_CHECK(place->last_step != step_ && std::ssize(adapter.image) <= image_bytes_);
+  const std::vector<std::byte> part =
+      shape_.is_divided() ? shape_.own_part_of(adapter.image) : std::vector<std::byte>();
+  const std::vector<std::byte>& image = part.empty() ? adapter.image : part;
+  SAPWOOD_CHECK(place->last_step != step_ && std::ssize(image) <= image_bytes_);
   *place = {adapter.identity, adapter.pinned, step_};
   const auto index = static_cast<int>(place - places_.begin());
-  send(adapter.image, images_.buffer.get() + index * image_bytes_);
+  send(image, images_.buffer.get() + index * image_bytes_);
   return index;
 }
 
