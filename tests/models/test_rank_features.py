@@ -115,3 +115,16 @@ def test_all_ranks_update_and_release(tmp_path, mesh):
             server.eventually(lambda: running.load()["num_waiting_reqs"] == 2)
             running.reply(updates.RESUME, tags=released)
             assert held.result()[0]["meta_info"]["weight_version"] == "2"
+
+
+def test_an_update_that_one_node_cannot_follow_changes_nothing(tmp_path):
+    homes = [tmp_path / "first", tmp_path / "second"]
+    for seed, home in enumerate(homes):
+        checkpoints.make("llama", home / "differs", seed=seed)
+    checkpoints.make("llama", homes[0] / "lacking")
+    launchers = [["env", "-C", home] for home in homes]
+    with hosts.spawn_nodes(checkpoints.shared(), [NODES[1:]] * 2, launchers) as servers:
+        hosts.await_health(*servers)
+        for name, words in ("./differs", "node 1 has other weights"), ("./lacking", "on node 1"):
+            assert words in servers[0].post(updates.UPDATE, model_path=name).json()["message"]
+        oracle.of_family("llama", "float32").check(servers[0], updates.PROMPTS, new_tokens=2)

@@ -44,16 +44,16 @@ def exit_statuses(servers):
 
 
 @contextmanager
-def spawn_nodes(model, flags_by_node):
+def spawn_nodes(model, flags_by_node, launchers=None):
     """Yields Servers that have only been started, and get SIGKILL when the block ends."""
     port, count = server.free_port(), len(flags_by_node)
     with ExitStack() as stack:
-        yield [
-            stack.enter_context(
-                server.spawn(model, [*SMALL, *flags_of_node(index, count, port), *flags])
-            )
-            for index, flags in enumerate(flags_by_node)
-        ]
+        servers = []
+        for index, own in enumerate(flags_by_node):
+            flags = *SMALL, *flags_of_node(index, count, port), *own
+            launcher = launchers[index] if launchers else ()
+            servers.append(stack.enter_context(server.spawn(model, flags, launcher=launcher)))
+        yield servers
 
 
 @contextmanager

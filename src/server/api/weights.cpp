@@ -18,7 +18,7 @@ Status change_weights(Call& call, const std::function<Status(LiveWeights&)>& cha
   if (weights == nullptr) {
     return invalid(
         "this is not supported by embedders, classifiers or disaggregated servers, nor with "
-        "--tp-size or --dp-size");
+        "--attn-dp-size");
   }
   return change(*weights);
 }
