@@ -8,7 +8,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,17 +43,28 @@ class Server:
         return True
 
 
-@contextmanager
-def serving(binary: Path, config: Mapping[str, object], *flags: str) -> Iterator[Server]:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return int(probe.getsockname()[1])
+
+
+@contextmanager
+def serving(
+    binary: Path, config: Mapping[str, object], *flags: str, nodes: int = 1
+) -> Iterator[Server]:
+    port = free_port()
     binary = binary.resolve()
     server = Server(binary, f"http://127.0.0.1:{port}")
     fixed = ["--load-format=dummy", "--skip-tokenizer-init", "--log-level=warning"]
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         Path(folder, "config.json").write_text(json.dumps(config))
-        with subprocess.Popen([binary, "serve", folder, f"--port={port}", *fixed, *flags]) as child:
+        words = [str(binary), "serve", folder, *fixed, *flags]
+        if nodes > 1:
+            words += [f"--nnodes={nodes}", f"--dist-init-addr=127.0.0.1:{free_port()}"]
+        for node in range(1, nodes):  # each ends with the first
+            stack.enter_context(subprocess.Popen([*words, f"--node-rank={node}", "--port=0"]))
+        with subprocess.Popen([*words, f"--port={port}"]) as child:
             try:
                 while not server.is_up():
                     if child.poll() is not None:

@@ -1,6 +1,6 @@
 """Measures ranks of one thread each against one rank with as many threads, on the CPU.
 
-    python bench/ranks.py CONFIG.json 512/1x1 16/64x1 ... [--ranks 2] [--mode tp] [--binary PATH]
+    python bench/ranks.py CONFIG.json 512/1x1 16/64x1 ... [--ranks 2] [--mode tp] [--nodes 2]
 
 A workload is input and output tokens, times the requests that are sent at once. Weights are random.
 The two servers take turns, so that both meet the same noise.
@@ -20,6 +20,7 @@ def main() -> None:
     parser.add_argument("workloads", type=workload, nargs="+")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--mode", choices=["tp", "pp", "dcp"], default="tp")
+    parser.add_argument("--nodes", type=int, default=1, help="processes of the ranks, on loopback")
     parser.add_argument("--binary", type=Path, default=Path("build/sapwood"))
     parser.add_argument("--rounds", type=int, default=3, help="of each workload; the best counts")
     arguments = parser.parse_args()
@@ -30,7 +31,9 @@ def main() -> None:
     sizes = [f"--{mode}-size={ranks}" for mode in modes]
     with (
         serving(arguments.binary, config, *flags, f"--threads={ranks}") as whole,
-        serving(arguments.binary, config, *flags, "--threads=1", *sizes) as divided,
+        serving(
+            arguments.binary, config, *flags, "--threads=1", *sizes, nodes=arguments.nodes
+        ) as divided,
     ):
         print(f"| Workload | One rank, tokens/s | {ranks} ranks | Ratio |\n|---|--:|--:|--:|")
         for inputs, outputs, requests in arguments.workloads:

@@ -1,12 +1,10 @@
 #include "engine/crews.h"
 
-#include <algorithm>
-#include <utility>
-
 #include "engine/backends.h"
 #include "engine/mesh_setup.h"
 #include "engine/model_identity.h"
 #include "engine/speculation.h"
+#include "engine/tier_commons.h"
 #include "exec/mesh/follower.h"
 #include "exec/mesh/leader.h"
 
@@ -18,13 +16,16 @@ RankRecipe recipe_of(const ModelSupply& model, bool with_cache) {
           model.setup.executor, with_cache};
 }
 
-std::string stamp(const Checkpoint& weights) {
-  std::string text;
-  for (const std::shared_ptr<const File>& file : weights.files()) {
-    text +=
-        format("{} {} {}\n", file->path().string(), file->bytes(), file->modified_nanoseconds());
+std::string identify(const ModelSupply& model) {
+  const std::optional<SpeculationOptions>& draft = model.setup.executor.speculation;
+  const std::optional<Digest> digest =
+      identify_model(model.options, model.files, model.setup,
+                     {&model.weights, draft ? draft->weights.get() : nullptr})
+          .wait();
+  if (!digest) {
+    throw StartupError("the weights in {} cannot be read", model.files.folder.string());
   }
-  return text;
+  return {digest->begin(), digest->end()};
 }
 
 }  // namespace
@@ -49,16 +50,17 @@ std::unique_ptr<Executor> Crews::load(int crew, const ModelSupply& model, bool w
 void Crews::follow(int crew, const ModelFiles& files, const std::function<void()>& on_loaded) {
   Setup setup = *files.setup;
   follow_crew(*network_, ranks_, crew, [&](const std::string& source, bool with_cache) {
-    if (with_cache) {  // only at start-up
+    const bool is_starting = with_cache;
+    if (is_starting) {
       open_draft_weights(options_, setup.executor.speculation);
     }
-    const EngineOptions options = options_of(source);
-    const ModelFiles own = with_cache ? files : ModelFiles::open_update(options);
+    const EngineOptions options = is_starting ? options_ : options_of(source);
+    const ModelFiles own = is_starting ? files : ModelFiles::open_update(options);
     const std::unique_ptr<Checkpoint> weights = own.open_weights(options);
     const ModelSupply model{options, own, setup, *weights};
     LoadedRanks loaded{.identity = identify(model)};
     loaded.executor = ranks_.load_here(crew, recipe_of(model, with_cache));
-    if (with_cache) {
+    if (is_starting) {
       on_loaded();
     }
     return loaded;
@@ -78,32 +80,13 @@ std::string Crews::source_of(const EngineOptions& options) const {
 EngineOptions Crews::options_of(const std::string& source) const {
   const Json named = *Json::parse(source);
   EngineOptions options = options_;
+  options.tiers.commons = std::make_shared<TierCommons>();
   options.load_format = static_cast<LoadFormat>(named["format"].as_integer());
   if (named["path"].is_string()) {
     options.source.model_path = named["path"].as_string();
     options.source.revision.clear();
   }
   return options;
-}
-
-std::string Crews::identify(const ModelSupply& model) {
-  const std::optional<SpeculationOptions>& draft = model.setup.executor.speculation;
-  Fingerprint fingerprint =
-      identify_model(model.options, model.files, model.setup,
-                     {&model.weights, draft ? draft->weights.get() : nullptr});
-  {
-    const std::scoped_lock lock(mutex_);
-    if (std::string files = stamp(model.weights); !digest_ || files != hashed_files_) {
-      hashed_files_ = std::move(files);
-      digest_ = fingerprint.weights;
-    }
-    fingerprint.weights = digest_;
-  }
-  const std::optional<Digest> digest = fingerprint.wait();
-  if (!digest) {
-    throw StartupError("the weights in {} cannot be read", model.files.folder.string());
-  }
-  return {digest->begin(), digest->end()};
 }
 
 }  // namespace sapwood

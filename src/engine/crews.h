@@ -3,7 +3,6 @@
 
 #include <atomic>
 #include <memory>
-#include <mutex>
 #include <string>
 
 #include "engine/assembly.h"
@@ -11,8 +10,6 @@
 #include "exec/mesh/ranks.h"
 
 namespace sapwood {
-
-class WeightsDigest;
 
 // Some weights, and how they are to run.
 struct ModelSupply {
@@ -41,18 +38,12 @@ class Crews {
  private:
   std::string source_of(const EngineOptions& options) const;
   EngineOptions options_of(const std::string& source) const;
-  std::string identify(const ModelSupply& model);
 
   const EngineOptions options_;
   Network* network_;
   OpenRequests* open_;
   Ranks ranks_;
   std::atomic<int> loads_ = 0;
-
-  // The files that were hashed last, so that crews share that work.
-  std::mutex mutex_;
-  std::string hashed_files_;
-  std::shared_ptr<WeightsDigest> digest_;
 };
 
 // Engine::start, for files that are open.

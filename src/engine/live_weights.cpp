@@ -13,6 +13,7 @@
 #include "engine/crews.h"
 #include "engine/loop.h"
 #include "engine/model_identity.h"
+#include "engine/tier_commons.h"
 #include "engine/tiered_cache.h"
 #include "exec/adapters/device_adapters.h"
 
@@ -92,7 +93,7 @@ class EngineWeights final : public LiveWeights {
 
  private:
   Status exclusively(const std::function<Status()>& change);
-  Weights open(const EngineOptions& options) const;
+  Weights open(EngineOptions options) const;
   void check_fit(const Weights& weights) const;
 
   // These run on the engine's thread.
@@ -206,7 +207,8 @@ Status EngineWeights::exclusively(const std::function<Status()>& change) {
   }
 }
 
-Weights EngineWeights::open(const EngineOptions& options) const {
+Weights EngineWeights::open(EngineOptions options) const {
+  options.tiers.commons = std::make_shared<TierCommons>();  // with no digest of the old weights
   const ModelFiles files = ModelFiles::open_update(options);
   Weights weights{options, files, files.open_weights(options)};
   check_fit(weights);

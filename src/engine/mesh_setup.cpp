@@ -72,8 +72,6 @@ void check_tiers(const EngineOptions& options, const Mesh& mesh) {
 }
 
 void check_features(const EngineOptions& options, const Mesh& mesh) {
-  refuse_if(options.mesh.hosts.hosts > 1 && options.tiers.enabled,
-            "--enable-hierarchical-cache or --disaggregation-mode with several nodes");
   refuse_if(options.adapters.any() && (mesh.stages > 1 || mesh.attention_groups > 1),
             "--enable-lora with --pp-size or --attn-dp-size above 1");
   refuse_if(options.speculation.algorithm != DraftAlgorithm::kNone &&

@@ -62,12 +62,8 @@ Fingerprint identify_model(const EngineOptions& options, const ModelFiles& files
     }
   }
   const int threads = std::clamp(ref::usable_cores() / 2, 1, kMostHashingThreads);
-  const auto make = [&] { return std::make_shared<WeightsDigest>(weight_files, threads); };
-  // Only a server with one scheduler ever loads other weights.
-  const Mesh& mesh = setup.executor.mesh;
-  std::shared_ptr<WeightsDigest> weights = mesh.replicas * mesh.attention_groups > 1
-                                               ? options.tiers.commons->weights.share(make)
-                                               : make();
+  std::shared_ptr<WeightsDigest> weights = options.tiers.commons->weights.share(
+      [&] { return std::make_shared<WeightsDigest>(weight_files, threads); });
   if (!options.tiers.storage.backend.empty() || options.tiers.peer.role != Handoff::kNone) {
     weights->start();
   }

@@ -6,6 +6,7 @@ import oracle
 import pairs
 import pytest
 import test_adapters as adapters
+import test_cache_tiers as tiers
 import test_embedders as embedders
 import test_hybrid_families as hybrids
 import test_images as images
@@ -128,3 +129,18 @@ def test_an_update_that_one_node_cannot_follow_changes_nothing(tmp_path):
         for name, words in ("./differs", "node 1 has other weights"), ("./lacking", "on node 1"):
             assert words in servers[0].post(updates.UPDATE, model_path=name).json()["message"]
         oracle.of_family("llama", "float32").check(servers[0], updates.PROMPTS, new_tokens=2)
+
+
+def test_stored_pages_of_replicas_are_keyed_by_the_new_weights(tmp_path):
+    trained = checkpoints.make("llama", tmp_path / "trained", seed=1)
+    flags = "--dp-size", 2, *tiers.with_files(tmp_path / "store")
+    with launch(THREADS, checkpoints.shared(), *flags) as running:
+
+        def hits(replica):
+            return tiers.run(running, tiers.PROBE[: tiers.STEM + 1], routed_dp_rank=replica)[1]
+
+        assert hits(0) == {}
+        running.reply(updates.UPDATE, model_path=str(trained))
+        assert hits(0) == {}
+        running.reply(updates.UPDATE, model_path=str(checkpoints.shared()))
+        assert hits(1) == {"storage": tiers.STEM}

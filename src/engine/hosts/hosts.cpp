@@ -11,6 +11,7 @@
 #include "engine/crews.h"
 #include "engine/hosts/transports.h"
 #include "engine/mesh_setup.h"
+#include "engine/tier_commons.h"
 
 namespace sapwood {
 namespace {
@@ -75,6 +76,7 @@ class JoinedHosts final : public Hosts {
       : options_(options),
         network_(std::move(transport), Network::Seconds(options.mesh.hosts.timeout_seconds),
                  [this](const std::string& reason) { open_.fail(reason); }) {
+    options_.tiers.commons = std::make_shared<TierCommons>();  // so that crews share one digest
     options_.skip_tokenizer |= network_.index() > 0;
     or_fail([&] {
       files_ = ModelFiles::open(options_);
