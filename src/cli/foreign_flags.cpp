@@ -28,6 +28,8 @@ constexpr IgnoredFlags kIgnored[] = {
      Arity::kNone, kOneProcess},
     {"dcp-comm-backend deepep-config", Arity::kOne, kOwnKernels},
     {"enable-dp-lm-head", Arity::kNone, "each attention group always has its own head"},
+    {"disaggregation-decode-tp disaggregation-decode-dp disaggregation-prefill-pp", Arity::kOne,
+     "a server need not know its peer's ranks"},
     {"hicache-storage-key-scheme", Arity::kOne, "Sapwood has its own keys and stored format"},
     {"speculative-attention-mode speculative-draft-attention-backend "
      "speculative-moe-runner-backend",
@@ -53,9 +55,7 @@ constexpr IgnoredFlags kIgnored[] = {
 
 constexpr RefusedFlags kRefused[] = {
     {"enable-eplb", "moving experts between ranks"},
-    {"disaggregation-ib-device", "transfer by RDMA"},
-    {"disaggregation-decode-tp disaggregation-decode-dp disaggregation-prefill-pp",
-     "a peer with other ranks"},
+    {"disaggregation-ib-device", "choosing an RDMA device other than by UCX_NET_DEVICES"},
     {"torchao-config", "quantization by torchao"},
     {"radix-eviction-policy", "another eviction order", "lru"},
     {"speculative-accept-threshold-single speculative-accept-threshold-acc",
