@@ -63,14 +63,6 @@ void refuse_with_ranks(const Mesh& mesh, bool is_wanted, std::string_view what) 
   }
 }
 
-void check_tiers(const EngineOptions& options, const Mesh& mesh) {
-  const std::string flag = options.tiers.peer.role != Handoff::kNone
-                               ? "--disaggregation-mode"
-                               : "--enable-hierarchical-cache";
-  refuse_if(options.tiers.enabled && options.mesh.hosts.hosts > 1, flag + " with --nnodes above 1");
-  refuse_if(options.tiers.enabled && mesh.context_ranks > 1, flag + " with --dcp-size above 1");
-}
-
 void check_features(const EngineOptions& options, const Mesh& mesh) {
   refuse_if(options.adapters.any() && (mesh.stages > 1 || mesh.attention_groups > 1),
             "--enable-lora with --pp-size or --attn-dp-size above 1");
@@ -103,7 +95,6 @@ Mesh choose_mesh(const EngineOptions& options, bool on_gpu) {
   check_experts(options, mesh);
   check_stages(options, mesh);
   check_hosts(options.mesh.hosts, mesh);
-  check_tiers(options, mesh);
   check_features(options, mesh);
   return mesh;
 }

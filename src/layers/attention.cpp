@@ -123,7 +123,10 @@ Attention::Attention(const Builder& builder, const AttentionSettings& settings,
   const std::vector<Plane> planes = op_->planes();
   SAPWOOD_CHECK(planes.size() == 2);
   const int heads = spec.chunks || spec.stripe ? 0 : spec.kv_heads;
-  const PageCuts cuts = cut_by_heads(settings.kv_heads / own.kv_heads, builder.peer());
+  PageCuts cuts = cut_by_heads(settings.kv_heads / own.kv_heads, builder.peer());
+  if (stripes_) {
+    cuts.push_back(stripes_->cut());  // of its only head
+  }
   keys_ = builder.claim(group_, planes[0], heads, cuts);
   values_ = builder.claim(group_, planes[1], heads, cuts);
 }

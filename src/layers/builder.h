@@ -41,6 +41,7 @@ class Builder {
   Builder for_stage() const;
   const BuildLimits& limits() const { return limits_; }
   const Mesh& mesh() const { return assembly_.mesh; }
+  int page_tokens() const { return assembly_.layout.page_tokens; }
   // Among the ranks that divide the weights here: as a rule, those of an attention group.
   Peer peer() const { return spans_stage_ ? mesh().in_stage() : mesh().in_attention_group(); }
   // False for a single rank, and in a plan.

@@ -8,6 +8,7 @@ Stripes::Stripes(const Builder& builder, int heads)
     : team_(builder.mesh().neighbours(builder.mesh().context_ranks)),
       stripe_{builder.mesh().in_context().index, team_.size},
       heads_(heads),
+      page_rows_(builder.page_tokens() / stripe_.ranks),
       merge_(builder.bind_merge()) {}
 
 Tensor Stripes::gather(Step& step, Tensor part, int spare_columns) const {

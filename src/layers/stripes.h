@@ -24,6 +24,8 @@ class Stripes {
   Stripes(const Builder& builder, int heads);
 
   Stripe own() const { return stripe_; }
+  // Of a page that has one row for each position.
+  PageCut cut() const { return {{stripe_.index, stripe_.ranks}, page_rows_}; }
   int all_heads() const { return heads_ * stripe_.ranks; }
 
   // Returns every rank's `part` side by side, and then `spare_columns` more.
@@ -35,6 +37,7 @@ class Stripes {
   Team team_;
   Stripe stripe_;
   int heads_;
+  int page_rows_;  // of this stripe
   std::unique_ptr<MergeOp> merge_;
 };
 

@@ -3,12 +3,13 @@
 import json
 
 import oracle
+import pairs
 import pytest
 import test_hybrid_families as hybrids
 import test_latent_families as latents
 from oracle import prompt
 from support import checkpoints
-from test_cache_tiers import PROBE, STEM, STORAGE, TIERED, await_stored, metric, with_files
+from test_cache_tiers import PROBE, STEM, STORAGE, TIERED, await_stored, check_each_tier, metric, with_files
 from test_disaggregation import CPU, LENGTH, SENT, ask, check_against_prefill_alone, launch_pair
 
 
@@ -32,10 +33,11 @@ def compute(running, salt):
 @pytest.mark.parametrize(
     ("make", "family", "mesh"),
     [
-        (checkpoints.make, "gemma3_text", "--tp-size 4 --hicache-mem-layout layer_first"),
-        (hybrids.make, "qwen3_next", "--tp-size 2"),
+        (checkpoints.make, "gemma3_text", "--tp-size 4 --pp-size 2"),
+        (checkpoints.make, "llama", "--tp-size 4 --dcp-size 2 --hicache-mem-layout layer_first"),
+        (hybrids.make, "qwen3_next", "--tp-size 2 --pp-size 2"),
         (hybrids.make, "glm5_next", "--tp-size 2 --ep-size 2"),
-        (latents.make, "deepseek_v32", "--tp-size 2"),
+        (latents.make, "deepseek_v32", "--tp-size 2 --dcp-size 2"),
     ],
 )
 def test_ranks_and_a_single_one_read_each_others_pages(tmp_path, make, family, mesh):
@@ -51,6 +53,12 @@ def test_ranks_and_a_single_one_read_each_others_pages(tmp_path, make, family, m
         compute(divided, "divided")
     with launch(model, *flags) as single:
         assert score(single, "divided") == loaded
+
+
+def test_a_draft_comes_back_to_its_ranks_from_each_tier(tmp_path):
+    drafted = pairs.named("eagle")
+    flags = [*with_files(tmp_path), *drafted.flags(), "--tp-size", 2, "--threads", 1]
+    check_each_tier(drafted.target, CPU, flags)
 
 
 def test_deterministic_servers_of_other_widths_share_nothing(tmp_path):
@@ -82,7 +90,7 @@ def test_a_store_is_attached_to_every_replica(tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "prefill", "decode"),
-    [("qwen3_5", "--tp-size 2", ""), ("llama", "--tp-size 2", "--tp-size 4")],
+    [("qwen3_5", "--pp-size 2", "--tp-size 2"), ("llama", "--tp-size 2", "--tp-size 4 --dcp-size 2")],
 )
 def test_the_servers_of_a_pair_may_differ_in_width(tmp_path, family, prefill, decode):
     model = checkpoints.shared() if family == "llama" else hybrids.make(family, tmp_path)
