@@ -153,7 +153,8 @@ void LatentAttention::load_cache(const Builder& builder, Stack& down) {
   rows_ = down.add(builder.at("kv_a_proj_with_mqa"), spec.row_size(), order, Sharding::replicated(),
                    settings_.bias);
   op_ = builder.bind_latent_attention(spec);
-  plane_ = builder.claim(group_, op_->plane(), /*heads=*/spec.sparsity || spec.stripe ? 0 : 1, stripes_ ? PageCuts{stripes_->cut()} : PageCuts{});
+  plane_ = builder.claim(group_, op_->plane(), /*heads=*/spec.sparsity || spec.stripe ? 0 : 1,
+                         stripes_ ? PageCuts{stripes_->cut()} : PageCuts{});
 }
 
 // The model scales scores by positive constants. They change no choice, and are left out.

@@ -9,7 +9,16 @@ import test_hybrid_families as hybrids
 import test_latent_families as latents
 from oracle import prompt
 from support import checkpoints
-from test_cache_tiers import PROBE, STEM, STORAGE, TIERED, await_stored, check_each_tier, metric, with_files
+from test_cache_tiers import (
+    PROBE,
+    STEM,
+    STORAGE,
+    TIERED,
+    await_stored,
+    check_each_tier,
+    metric,
+    with_files,
+)
 from test_disaggregation import CPU, LENGTH, SENT, ask, check_against_prefill_alone, launch_pair
 
 
@@ -90,7 +99,10 @@ def test_a_store_is_attached_to_every_replica(tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "prefill", "decode"),
-    [("qwen3_5", "--pp-size 2", "--tp-size 2"), ("llama", "--tp-size 2", "--tp-size 4 --dcp-size 2")],
+    [
+        ("qwen3_5", "--pp-size 2", "--tp-size 2"),
+        ("llama", "--tp-size 2", "--tp-size 4 --dcp-size 2"),
+    ],
 )
 def test_the_servers_of_a_pair_may_differ_in_width(tmp_path, family, prefill, decode):
     model = checkpoints.shared() if family == "llama" else hybrids.make(family, tmp_path)
