@@ -4,6 +4,7 @@ project(sapwood VERSION 0.1.0 LANGUAGES CXX)
 option(SAPWOOD_TESTS "Build the tests and benchmarks" ON)
 
 include(cmake/toolchain.cmake)
+include(cmake/sanitizers.cmake)
 include(cmake/cuda.cmake)
 include(cmake/targets.cmake)
 include(cmake/xgrammar.cmake)
