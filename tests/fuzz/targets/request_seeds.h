@@ -1,0 +1,88 @@
+// Requests that between them use the fields of every API. The mutator moves fields among them.
+#pragma once
+
+#include <string_view>
+
+namespace sapwood::fuzz {
+
+inline constexpr std::string_view kRequestSeeds = R"json([
+{"/v1/chat/completions": {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}],
+  "max_completion_tokens": 9, "temperature": 0.7, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "n": 2,
+  "seed": 1, "logprobs": true, "top_logprobs": 1, "return_token_ids": true, "rid": "a"}},
+{"/v1/chat/completions": {"messages": [
+    {"role": "developer", "content": [{"type": "text", "text": "Be"}]},
+    {"role": "assistant", "content": null, "reasoning_content": "so", "tool_calls": [
+      {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{\"a\": 1}"}}]},
+    {"role": "tool", "tool_call_id": "c", "content": "2"}],
+  "tools": [{"type": "function", "function": {"name": "f", "description": "F", "strict": false,
+    "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}}}}],
+  "tool_choice": "auto", "parallel_tool_calls": true, "stream": true, "stream_reasoning": true,
+  "stream_options": {"include_usage": true, "continuous_usage_stats": true}},
+ "reply": "<think>a</think>b<tool_call>{\"name\":\"f\",\"arguments\":{\"a\":1}}</tool_call>"},
+{"/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}],
+  "tools": [{"type": "function", "function": {"name": "f"}}], "separate_reasoning": false,
+  "tool_choice": {"type": "function", "function": {"name": "f"}}, "reasoning_effort": "low",
+  "chat_template_kwargs": {"enable_thinking": true}, "documents": [{"title": "a", "text": "b"}]}},
+{"/v1/chat/completions": {"messages": [{"role": "assistant", "content": "<think>So "}],
+  "continue_final_message": true, "add_generation_prompt": false, "stream": true, "logprobs": true,
+  "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": {
+    "type": "object", "required": ["a"], "additionalProperties": false,
+    "properties": {"a": {"$ref": "#/$defs/a"}}, "$defs": {"a": {"enum": [1, "b"]}}}}}},
+ "reply": "é</think>{}"},
+{"/v1/chat/completions": {"messages": [{"role": "user", "content": ""}], "input_ids": [1, 2],
+  "response_format": {"type": "json_object"}, "modalities": ["text"], "max_tokens": 1}},
+{"/v1/completions": {"prompt": ["aé", "b"], "echo": true, "logprobs": 1, "max_tokens": 8,
+  "stop": ["ca"], "no_stop_trim": true, "stream": true, "best_of": 1}, "reply": "é🦜cab"},
+{"/v1/completions": {"prompt": [[97, 256]], "logit_bias": {"5": -1.5}, "min_tokens": 1,
+  "frequency_penalty": 0.5, "presence_penalty": 0.5, "repetition_penalty": 1.1, "priority": 3,
+  "stop_token_ids": [33], "stop_regex": ["b+c"], "ignore_eos": true, "cache_salt": "s",
+  "skip_special_tokens": false, "return_hidden_states": true, "data_parallel_rank": 1}},
+{"/generate": {"text": ["a", "bé"], "rid": ["x", "y"], "return_logprob": true, "stream": true,
+  "logprob_start_len": [0, 1], "top_logprobs_num": 1, "token_ids_logprob": [1, 2],
+  "return_text_in_logprobs": true, "return_prompt_token_ids": true, "extra_key": "k",
+  "sampling_params": [{"max_new_tokens": 2, "n": 2}, {"sampling_seed": 1, "stream_interval": 2}]}},
+{"/generate": {"input_ids": [1], "return_hidden_states": true, "image_data": null,
+  "lora_path": null, "sampling_params": {"regex": "(a|[b-d]){1,3}\\d*", "min_new_tokens": 1}}},
+{"/generate": {"text": "a", "sampling_params": {"ebnf": "root ::= \"a\" b*\nb ::= [^c]{2}"}}},
+{"/generate": {"text": "a", "sampling_params": {"json_schema": {"anyOf": [
+  {"type": "array", "prefixItems": [{"const": 1}], "items": {"type": "null"}, "minItems": 1,
+   "maxItems": 3},
+  {"type": "integer", "minimum": -5, "exclusiveMaximum": 20},
+  {"type": "string", "pattern": "^a+$"}, {"type": "string", "minLength": 1, "maxLength": 2}]}}}},
+{"/generate": {"text": "a", "sampling_params": {"structural_tag": {"triggers": ["<f"],
+  "structures": [{"begin": "<f>", "schema": {"type": "boolean"}, "end": "</f>"}]}}}},
+{"/v1/responses": {"instructions": "Be", "max_output_tokens": 70, "store": false, "stream": true,
+  "input": [{"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+    {"type": "reasoning", "summary": [{"type": "summary_text", "text": "so"}]},
+    {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
+    {"type": "function_call_output", "call_id": "c", "output": "2"}],
+  "tools": [{"type": "function", "name": "f", "parameters": {"type": "object"}}],
+  "reasoning": {"effort": "high"}, "metadata": {"a": "b"}, "truncation": "disabled"},
+ "reply": "<think>a</think>b<tool_call>{\"name\":\"f\",\"arguments\":{}}</tool_call>"},
+{"/v1/responses": {"input": "Hi", "background": true, "previous_response_id": null,
+  "text": {"format": {"type": "json_schema", "name": "a", "schema": {"type": "boolean"}}}}},
+{"/v1/messages": {"system": [{"type": "text", "text": "x-anthropic-billing-header: a\nBe"}],
+  "messages": [{"role": "user", "content": "Hi"},
+    {"role": "assistant", "content": [{"type": "thinking", "thinking": "so"},
+      {"type": "tool_use", "id": "c", "name": "f", "input": {"a": 1}}]},
+    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": "2"}]}],
+  "tools": [{"name": "f", "input_schema": {"type": "object"}}], "max_tokens": 50, "stream": true,
+  "tool_choice": {"type": "auto", "disable_parallel_tool_use": true}, "stop_sequences": ["z"],
+  "thinking": {"type": "enabled"}},
+ "reply": "<tool_call>{\"name\":\"f\",\"arguments\":{\"a\":[1,\"bcdefghij\"]}}"},
+{"/v1/messages": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 5,
+  "output_config": {"effort": "low", "format": {"type": "json_schema", "schema": {"const": 1}}}}},
+{"/v1/messages/count_tokens": {"messages": [{"role": "assistant", "content": "So"}]}},
+{"/tokenize": {"prompt": ["a<end>"], "add_special_tokens": false}},
+{"/tokenize": {"messages": [{"role": "user", "content": "Hi"}]}},
+{"/detokenize": {"tokens": [[195, 256], [258]], "skip_special_tokens": false}},
+{"/v1/score": {"query": "a", "items": ["b", "c"], "label_token_ids": [1, 2], "item_first": true,
+  "apply_softmax": true, "temperature": 2}},
+{"/v1/score": {"query": [1], "items": [[2]], "label_token_ids": [3]}},
+{"/v1/embeddings": {"input": ["a", {"text": "b"}], "encoding_format": "base64", "dimensions": 1}},
+{"/encode": {"input_ids": [[1], [2]]}},
+{"/v1/classify": {"input": "a"}},
+{"/v1/rerank": {"query": "a", "documents": ["b", "c"], "top_n": 1, "return_documents": true}}
+])json";
+
+}  // namespace sapwood::fuzz
