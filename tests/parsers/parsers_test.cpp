@@ -255,6 +255,40 @@ TEST(Formats, AMangledReplyParsesAlikeHoweverItIsSplit) {
   }
 }
 
+TEST(Calls, ReasoningThatBreaksIntoOneEndsIt) {
+  for (const Family& family : kFamilies) {
+    const ReplyRules rules = rules_of(family.tool_parser, "gpt-oss");
+    const std::string reply = sample_reply(family);
+    for (const std::string_view word : {"note", "digits", "123", "-7", "null", "1.5", "ping"}) {
+      const size_t place = std::min(reply.find(word), reply.size());
+      const std::string text = format("{}<|channel|>analysis<|message|>Hm<|end|>{}",
+                                      reply.substr(0, place), reply.substr(place));
+      const Pieces pieces = parse_every_way(rules, text, Ending::kStopped);
+      expect_valid_arguments(pieces, text);
+      EXPECT_EQ(std::ranges::count(pieces, kArguments, &Piece::kind),
+                std::ranges::count(pieces, kCall, &Piece::kind))
+          << describe(pieces);
+    }
+  }
+}
+
+TEST(Calls, HalfASurrogatePairBecomesAReplacementCharacter) {
+  const std::string cases[][2] = {
+      {R"(\ud83e\udd9c")", "🦜"},      {R"(\ud83e")", "\uFFFD"},
+      {R"(\uDD9Ca")", "\uFFFDa"},      {R"(\ud83ea\udd9c")", "\uFFFDa\uFFFD"},
+      {R"(\ud83e\n")", "\uFFFD\n"},    {R"(\ud83e\ud83e\udd9c")", "\uFFFD🦜"},
+      {R"(\ud83e\q")", "\uFFFD\\q"},   {R"(\ud83e)", "\uFFFD"},
+      {R"(\ud83e\udd)", "\uFFFD\\udd"}};
+  for (const auto& [written, meant] : cases) {
+    const std::string text = R"(<tool_call>{"name": "note", "arguments": {"text": ")" + written;
+    const Result<Json> arguments =
+        Json::parse(parse_every_way(rules_of("hermes"), text, Ending::kStopped).at(1).text);
+    EXPECT_TRUE(arguments && (*arguments)["text"] == Json(meant)) << written;
+    EXPECT_TRUE(describe(parse_every_way(rules_of("hermes"), text, Ending::kCut))
+                    .ends_with(written.substr(written.size() - 1)));
+  }
+}
+
 TEST(Calls, OddOnesAreUnderstoodOrLeftAsText) {
   const std::string padding(Match::kMaxBytes, ' ');
   const std::string cases[][3] = {

@@ -51,6 +51,12 @@ void CallParser::push(std::string_view text, Ending ending, Pieces& out) {
   }
 }
 
+void CallParser::interrupt(Pieces& out) {
+  if (state_ == State::kArguments) {
+    push({}, Ending::kStopped, out);
+  }
+}
+
 bool CallParser::advance(Pieces& out) {
   switch (state_) {
     case State::kText:

@@ -22,6 +22,8 @@ class CallParser {
   CallParser(const ToolFormat& format, std::span<const Tool> tools, int max_calls);
 
   void push(std::string_view text, Ending ending, Pieces& out);
+  // Something else comes between two pushes. A call under way ends as if the model had stopped.
+  void interrupt(Pieces& out);
 
  private:
   enum class State { kText, kArguments, kObject, kTail, kNextCall };

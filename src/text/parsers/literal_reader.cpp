@@ -12,6 +12,7 @@ namespace {
 
 // Leaves room for the request that brings the call back as history.
 constexpr size_t kMaxDepth = Json::kMaxDepth - 16;
+constexpr std::string_view kReplacementEscape = "\\ufffd";
 
 bool is_among(char byte, std::string_view bytes) {
   return bytes.find(byte) != std::string_view::npos;
@@ -73,7 +74,8 @@ ArgumentReader::Status LiteralReader::read(std::string_view& input, Ending endin
     return Status::kBroken;
   }
   if (ending == Ending::kCut) {
-    json += gap_ + (expecting_ == Expecting::kKey && !word_.empty() ? "\"" : "") + word_ + escape_;
+    json += gap_ + (expecting_ == Expecting::kKey && !word_.empty() ? "\"" : "") + word_;
+    json += half_ + escape_;
     return Status::kCut;
   }
   return Status::kReading;
@@ -147,6 +149,9 @@ bool LiteralReader::end_word(std::string& json) {
 }
 
 void LiteralReader::take_in_string(char byte, std::string& json) {
+  if (byte != '\\') {
+    replace_lone_half(json);
+  }
   if (byte == quote_) {
     quote_ = 0;
     json += '"';
@@ -166,6 +171,7 @@ void LiteralReader::take_in_escape(char byte, std::string& json) {
   const bool fits = is_first ? is_among(byte, "\"\\/bfnrt'ux")
                              : std::isxdigit(static_cast<unsigned char>(byte)) != 0;
   if (!fits) {
+    replace_lone_half(json);
     json += '\\' + std::exchange(escape_, {});
     take_in_string(byte, json);
     return;
@@ -173,9 +179,30 @@ void LiteralReader::take_in_escape(char byte, std::string& json) {
   escape_ += byte;
   const char kind = escape_[1];
   if (escape_.size() == (kind == 'u' ? 6 : kind == 'x' ? 4 : 2)) {
-    json += kind == '\'' ? "'" : kind == 'x' ? "\\u00" + escape_.substr(2) : escape_;
-    escape_.clear();
+    end_escape(json);
   }
+}
+
+void LiteralReader::end_escape(std::string& json) {
+  const std::string escape = std::exchange(escape_, {});
+  const char kind = escape[1];
+  uint32_t code = 0;
+  std::from_chars(escape.data() + 2, escape.data() + escape.size(), code, 16);
+  const bool is_low_half = code >= 0xdc00 && code < 0xe000;
+  if (is_low_half) {
+    json += half_.empty() ? std::string(kReplacementEscape) : std::exchange(half_, {}) + escape;
+    return;
+  }
+  replace_lone_half(json);
+  if (code >= 0xd800 && code < 0xdc00) {
+    half_ = escape;
+  } else {
+    json += kind == '\'' ? "'" : kind == 'x' ? "\\u00" + escape.substr(2) : escape;
+  }
+}
+
+void LiteralReader::replace_lone_half(std::string& json) {
+  json += std::exchange(half_, {}).empty() ? "" : kReplacementEscape;
 }
 
 void LiteralReader::end_item() {
@@ -188,6 +215,7 @@ void LiteralReader::end_item() {
 
 void LiteralReader::close_all(std::string& json) {
   if (quote_ != 0) {
+    replace_lone_half(json);
     json += (escape_.empty() ? "" : "\\") + escape_ + '"';
     end_item();
   }

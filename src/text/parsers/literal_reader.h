@@ -10,7 +10,8 @@
 namespace sapwood {
 
 // Valid JSON passes unchanged. Single quotes, True, False, None, tuples, bare keys, trailing
-// commas, raw line breaks in strings and unknown escapes become JSON.
+// commas, raw line breaks in strings and unknown escapes become JSON. Half a surrogate pair, which
+// strict parsers refuse, becomes U+FFFD.
 class LiteralReader final : public ArgumentReader {
  public:
   // Reads `key=literal, …)` as an object.
@@ -29,6 +30,8 @@ class LiteralReader final : public ArgumentReader {
 
   void take_in_string(char byte, std::string& json);
   void take_in_escape(char byte, std::string& json);
+  void end_escape(std::string& json);
+  void replace_lone_half(std::string& json);
   void end_item();
   void close_all(std::string& json);
   bool is_in_object() const;
@@ -38,6 +41,7 @@ class LiteralReader final : public ArgumentReader {
   std::string gap_;     // a comma and whitespace, held until it is known what follows
   std::string word_;    // a number, a constant or a bare key
   std::string escape_;  // from its backslash on
+  std::string half_;    // the escape of a high surrogate, held until the low one follows
   char quote_ = 0;      // inside a string
   bool owes_brace_ = false;
 };

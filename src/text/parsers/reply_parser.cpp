@@ -26,6 +26,7 @@ Pieces ReplyParser::push(std::string_view text, Ending ending) {
     if (piece.kind == Piece::Kind::kText) {
       calls_->push(piece.text, Ending::kNotYet, pieces);
     } else {
+      calls_->interrupt(pieces);
       append_piece(pieces, piece.kind, piece.text);
     }
   }
