@@ -1,6 +1,7 @@
 #include "server/router.h"
 
 #include <algorithm>
+#include <system_error>
 
 #include "base/log.h"
 #include "server/responses.h"
@@ -78,6 +79,23 @@ HttpResponse run(const Route& route, Service& service, const HttpRequest& reques
   return response ? std::move(*response) : error_response(response.error());
 }
 
+// What the machine has run out of is named. Any other cause may hold a path, and is only logged.
+HttpResponse explain(const std::exception& failure) {
+  const auto* of_system = dynamic_cast<const std::system_error*>(&failure);
+  const std::error_code code = of_system != nullptr ? of_system->code() : std::error_code();
+  using enum std::errc;
+  if (code == no_space_on_device || code == file_too_large || code == std::errc{EDQUOT}) {
+    return error_response(507, sapwood::format("the server cannot store this: {}", code.message()));
+  }
+  if (code == too_many_files_open || code == too_many_files_open_in_system) {
+    return error_response(503, sapwood::format("the server cannot open a file: {}", code.message()));
+  }
+  if (dynamic_cast<const std::bad_alloc*>(&failure) != nullptr) {
+    return error_response(503, kOutOfMemory);
+  }
+  return error_response(500, "the server failed to handle this request; its log says why");
+}
+
 }  // namespace
 
 HttpResponse answer(Service& service, const HttpRequest& request, const Wake& wake) {
@@ -86,7 +104,7 @@ HttpResponse answer(Service& service, const HttpRequest& request, const Wake& wa
     return route != nullptr ? run(*route, service, request, wake) : answer_without_route(request);
   } catch (const std::exception& error) {
     log_error("{} failed: {}", request.path, error.what());
-    return error_response(500, "the server failed to handle this request; its log says why");
+    return explain(error);
   }
 }
 

@@ -87,6 +87,7 @@ class HttpServer final : public Server {
       service.dispatcher.abort(std::nullopt);
       bell.wait_for(kAbortGraceSeconds);
     }
+    stopping_limit_ = limit_stopping(options_.watchdog_seconds);
     listener_.reset();
   }
 
@@ -101,6 +102,7 @@ class HttpServer final : public Server {
   Storage storage_;
   Router router_;
   std::unique_ptr<HttpListener> listener_;
+  std::jthread stopping_limit_;  // outlives the engine, as the server does
 };
 
 }  // namespace
@@ -109,6 +111,7 @@ std::unique_ptr<Server> Server::bind(ServerOptions options) {
   // A wrong name should fail before the model loads.
   ReplyFormat::choose(options.tool_call_parser, options.reasoning_parser, nullptr);
   read_source_rules(options.media);
+  std::signal(SIGPIPE, SIG_IGN);  // the reader of the log may leave
   return std::make_unique<HttpServer>(std::move(options));
 }
 

@@ -18,4 +18,8 @@ class Watchdog {
   std::jthread thread_;
 };
 
+// Ends the process unless the result is destroyed in time. It stands in for the watchdog while the
+// engine stops, which a kernel that never returns would prevent. A timeout of 0 turns it off.
+std::jthread limit_stopping(double timeout_seconds);
+
 }  // namespace sapwood

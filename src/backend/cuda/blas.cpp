@@ -4,10 +4,9 @@
 #include <dlfcn.h>
 
 #include <array>
-#include <cstdlib>
 
 #include "base/error.h"
-#include "base/log.h"
+#include "base/fatal.h"
 
 namespace sapwood::cuda {
 namespace {
@@ -26,8 +25,7 @@ void* open_library() {
 
 void check_blas(cublasStatus_t status) {
   if (status != CUBLAS_STATUS_SUCCESS) {
-    log_error("cuBLASLt failed with status {}", static_cast<int>(status));
-    std::abort();
+    exit_at_once(sapwood::format("cuBLASLt failed with status {}", static_cast<int>(status)));
   }
 }
 

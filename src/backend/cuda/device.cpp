@@ -1,11 +1,10 @@
 #include "backend/cuda/device.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
-#include "base/log.h"
+#include "base/fatal.h"
 
 namespace sapwood::cuda {
 namespace {
@@ -31,8 +30,7 @@ void measure_memory(GpuModel& model) {
 
 void check(cudaError_t status, const char* action) {
   if (status != cudaSuccess) {
-    log_error("CUDA failed while {}: {}", action, cudaGetErrorString(status));
-    std::abort();
+    exit_at_once(sapwood::format("CUDA failed while {}: {}", action, cudaGetErrorString(status)));
   }
 }
 

@@ -6,7 +6,6 @@
 
 #include <cerrno>
 #include <cstdio>
-#include <system_error>
 
 #include "base/strings.h"
 
@@ -23,8 +22,7 @@ int open_flags(DiskFile::Mode mode) {
 }  // namespace
 
 DiskError::DiskError(std::string_view action, std::string_view path, int code)
-    : std::runtime_error(sapwood::format("cannot {} {}: {}", action, path,
-                                         std::generic_category().message(code))) {}
+    : std::system_error(code, std::generic_category(), sapwood::format("cannot {} {}", action, path)) {}
 
 DiskFile::DiskFile(std::string path, Mode mode)
     : path_(std::move(path)), descriptor_(open(path_.c_str(), open_flags(mode) | O_CLOEXEC, 0666)) {
@@ -78,19 +76,24 @@ bool DiskFile::try_lock() {
   return flock(descriptor_, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
 }
 
+Provisional::~Provisional() {
+  if (!path_.empty()) {
+    std::remove(path_.c_str());
+  }
+}
+
 void write_atomically(const std::string& path, std::string_view bytes) {
   const std::string draft_path = path + std::string(kDraftSuffix);
-  try {
+  Provisional provisional(draft_path);
+  {
     DiskFile draft(draft_path, DiskFile::Mode::kReplace);
     draft.append(bytes);
     draft.sync();
-  } catch (const DiskError&) {
-    std::remove(draft_path.c_str());  // it may be what fills the disk
-    throw;
   }
   if (std::rename(draft_path.c_str(), path.c_str()) != 0) {
     throw DiskError("write", path, errno);
   }
+  provisional.keep();
   DiskFile(path.substr(0, path.rfind('/') + 1) + ".", DiskFile::Mode::kRead).sync();
 }
 

@@ -2,13 +2,13 @@
 #pragma once
 
 #include <cstdint>
-#include <stdexcept>
 #include <string>
 #include <string_view>
+#include <system_error>
 
 namespace sapwood {
 
-class DiskError : public std::runtime_error {
+class DiskError : public std::system_error {
  public:
   // "cannot `action` `path`: ", and the text of `code`, an errno.
   DiskError(std::string_view action, std::string_view path, int code);
@@ -39,6 +39,20 @@ class DiskFile {
  private:
   std::string path_;
   int descriptor_;
+};
+
+// Removes a file unless it is kept, so that what fails half way takes no room on a full disk.
+class Provisional {
+ public:
+  explicit Provisional(std::string path) : path_(std::move(path)) {}
+  Provisional(const Provisional&) = delete;
+  Provisional& operator=(const Provisional&) = delete;
+  ~Provisional();
+
+  void keep() { path_.clear(); }
+
+ private:
+  std::string path_;
 };
 
 inline constexpr std::string_view kDraftSuffix = ".draft";

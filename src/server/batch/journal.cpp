@@ -81,6 +81,7 @@ void Journal::add(int index, std::string_view custom_id, int status, const Json&
 
 int64_t Journal::write_rows(Rows rows, const std::string& path) const {
   DiskFile output(path, DiskFile::Mode::kReplace);
+  Provisional provisional(path);
   std::string pending;
   int64_t bytes = 0;
   for (const Place& place : places_) {
@@ -94,6 +95,7 @@ int64_t Journal::write_rows(Rows rows, const std::string& path) const {
   }
   output.append(pending);
   output.sync();
+  provisional.keep();
   return bytes;
 }
 

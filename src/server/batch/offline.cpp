@@ -8,6 +8,7 @@
 #include "base/arithmetic.h"
 #include "server/api/routes.h"
 #include "server/batch/runner.h"
+#include "server/watchdog.h"
 
 namespace sapwood {
 namespace {
@@ -54,6 +55,7 @@ OfflineBatch::OfflineBatch(std::string input_path, std::string output_path)
 BatchCounts OfflineBatch::run(Engine& engine, const ServerOptions& options,
                               const Report& report) const {
   Service service{.options = options, .engine = engine};
+  const Watchdog watchdog(engine, service.dispatcher.metrics(), options.watchdog_seconds);
   const uint64_t model = std::hash<std::string>()(engine.info().model_path);
   const std::string id = sapwood::format("batch_{:016x}", random_bits(survey_.fingerprint, model));
   BatchWork work(input_path_, /*endpoint=*/"", journal_path(), id, survey_.requests);

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <ctime>
 #include <filesystem>
+#include <utility>
 
 #include "base/text_file.h"
 #include "server/dispatcher.h"
@@ -134,8 +135,10 @@ Storage::Records<Record> Storage::load(std::string_view folder, std::string_view
 FileRecord Storage::add_file(std::string filename, std::string purpose, std::string_view bytes) {
   FileRecord file{new_id(kFilePrefix), std::move(filename), std::move(purpose), std::ssize(bytes),
                   std::time(nullptr)};
+  Provisional data(data_path(file));
   write_atomically(data_path(file), bytes);
   put_file(file);
+  data.keep();
   return file;
 }
 
@@ -147,8 +150,10 @@ std::string Storage::add_result(const BatchRecord& batch, std::string_view kind,
       .purpose = "batch_output",
       .created_unix_seconds = std::time(nullptr)};
   std::ignore = remove_file(file.id);
+  Provisional data(data_path(file));
   file.bytes = write(data_path(file));
   put_file(file);
+  data.keep();
   return file.id;
 }
 
@@ -190,8 +195,10 @@ Result<BatchRecord> Storage::add_batch(BatchRecord batch) {
   if (!input) {
     return input.error();
   }
+  Provisional copy(input_path(batch.id));
   link_or_copy(data_path(*input), input_path(batch.id));
   write_atomically(path("batches", batch.id, ".json"), batch.to_json().dump());
+  copy.keep();
   return batches_[batch.id] = batch;
 }
 
@@ -239,7 +246,13 @@ std::string Storage::new_id(std::string_view prefix) {
       throw DiskError("create", pattern, errno);
     }
     root_ = pattern;
-    open();
+    try {
+      open();
+    } catch (const std::runtime_error&) {  // the next call starts afresh
+      std::error_code ignored;
+      fs::remove_all(std::exchange(root_, {}), ignored);
+      throw;
+    }
   }
   const auto now = std::chrono::system_clock::now().time_since_epoch();
   return random_id(sapwood::format("{}{:014x}", prefix, now / std::chrono::microseconds(1)));

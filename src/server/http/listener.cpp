@@ -7,15 +7,16 @@
 #include <boost/asio/steady_timer.hpp>
 #include <boost/asio/thread_pool.hpp>
 #include <netinet/tcp.h>
-#include <sys/resource.h>
 
 #include <algorithm>
 #include <array>
+#include <deque>
 #include <thread>
 #include <unordered_set>
 
 #include "base/error.h"
 #include "base/log.h"
+#include "server/http/descriptors.h"
 #include "server/http/wire.h"
 
 namespace sapwood {
@@ -32,6 +33,7 @@ using Timer = asio::basic_waitable_timer<Clock, asio::wait_traits<Clock>, Execut
 constexpr int kAcceptBacklog = 65535;  // the kernel lowers it to net.core.somaxconn
 constexpr int kMaxAcceptsPerTurn = 1024;
 constexpr auto kAcceptRetryDelay = std::chrono::milliseconds(100);
+constexpr auto kWarningInterval = std::chrono::seconds(10);
 constexpr int kMaxUnsentBytes = 128 << 10;  // in the kernel, before a client counts as lagging
 
 class Connection;
@@ -80,6 +82,12 @@ class Connection : public std::enable_shared_from_this<Connection> {
     receive();
   }
 
+  // Answers without reading a request.
+  void turn_away(std::string_view reason) {
+    refuse(503, reason);
+    advance();
+  }
+
   void close() {
     response_ = {};
     error_code ignored;
@@ -122,9 +130,24 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   // Each step returns whether it has changed something.
   void advance() {
-    while (send() || read_request() || continue_reply()) {
+    try {
+      while (send() || read_request() || continue_reply()) {
+      }
+    } catch (const std::bad_alloc&) {
+      give_up_for_memory();
     }
     receive();
+  }
+
+  // A large body or reply may not fit. That ends its own request, and no other.
+  void give_up_for_memory() {
+    if (phase_ == Phase::kBody) {
+      reader_.reset();
+      turn_away(kOutOfMemory);
+    } else {
+      close();
+    }
+    log_error("a request was dropped: {}", kOutOfMemory);
   }
 
   void receive() {
@@ -221,15 +244,33 @@ class Connection : public std::enable_shared_from_this<Connection> {
     enter(Phase::kOnWorker);
     asio::post(loop_.workers, [self = shared_from_this(), io = asio::make_work_guard(loop_.io),
                                work = std::move(work), resume]() mutable {
-      auto result = work();
+      std::optional<decltype(work())> result;
+      try {
+        result = work();
+      } catch (const std::bad_alloc&) {
+        result.reset();
+      }
       asio::post(io.get_executor(),
                  [self = std::move(self), result = std::move(result), resume]() mutable {
                    if (self->phase_ != Phase::kClosed) {
-                     resume(std::move(result));
-                     self->advance();
+                     self->resume_with(std::move(result), resume);
                    }
                  });
     });
+  }
+
+  template <class Outcome, class Resume>
+  void resume_with(std::optional<Outcome> outcome, Resume& resume) {
+    if (!outcome) {
+      give_up_for_memory();
+      return;
+    }
+    try {
+      resume(*std::move(outcome));
+    } catch (const std::bad_alloc&) {
+      give_up_for_memory();
+    }
+    advance();
   }
 
   void begin_reply(HttpResponse response) {
@@ -356,20 +397,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::array<char, 16 << 10> received_;
 };
 
-// Each connection is a file, and the usual soft limit is 1,024 of them.
-void raise_file_limit() {
-  rlimit limit{};
-  if (getrlimit(RLIMIT_NOFILE, &limit) == 0) {
-    limit.rlim_cur = limit.rlim_max;
-    setrlimit(RLIMIT_NOFILE, &limit);
-  }
-}
-
 class AsioListener final : public HttpListener {
  public:
   AsioListener(const std::string& host, int port, HttpHandler& handler, HttpTimeouts timeouts)
       : loop_{.handler = handler, .timeouts = timeouts} {
-    raise_file_limit();
     listen(host, port);
     accept();
     thread_ = std::thread([this] {
@@ -424,38 +455,83 @@ class AsioListener final : public HttpListener {
     if (!acceptor_.is_open()) {
       return;
     }
-    acceptor_.async_accept([this](error_code error, Socket socket) {
+    acceptor_.async_wait(Socket::wait_read, [this](error_code /*closed*/) {
       if (!acceptor_.is_open()) {
         return;
       }
-      if (error) {
-        log_warning("cannot accept a connection: {}", error.message());
+      if (const error_code error = accept_waiting()) {
+        warn(sapwood::format("cannot accept a connection: {}", error.message()));
         retry_timer_.expires_after(kAcceptRetryDelay);
         retry_timer_.async_wait([this](error_code /*cancelled*/) { accept(); });
-        return;
+      } else {
+        accept();
       }
-      std::make_shared<Connection>(loop_, std::move(socket))->start();
-      accept_waiting();
-      accept();
     });
   }
 
   // A turn of the loop serves every live stream, so one connection a turn would leave a burst
-  // waiting for seconds. An error is left for the next asynchronous accept to meet.
-  void accept_waiting() {
+  // waiting for seconds. Only the first is known to wait, so a later error is left for the next.
+  error_code accept_waiting() {
+    descriptors_.refresh();
     for (int accepted = 0; accepted < kMaxAcceptsPerTurn; ++accepted) {
       error_code error;
       Socket socket = acceptor_.accept(error);
-      if (error) {
-        return;
+      const bool is_full = error == asio::error::no_descriptors ||
+                           error == boost::system::errc::too_many_files_open_in_system;
+      if (is_full && accepted == 0 && (descriptors_.release_spare() || drop_oldest_refused())) {
+        socket = acceptor_.accept(error);
       }
-      std::make_shared<Connection>(loop_, std::move(socket))->start();
+      if (error) {
+        return accepted > 0 || error == asio::error::would_block ? error_code() : error;
+      }
+      const bool is_refused = is_full || descriptors_.is_reserved(socket.native_handle());
+      const auto connection = std::make_shared<Connection>(loop_, std::move(socket));
+      connection->start();
+      if (is_refused) {
+        refuse(connection);
+      }
+    }
+    return {};
+  }
+
+  // Its client gets time to read why, unless too many others come after it.
+  void refuse(const std::shared_ptr<Connection>& connection) {
+    const std::string reason = sapwood::format(
+        "the server has too many connections for its limit of {} open files; close some, or raise "
+        "the limit (ulimit -n, or LimitNOFILE under systemd)",
+        descriptors_.limit());
+    warn(reason);
+    connection->turn_away(reason);
+    if (std::ssize(refused_) > descriptors_.reserve() / 4) {
+      drop_oldest_refused();
+    }
+    refused_.push_back(connection);
+  }
+
+  bool drop_oldest_refused() {
+    if (refused_.empty()) {
+      return false;
+    }
+    if (const std::shared_ptr<Connection> oldest = refused_.front().lock()) {
+      oldest->close();
+    }
+    refused_.pop_front();
+    return true;
+  }
+
+  void warn(std::string_view message) {
+    if (Clock::now() >= next_warning_) {
+      next_warning_ = Clock::now() + kWarningInterval;
+      log_warning("{}", message);
     }
   }
 
+  DescriptorBudget descriptors_;
   Loop loop_;
   asio::basic_socket_acceptor<Tcp, Executor> acceptor_{loop_.io};
   Timer retry_timer_{loop_.io};
+  std::deque<std::weak_ptr<Connection>> refused_;
+  Clock::time_point next_warning_;
   int port_ = 0;
   std::thread thread_;
 };

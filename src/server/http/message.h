@@ -13,6 +13,9 @@ namespace sapwood {
 
 inline constexpr size_t kMaxBodyBytes = 64 << 20;  // unless the handler allows more
 
+inline constexpr std::string_view kOutOfMemory =
+    "the server has too little memory for this request";
+
 class PendingImages;
 
 using HttpHeaders = std::vector<std::pair<std::string, std::string>>;

@@ -12,7 +12,7 @@ struct Queue {
   int max_shared_bytes = 0;  // of one block
 };
 
-// A failure after start-up means a broken device or a bug, and aborts.
+// A failure after start-up means a broken device or a bug, and ends the process.
 void check(cudaError_t status, const char* action);
 
 }  // namespace sapwood::cuda
