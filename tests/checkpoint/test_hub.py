@@ -208,6 +208,22 @@ def test_an_interrupted_download_stays_invisible_and_resumes(hub, files, cache, 
     assert snapshot(cache) == files
 
 
+@pytest.mark.parametrize("cause", ["hub", "disk"])
+def test_a_download_that_cannot_go_on_says_why_and_resumes_later(hub, files, cache, cause):
+    half = len(files[WEIGHTS]) // 2
+    if cause == "hub":
+        hub.faults[WEIGHTS] = ["cut"] + [503] * 100
+        message, words = server.refusal(MODEL), "503"
+    else:
+        message = server.refusal(MODEL, launcher=["prlimit", f"--fsize={half}"])
+        words = "File too large"
+    assert words in message.splitlines()[-1]
+    hub.faults.clear()
+    serve()
+    assert ranges(hub)[-1] == f"bytes={half}-"
+    assert snapshot(cache) == files
+
+
 @pytest.mark.parametrize("surplus", [-100, 0, 100])
 def test_a_damaged_partial_file_is_replaced(files, cache, surplus):
     (cache / "blobs").mkdir(parents=True)

@@ -23,9 +23,9 @@ def tokenizer(model):
 
 @pytest.fixture(scope="session")
 def launch(model):
-    def launch(*flags, path=model):
+    def launch(*flags, path=model, **options):
         usual = "--dtype", "float32", "--served-model-name", NAME, "--max-total-tokens", 2**19
-        return server.launch(path, *usual, "--max-running-requests", 4, *flags)
+        return server.launch(path, *usual, "--max-running-requests", 4, *flags, **options)
 
     return launch
 

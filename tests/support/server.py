@@ -2,10 +2,13 @@
 
 SAPWOOD        the binary (default build/sapwood)
 SAPWOOD_FLAGS  flags for every server, such as "--device cuda"; a test's own flags come after them
+SAPWOOD_LONG   if set, the tests that take many seconds each run too
 """
 
 import json
 import os
+import re
+import resource
 import shlex
 import socket
 import subprocess
@@ -15,9 +18,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
+import pytest
 
 BINARY = Path(os.environ.get("SAPWOOD") or Path(__file__).parents[2] / "build/sapwood").resolve()
 PATIENCE_SECONDS = 120
+
+long = pytest.mark.skipif("SAPWOOD_LONG" not in os.environ, reason="set SAPWOOD_LONG to run it")
 
 
 def free_port():
@@ -102,6 +108,14 @@ class Server:
         except httpx.TransportError:
             return False
 
+    def memory(self, kind):
+        """A size in /proc/PID/status, in bytes; 0 once it has ended."""
+        found = re.search(rf"{kind}:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())
+        return int(found[1]) << 10 if found else 0
+
+    def set_limit(self, kind, soft):
+        resource.prlimit(self.process.pid, kind, (soft, resource.prlimit(self.process.pid, kind)[1]))
+
     def log(self):
         return self._log.read_text(errors="replace")
 
@@ -123,26 +137,26 @@ def spawn(model, flags, env=None, launcher=()):
 
 
 @contextmanager
-def launch_to_kill(model, *flags, env=None):
+def launch_to_kill(model, *flags, env=None, launcher=()):
     """Yields a healthy Server, which gets SIGKILL when the block ends."""
-    with spawn(model, flags, env) as running:
+    with spawn(model, flags, env, launcher) as running:
         eventually(lambda: running.process.poll() is not None or running.healthy())
         assert running.process.returncode is None, f"exited with {running.process.returncode}"
         yield running
 
 
 @contextmanager
-def launch(model, *flags, env=None):
+def launch(model, *flags, env=None, launcher=()):
     """Yields a healthy Server. When the block ends, SIGTERM must make it exit with status 0."""
-    with launch_to_kill(model, *flags, env=env) as running:
+    with launch_to_kill(model, *flags, env=env, launcher=launcher) as running:
         yield running
         running.process.terminate()
         assert running.process.wait(PATIENCE_SECONDS) == 0, running.log()[-4000:]
 
 
-def refusal(model, *flags, env=None):
+def refusal(model, *flags, env=None, launcher=()):
     """What a server prints when it refuses to start, which it must do in an orderly way."""
-    with spawn(model, flags, env) as running:
+    with spawn(model, flags, env, launcher) as running:
         eventually(lambda: running.process.poll() is not None or running.healthy())
         assert running.process.returncode is not None, "started although it should have refused"
         assert 0 < running.process.returncode < 128, f"exit status {running.process.returncode}"
