@@ -35,6 +35,7 @@ CONFIG = dict(
 FLAGS = "--device=cpu --threads=1 --max-total-tokens=4194304 --max-running-requests=64"
 FLAGS += " --max-queued-requests=100000 --schedule-policy=lpm"
 HELLO = [dict(role="user", content="Hello")]
+NULL = dict(type="null")
 
 Work = Callable[[Server, int], object]
 
@@ -58,6 +59,10 @@ def keys(count: int, value: object) -> dict[str, object]:
 def tools(count: int, properties: int) -> list[object]:
     schema = dict(type="object", properties=keys(properties, dict(type="string")))
     return [dict(type="function", function=dict(name=n, parameters=schema)) for n in keys(count, 0)]
+
+
+def constrained(**schema: object) -> dict[str, object]:
+    return dict(prompt="Hi", json_schema=schema)
 
 
 def upload(server: Server, content: bytes) -> str:
@@ -154,6 +159,9 @@ CASES: dict[str, tuple[int, Work]] = {
         5000,
         one("/v1/messages/count_tokens", lambda n: dict(messages=HELLO * n)),
     ),
+    "schema: required properties": (100, one(TEXT, lambda n: constrained(properties=keys(n, NULL), required=list(keys(n, 0))))),
+    "schema: values of an enum": (1000, one(TEXT, lambda n: constrained(enum=list(keys(n, 0))))),
+    "schema: unknown keywords": (5000, one(TEXT, lambda n: constrained(**NULL, **keys(n, 0)))),
     "output: streamed tokens": (
         2000,
         one(TEXT, lambda n: dict(prompt="Hi", max_tokens=n, stream=True, stop="never")),

@@ -9,6 +9,7 @@ The seed fixes every request; how they interleave differs from run to run.
 import argparse
 import http.client
 import json
+import os
 import re
 import statistics
 import tempfile
@@ -165,7 +166,8 @@ def check_memory(memory: list[int], requests: int) -> None:
     slope = statistics.linear_regression(range(len(warm)), warm).slope * 1024 * ROUNDS / requests
     print("memory after each round, MiB:", *(f"{kib / 1024:.1f}" for kib in memory))
     print(f"growth over the second half: {warm[-1] - warm[0]} KiB, {slope:.1f} bytes a request")
-    assert warm[-1] - warm[0] <= MOST_GROWTH_KIB, "memory grows"
+    is_sanitized = "SAPWOOD_SANITIZER" in os.environ  # which holds on to freed memory
+    assert is_sanitized or warm[-1] - warm[0] <= MOST_GROWTH_KIB, "memory grows"
 
 
 def check_pages(server: Server, store: Path) -> None:

@@ -27,6 +27,12 @@ Budget::~Budget() {
   current_budget = nullptr;
 }
 
+void Budget::check_time() {
+  if (current_budget != nullptr && std::chrono::steady_clock::now() > current_budget->deadline_) {
+    throw BudgetSpent();
+  }
+}
+
 void Budget::charge(size_t bytes) {
   const bool is_spent = static_cast<int64_t>(bytes) > spare_bytes_ ||
                         (++allocations_ % kAllocationsPerClockRead == 0 &&

@@ -23,6 +23,9 @@ class Budget {
   Budget& operator=(const Budget&) = delete;
   ~Budget();
 
+  // For work that may run long without allocating. Does nothing on a thread with no budget.
+  static void check_time();
+
   // For the allocation functions.
   void charge(size_t bytes);
   void refund(size_t bytes) { spare_bytes_ += static_cast<int64_t>(bytes); }

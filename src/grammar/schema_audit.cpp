@@ -10,6 +10,8 @@
 #include <unordered_set>
 #include <vector>
 
+#include "grammar/budget.h"
+
 namespace sapwood {
 namespace {
 
@@ -183,6 +185,23 @@ bool satisfies(const Json& value, const Keyword& keyword, const Json& demand) {
                      : (excess > 0) == (keyword.support == kLowerBound);
 }
 
+// Whether the grammar of an object's schema always writes each of these keys.
+bool requires_all(const Json& schema, const Json& keys) {
+  std::unordered_set<std::string> required;
+  for (const Json& key : as_list(schema["required"])) {
+    required.insert(key.dump());
+  }
+  std::unordered_set<std::string_view> declared;
+  if (const Json& properties = schema["properties"]; properties.is_object()) {
+    for (const auto& [key, part] : properties.as_object()) {
+      declared.insert(key);
+    }
+  }
+  return std::ranges::all_of(as_list(keys), [&](const Json& key) {
+    return required.contains(key.dump()) && (!key.is_string() || declared.contains(key.as_string()));
+  });
+}
+
 class Audit {
  public:
   explicit Audit(const Json& root) : root_(root) {}
@@ -191,8 +210,10 @@ class Audit {
     for (visit(root_); !unread_.empty();) {
       const Json& schema = *unread_.back();
       unread_.pop_back();
+      Budget::check_time();
+      const std::string_view leader = leader_of(schema);
       for (const auto& [name, demand] : schema.as_object()) {
-        if (name != leader_of(schema) && !guarantees(schema, schema, name, 0)) {
+        if (name != leader && !guarantees(schema, schema, name, 0)) {
           return refusal(schema, name);
         }
       }
@@ -257,6 +278,7 @@ class Audit {
     if (keyword == nullptr || is_idle(demander, name)) {
       return true;
     }
+    Budget::check_time();
     if (++steps_ > kMaxSteps || depth > kMaxDepth) {
       return false;
     }
@@ -268,8 +290,10 @@ class Audit {
     if (leader == "const" || leader == "enum") {
       const auto values =
           leader == "const" ? std::span(&schema[leader], 1) : as_list(schema[leader]);
-      return std::ranges::all_of(
-          values, [&](const Json& value) { return satisfies(value, *keyword, demand); });
+      return std::ranges::all_of(values, [&](const Json& value) {
+        Budget::check_time();
+        return satisfies(value, *keyword, demand);
+      });
     }
     if (leader.empty()) {
       return follows(schema, *keyword, demand, depth);
@@ -290,16 +314,14 @@ class Audit {
     }
     const Json& own = schema[keyword.name];
     if (keyword.name == "required") {
-      return std::ranges::all_of(as_list(demand), [&](const Json& key) {
-        return std::ranges::count(as_list(own), key) > 0 &&
-               (!key.is_string() || schema["properties"].find(key.as_string()) != nullptr);
-      });
+      return requires_all(schema, demand);
     }
     if (keyword.support == kDropped || own == demand) {
       return keyword.support != kDropped;
     }
     if (keyword.name == "properties" && own.is_object() && demand.is_object()) {
       return std::ranges::all_of(own.as_object(), [&](const Json::Member& property) {
+        Budget::check_time();
         return guarantees_all(property.second, demand[property.first], depth + 1);
       });
     }

@@ -131,6 +131,7 @@ class Dispatcher::OpenJob final : public BodySource {
       const std::lock_guard lock(dispatcher_.mutex_);
       if (dispatcher_.open_jobs_.erase(this) > 0) {
         dispatcher_.open_batch_choices_ -= batch_choices();
+        for_each_name([this](std::string_view name) { dispatcher_.by_name_.erase({name, this}); });
       }
     }
     const bool is_abandoned = inbox_->close();
@@ -146,6 +147,7 @@ class Dispatcher::OpenJob final : public BodySource {
   // dispatcher's mutex must be held.
   void enlist() {
     dispatcher_.open_jobs_.insert(this);
+    for_each_name([this](std::string_view name) { dispatcher_.by_name_.emplace(name, this); });
     dispatcher_.open_batch_choices_ += batch_choices();
   }
 
@@ -224,6 +226,14 @@ class Dispatcher::OpenJob final : public BodySource {
 
  private:
   int batch_choices() const { return lane_ == Lane::kBatch ? std::ssize(choices_) : 0; }
+
+  template <class Visit>
+  void for_each_name(Visit visit) const {
+    visit(job_.id);
+    for (const Prompt& prompt : job_.prompts) {
+      visit(prompt.name);
+    }
+  }
 
   ChunkSink sink_of(const Choice& choice) const {
     using Kind = Metrics::Meter::Kind;
@@ -307,8 +317,16 @@ Result<HttpResponse> Dispatcher::start(Job job, std::unique_ptr<ReplyWriter> wri
 
 void Dispatcher::abort(std::optional<std::string_view> name) {
   const std::lock_guard lock(mutex_);
-  for (OpenJob* job : open_jobs_) {
-    job->abort(name);
+  if (!name) {
+    std::ranges::for_each(open_jobs_, [](OpenJob* job) { job->abort(std::nullopt); });
+    return;
+  }
+  // A choice is found through its prompt, whose name it extends. Aborting twice does no harm.
+  for (const std::string_view key : {*name, name->substr(0, name->rfind('_'))}) {
+    auto entry = by_name_.lower_bound({key, nullptr});
+    for (; entry != by_name_.end() && entry->first == key; ++entry) {
+      entry->second->abort(name);
+    }
   }
 }
 

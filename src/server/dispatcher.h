@@ -7,8 +7,10 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string_view>
 #include <unordered_set>
+#include <utility>
 
 #include "engine/engine.h"
 #include "server/http/message.h"
@@ -57,6 +59,7 @@ class Dispatcher {
   const std::shared_ptr<Metrics> metrics_ = std::make_shared<Metrics>();
   std::mutex mutex_;
   std::unordered_set<OpenJob*> open_jobs_;
+  std::set<std::pair<std::string_view, OpenJob*>> by_name_;  // by its id, and by its prompts' names
   std::list<Wake> postponed_;  // oldest first
   // These change under the mutex.
   std::atomic<bool> is_paused_ = false;

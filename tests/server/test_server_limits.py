@@ -189,6 +189,11 @@ def test_the_time_and_memory_to_compile_a_constraint(capped):
     assert status(201)[0] == 200
 
 
+def test_a_schema_of_very_many_keywords_compiles_within_the_caps(capped):
+    schema = dict.fromkeys(map(str, range(90_000)), 0) | {"type": "null"}
+    capped.reply(TEXT, **ask(json_schema=schema)[1])
+
+
 def black_png(width, height, rows=None):
     """One bit for each pixel. With fewer `rows`, only its header is that large."""
 

@@ -46,11 +46,11 @@ Result<HttpResponse> routes::create_batch(Call& call) {
 }
 
 Result<HttpResponse> routes::list_batches(Call& call) {
-  const auto paging = Paging::read(call.request, kDefaultListedBatches, kMaxListedBatches);
+  const auto paging = read_paging(call.request, kDefaultListedBatches, kMaxListedBatches);
   if (!paging) {
     return paging.error();
   }
-  return list_response(call.service.batches->storage().batches(), *paging);
+  return list_response(call.service.batches->storage().batches(*paging));
 }
 
 Result<HttpResponse> routes::retrieve_batch(Call& call) {

@@ -88,15 +88,11 @@ Result<HttpResponse> routes::upload_file(Call& call) {
 }
 
 Result<HttpResponse> routes::list_files(Call& call) {
-  const Result<Paging> paging = Paging::read(call.request, kMaxListedFiles, kMaxListedFiles);
+  const Result<Paging> paging = read_paging(call.request, kMaxListedFiles, kMaxListedFiles);
   if (!paging) {
     return paging.error();
   }
-  std::vector<FileRecord> files = storage_of(call).files();
-  if (const std::string purpose = call.request.parameter("purpose"); !purpose.empty()) {
-    std::erase_if(files, [&purpose](const FileRecord& file) { return file.purpose != purpose; });
-  }
-  return list_response(std::move(files), *paging);
+  return list_response(storage_of(call).files(*paging, call.request.parameter("purpose")));
 }
 
 Result<HttpResponse> routes::retrieve_file(Call& call) {

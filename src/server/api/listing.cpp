@@ -4,7 +4,7 @@
 
 namespace sapwood {
 
-Result<Paging> Paging::read(const HttpRequest& request, size_t default_limit, size_t max_limit) {
+Result<Paging> read_paging(const HttpRequest& request, size_t default_limit, size_t max_limit) {
   const std::string order = request.parameter("order");
   if (!order.empty() && order != "asc" && order != "desc") {
     return Error{.message = "order must be asc or desc", .param = "order"};

@@ -1,42 +1,24 @@
 // OpenAI's paged lists, chosen by the query's `after`, `limit` and `order`.
 #pragma once
 
-#include <algorithm>
-#include <vector>
-
 #include "base/error.h"
+#include "server/batch/storage.h"
 #include "server/http/message.h"
 #include "server/responses.h"
 
 namespace sapwood {
 
-struct Paging {
-  static Result<Paging> read(const HttpRequest& request, size_t default_limit, size_t max_limit);
-
-  // Ids sort by age, so a page can follow an item that has been deleted since.
-  bool admits(const std::string& id) const {
-    return after.empty() || (is_oldest_first ? id > after : id < after);
-  }
-
-  std::string after;
-  size_t limit = 0;
-  bool is_oldest_first = false;
-};
+Result<Paging> read_paging(const HttpRequest& request, size_t default_limit, size_t max_limit);
 
 HttpResponse page_response(Json::Array items, bool has_more);
 
-// `records` are oldest first.
 template <class Record>
-HttpResponse list_response(std::vector<Record> records, const Paging& paging) {
-  std::erase_if(records, [&paging](const Record& record) { return !paging.admits(record.id); });
-  if (!paging.is_oldest_first) {
-    std::ranges::reverse(records);
-  }
+HttpResponse list_response(const RecordPage<Record>& page) {
   Json::Array items;
-  while (items.size() < std::min(records.size(), paging.limit)) {
-    items.push_back(records[items.size()].to_json());
+  for (const Record& record : page.records) {
+    items.push_back(record.to_json());
   }
-  return page_response(std::move(items), records.size() > paging.limit);
+  return page_response(std::move(items), page.has_more);
 }
 
 // The record, or the error.

@@ -23,7 +23,7 @@ void advance_to(BatchRecord& batch, BatchStatus next) {
 
 BatchQueue::BatchQueue(Service& service, Storage& storage)
     : storage_(storage), model_name_(service.model_name), runner_(service) {
-  for (const BatchRecord& batch : storage.batches()) {
+  for (const BatchRecord& batch : storage.batches({}).records) {
     if (!batch.is_final()) {
       post(batch.id);
     }
@@ -81,8 +81,7 @@ void BatchQueue::run() {
       attend(std::string((entry++)->first), &BatchQueue::check);
     }
     while (!waiting_.empty() && active_.size() < kMaxActiveBatches && !is_stopping_) {
-      attend(waiting_.front(), &BatchQueue::begin);
-      waiting_.pop_front();
+      attend(waiting_.extract(waiting_.begin()).value(), &BatchQueue::begin);
     }
   }
   while (!active_.empty()) {
@@ -99,11 +98,11 @@ void BatchQueue::read_mail() {
     if (batch.is_final() || active_.contains(id)) {
       continue;
     }
-    std::erase(waiting_, id);
+    waiting_.erase(id);
     if (batch.status == BatchStatus::kCancelling) {
       attend(id, &BatchQueue::begin);  // which ends it, without waiting for a place
     } else {
-      waiting_.push_back(id);
+      waiting_.insert(id);
     }
   }
 }

@@ -2,10 +2,10 @@
 #pragma once
 
 #include <atomic>
-#include <deque>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <string_view>
 #include <thread>
@@ -49,7 +49,7 @@ class BatchQueue {
   std::vector<std::string> mail_;  // ids of batches that were created or cancelled
 
   // Only the thread touches these.
-  std::deque<std::string> waiting_;
+  std::set<std::string> waiting_;  // ids sort by age
   std::map<std::string, std::unique_ptr<BatchWork>> active_;
   BatchRunner runner_;
   std::thread thread_;

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <ctime>
 #include <filesystem>
+#include <iterator>
 #include <utility>
 
 #include "base/text_file.h"
@@ -46,13 +47,25 @@ Result<Record> look_up(const Records& records, std::string_view kind, std::strin
 }
 
 template <class Records, class Record = typename Records::mapped_type>
-std::vector<Record> list(const Records& records) {
-  std::vector<Record> all;
-  all.reserve(records.size());
-  for (const auto& [id, record] : records) {
-    all.push_back(record);
+RecordPage<Record> list(const Records& records, const Paging& paging, const auto& is_wanted) {
+  RecordPage<Record> page;
+  const auto take = [&](auto entry, auto end) {
+    for (; entry != end && !page.has_more; ++entry) {
+      if (is_wanted(entry->second)) {
+        page.has_more = page.records.size() == paging.limit;
+        if (!page.has_more) {
+          page.records.push_back(entry->second);
+        }
+      }
+    }
+  };
+  if (paging.is_oldest_first) {
+    take(records.upper_bound(paging.after), records.end());
+  } else {
+    const auto newer = paging.after.empty() ? records.end() : records.lower_bound(paging.after);
+    take(std::reverse_iterator(newer), records.rend());
   }
-  return all;
+  return page;
 }
 
 }  // namespace
@@ -168,9 +181,9 @@ Result<FileRecord> Storage::file(std::string_view id) const {
   return look_up(files_, "file", id);
 }
 
-std::vector<FileRecord> Storage::files() const {
+RecordPage<FileRecord> Storage::files(const Paging& paging, std::string_view purpose) const {
   const std::lock_guard lock(mutex_);
-  return list(files_);
+  return list(files_, paging, [purpose](const FileRecord& file) { return purpose.empty() || file.purpose == purpose; });
 }
 
 Status Storage::remove_file(std::string_view id) {
@@ -207,9 +220,9 @@ Result<BatchRecord> Storage::batch(std::string_view id) const {
   return look_up(batches_, "batch", id);
 }
 
-std::vector<BatchRecord> Storage::batches() const {
+RecordPage<BatchRecord> Storage::batches(const Paging& paging) const {
   const std::lock_guard lock(mutex_);
-  return list(batches_);
+  return list(batches_, paging, [](const BatchRecord& /*batch*/) { return true; });
 }
 
 BatchRecord Storage::update_batch(const std::string& id, const Change& change) {

@@ -11,6 +11,7 @@
 // crash leaves without a record was never promised to anyone, and is removed at the next start.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <map>
 #include <mutex>
@@ -24,6 +25,19 @@
 
 namespace sapwood {
 
+// A part of a list. Ids sort by age, so a page can follow a record that has been deleted since.
+struct Paging {
+  std::string after;  // empty for the first page
+  size_t limit = SIZE_MAX;
+  bool is_oldest_first = true;
+};
+
+template <class Record>
+struct RecordPage {
+  std::vector<Record> records;
+  bool has_more = false;
+};
+
 // Safe to use from many threads. Paths are made only from ids that it has issued itself. Methods
 // throw a DiskError.
 class Storage {
@@ -35,7 +49,7 @@ class Storage {
 
   FileRecord add_file(std::string filename, std::string purpose, std::string_view bytes);
   Result<FileRecord> file(std::string_view id) const;
-  std::vector<FileRecord> files() const;  // oldest first
+  RecordPage<FileRecord> files(const Paging& paging, std::string_view purpose) const;  // or any
   Status remove_file(std::string_view id);
   std::string data_path(const FileRecord& file) const { return path("files", file.id, ".data"); }
 
@@ -47,7 +61,7 @@ class Storage {
   // Gives the batch its id, and its own hold on the input.
   Result<BatchRecord> add_batch(BatchRecord batch);
   Result<BatchRecord> batch(std::string_view id) const;
-  std::vector<BatchRecord> batches() const;  // oldest first
+  RecordPage<BatchRecord> batches(const Paging& paging) const;
   std::string input_path(const std::string& id) const { return path("batches", id, ".input"); }
   std::string journal_path(const std::string& id) const { return path("batches", id, ".journal"); }
 
