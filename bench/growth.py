@@ -75,7 +75,9 @@ def upload(server: Server, content: bytes) -> str:
 
 def run_batches(server: Server, batches: int, lines: int) -> None:
     rows = (dict(custom_id=name, body=dict(prompt=name, max_tokens=1)) for name in keys(lines, 0))
-    ask = dict(input_file_id=upload(server, "\n".join(map(json.dumps, rows)).encode()), endpoint=TEXT)
+    ask = dict(
+        input_file_id=upload(server, "\n".join(map(json.dumps, rows)).encode()), endpoint=TEXT
+    )
     for batch in [server.reply("/v1/batches", ask) for _ in range(batches)]:
         while (status := server.reply(f"/v1/batches/{batch['id']}")["status"]) != "completed":
             assert status != "failed"
@@ -85,9 +87,9 @@ def run_batches(server: Server, batches: int, lines: int) -> None:
 def page_through_files(server: Server, count: int) -> None:
     for _ in range(count):
         upload(server, b"x")
-    page = server.reply("/v1/files?limit=20")
+    page = server.reply("/v1/files?limit=1")
     while page["has_more"]:
-        page = server.reply(f"/v1/files?limit=20&after={page['last_id']}")
+        page = server.reply(f"/v1/files?limit=1&after={page['last_id']}")
 
 
 def grow_tree(server: Server, prefixes: int) -> None:
@@ -140,7 +142,12 @@ CASES: dict[str, tuple[int, Work]] = {
     "prompt: chat messages": (5000, one("/tokenize", lambda n: dict(messages=HELLO * n))),
     "prompt: parts of a message": (
         5000,
-        one("/tokenize", lambda n: dict(messages=[dict(role="user", content=[dict(type="text", text="Hi")] * n)])),
+        one(
+            "/tokenize",
+            lambda n: dict(
+                messages=[dict(role="user", content=[dict(type="text", text="Hi")] * n)]
+            ),
+        ),
     ),
     "prompt: keys of a message": (
         5000,
@@ -159,7 +166,10 @@ CASES: dict[str, tuple[int, Work]] = {
         5000,
         one("/v1/messages/count_tokens", lambda n: dict(messages=HELLO * n)),
     ),
-    "schema: required properties": (100, one(TEXT, lambda n: constrained(properties=keys(n, NULL), required=list(keys(n, 0))))),
+    "schema: required properties": (
+        100,
+        one(TEXT, lambda n: constrained(properties=keys(n, NULL), required=list(keys(n, 0)))),
+    ),
     "schema: values of an enum": (1000, one(TEXT, lambda n: constrained(enum=list(keys(n, 0))))),
     "schema: unknown keywords": (5000, one(TEXT, lambda n: constrained(**NULL, **keys(n, 0)))),
     "output: streamed tokens": (
@@ -169,7 +179,7 @@ CASES: dict[str, tuple[int, Work]] = {
     "output: choices": (400, one(TEXT, lambda n: dict(prompt=list(keys(n, 0))))),
     "batch: lines": (2000, lambda server, n: run_batches(server, 1, n)),
     "batch: batches": (100, lambda server, n: run_batches(server, n, 1)),
-    "batch: files, listed in pages": (1000, page_through_files),
+    "batch: files, listed in pages": (500, page_through_files),
     "tree: prefixes": (1000, grow_tree),
     "connections: streams": (1000, stream_at_once),
     "connections: leaving the queue": (1000, lambda server, n: abandon(server, n, by_id=False)),
@@ -179,7 +189,7 @@ CASES: dict[str, tuple[int, Work]] = {
 
 def measure(binary: Path, model: Path, work: Work, size: int) -> float:
     with serving_folder(binary, model, *FLAGS.split()) as server:
-        server.reply(CHAT, dict(messages=HELLO, max_tokens=2))
+        server.reply(CHAT, dict(messages=HELLO, max_tokens=2, n=64))  # touches every slot
         before = server.cpu_seconds()
         work(server, size)
         return server.cpu_seconds() - before
@@ -201,8 +211,13 @@ def main() -> None:
         for name, (usual, work) in CASES.items():
             if any(word in name for word in options.words or [""]):
                 size = round(usual * options.scale)
-                small, large = (1000 * measure(options.binary, model, work, n) for n in (size, 10 * size))
-                print(f"| {name} | {size:,} | {small:,.0f} | {large:,.0f} | {large / small:.1f} |", flush=True)
+                small, large = (
+                    1000 * measure(options.binary, model, work, n) for n in (size, 10 * size)
+                )
+                print(
+                    f"| {name} | {size:,} | {small:,.0f} | {large:,.0f} | {large / small:.1f} |",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

@@ -198,7 +198,8 @@ bool requires_all(const Json& schema, const Json& keys) {
     }
   }
   return std::ranges::all_of(as_list(keys), [&](const Json& key) {
-    return required.contains(key.dump()) && (!key.is_string() || declared.contains(key.as_string()));
+    return required.contains(key.dump()) &&
+           (!key.is_string() || declared.contains(key.as_string()));
   });
 }
 

@@ -60,7 +60,7 @@ class Dispatcher {
   std::mutex mutex_;
   std::unordered_set<OpenJob*> open_jobs_;
   std::set<std::pair<std::string_view, OpenJob*>> by_name_;  // by its id, and by its prompts' names
-  std::list<Wake> postponed_;  // oldest first
+  std::list<Wake> postponed_;                                // oldest first
   // These change under the mutex.
   std::atomic<bool> is_paused_ = false;
   std::atomic<int> open_batch_choices_ = 0;

@@ -88,7 +88,8 @@ HttpResponse explain(const std::exception& failure) {
     return error_response(507, sapwood::format("the server cannot store this: {}", code.message()));
   }
   if (code == too_many_files_open || code == too_many_files_open_in_system) {
-    return error_response(503, sapwood::format("the server cannot open a file: {}", code.message()));
+    return error_response(503,
+                          sapwood::format("the server cannot open a file: {}", code.message()));
   }
   if (dynamic_cast<const std::bad_alloc*>(&failure) != nullptr) {
     return error_response(503, kOutOfMemory);

@@ -88,7 +88,12 @@ def padded(schema, size):
 # The limit, how many times as much is far past it, a word of the refusal, and a request of a size.
 LIMITS = {
     "JSON depth": (128, 10**4, "128", nested),
-    "fields": (256, 100, "256", lambda n: ("/tokenize", {"prompt": "x", **dict.fromkeys(range(n - 1))})),
+    "fields": (
+        256,
+        100,
+        "256",
+        lambda n: ("/tokenize", {"prompt": "x", **dict.fromkeys(range(n - 1))}),
+    ),
     "prompt": (1024, 1000, "1024", lambda n: ask(text="x" * n)),
     "n": (128, 10**9, "128", lambda n: ask(n=n)),
     "native n": (4096, 10**9, "4096", lambda n: ask(GENERATE, n=n)),
@@ -120,7 +125,9 @@ def test_a_limit_of_a_request_holds_exactly(capped, name):
 
 def test_the_size_of_the_headers(capped):
     for size, status in (32 * MIB, 431), (32 * KIB + 1, 431), (32 * KIB, 200):
-        with connect(capped, b"GET /health HTTP/1.1\r\nA: ".ljust(size - 4, b"x") + b"\r\n\r\n") as link:
+        with connect(
+            capped, b"GET /health HTTP/1.1\r\nA: ".ljust(size - 4, b"x") + b"\r\n\r\n"
+        ) as link:
             assert link.response()[0] == status
 
 
@@ -198,7 +205,12 @@ def black_png(width, height, rows=None):
     """One bit for each pixel. With fewer `rows`, only its header is that large."""
 
     def chunk(kind, content):
-        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+        return (
+            struct.pack(">I", len(content))
+            + kind
+            + content
+            + struct.pack(">I", zlib.crc32(kind + content))
+        )
 
     header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, 1, 0, 0, 0, 0))
     pixels = zlib.compress(bytes((1 + (width + 7) // 8) * (height if rows is None else rows)))
@@ -229,19 +241,21 @@ def test_the_size_and_number_of_images(seeing):
     for size in MIB + 1, 10 * MIB:
         assert f"more than {MIB} bytes" in look(seeing, file.ljust(size))
     for count in 9, 10_000:
-        assert "--max-images-per-request" in look(seeing, *[file] * count)
+        assert "at most 8 images" in look(seeing, *[file] * count)
 
 
-LOOPS = "{% for i in range(n) %}{% for j in range(50000) %}{% endfor %}{% endfor %}"
+COPIES = "{% set piece = 'x' * 2**20 %}{% for i in range(n) %}{% set it = piece ~ i %}{% endfor %}"
 OUTPUT = "{% set piece = 'x' * 2**20 %}{% for i in range(n) %}{{ piece }}{% endfor %}"
 
 
 @pytest.mark.parametrize(
     ("template", "under", "over", "word"),
     [
-        pytest.param(LOOPS, 900, 100_000, "steps", marks=long, id="steps"),
+        pytest.param(COPIES, 3000, 100_000, "steps", id="steps"),
         pytest.param(OUTPUT, 127, 100_000, str(128 * MIB), id="output"),
-        pytest.param("{{ ('x' * n)[0] }}", 127 * MIB, 2**40, str(128 * MIB), marks=long, id="string"),
+        pytest.param(
+            "{{ ('x' * n)[0] }}", 127 * MIB, 2**40, str(128 * MIB), marks=long, id="string"
+        ),
         pytest.param("{{ range(n)[0] }}", 100_000, 2**40, "100000", id="range"),
     ],
 )

@@ -114,7 +114,9 @@ class Server:
         return int(found[1]) << 10 if found else 0
 
     def set_limit(self, kind, soft):
-        resource.prlimit(self.process.pid, kind, (soft, resource.prlimit(self.process.pid, kind)[1]))
+        resource.prlimit(
+            self.process.pid, kind, (soft, resource.prlimit(self.process.pid, kind)[1])
+        )
 
     def log(self):
         return self._log.read_text(errors="replace")

@@ -22,7 +22,8 @@ int open_flags(DiskFile::Mode mode) {
 }  // namespace
 
 DiskError::DiskError(std::string_view action, std::string_view path, int code)
-    : std::system_error(code, std::generic_category(), sapwood::format("cannot {} {}", action, path)) {}
+    : std::system_error(code, std::generic_category(),
+                        sapwood::format("cannot {} {}", action, path)) {}
 
 DiskFile::DiskFile(std::string path, Mode mode)
     : path_(std::move(path)), descriptor_(open(path_.c_str(), open_flags(mode) | O_CLOEXEC, 0666)) {

@@ -183,7 +183,9 @@ Result<FileRecord> Storage::file(std::string_view id) const {
 
 RecordPage<FileRecord> Storage::files(const Paging& paging, std::string_view purpose) const {
   const std::lock_guard lock(mutex_);
-  return list(files_, paging, [purpose](const FileRecord& file) { return purpose.empty() || file.purpose == purpose; });
+  return list(files_, paging, [purpose](const FileRecord& file) {
+    return purpose.empty() || file.purpose == purpose;
+  });
 }
 
 Status Storage::remove_file(std::string_view id) {
