@@ -17,6 +17,8 @@ foreach(folder base format step sched ops backend/ref backend/cpu backend/cuda c
   endif()
 endforeach()
 
+include(cmake/install.cmake)
+
 if(SAPWOOD_TESTS)
   enable_testing()
   find_package(GTest REQUIRED)

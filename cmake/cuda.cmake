@@ -7,6 +7,8 @@ set(SAPWOOD_CUDA_ARCHITECTURES "80-real;90a-real;100-real;120" CACHE STRING "GPU
 if(SAPWOOD_CUDA AND NOT CMAKE_CUDA_COMPILER)
   if(DEFINED ENV{CUDACXX})
     set(nvcc $ENV{CUDACXX})
+  elseif(EXISTS ${PROJECT_SOURCE_DIR}/.cuda/installed)  # by scripts/setup
+    set(nvcc ${PROJECT_SOURCE_DIR}/.cuda/nvidia/cu13/bin/nvcc)
   else()
     find_program(nvcc nvcc PATHS /usr/local/cuda/bin NO_CACHE)
   endif()

@@ -1,9 +1,13 @@
-# Builds XGrammar from the source that scripts/setup fetches. Its own CMakeLists.txt insists on
-# Python bindings and link-time optimization.
+# Builds XGrammar from source. Its own CMakeLists.txt insists on Python bindings and link-time
+# optimization.
 
-set(SAPWOOD_XGRAMMAR ${PROJECT_SOURCE_DIR}/.deps/xgrammar-0.2.8 CACHE PATH "XGrammar's source")
+include(${CMAKE_CURRENT_LIST_DIR}/fetch_xgrammar.cmake)
+set(SAPWOOD_XGRAMMAR ${fetched_xgrammar} CACHE PATH "XGrammar's source")
+if(SAPWOOD_XGRAMMAR STREQUAL fetched_xgrammar)
+  sapwood_fetch_xgrammar()
+endif()
 if(NOT EXISTS ${SAPWOOD_XGRAMMAR}/include/xgrammar/xgrammar.h)
-  message(FATAL_ERROR "${SAPWOOD_XGRAMMAR} does not hold XGrammar; run scripts/setup")
+  message(FATAL_ERROR "${SAPWOOD_XGRAMMAR} does not hold XGrammar")
 endif()
 
 file(GLOB_RECURSE sources ${SAPWOOD_XGRAMMAR}/cpp/*.cc)
