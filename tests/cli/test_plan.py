@@ -93,6 +93,20 @@ def test_experts_are_offloaded_before_other_weights(llama):
     assert 86 * GIB <= offloaded(86) < 86.5 * GIB
 
 
+def test_each_gpu_of_a_mesh_has_its_own_memory_and_experts(llama):
+    experts = dict(model_type="mixtral", num_local_experts=8, num_experts_per_tok=2)
+    checkpoints.write_config(llama, LLAMA_8B | experts)
+    expert_bytes = 32 * 3 * 14336 * 4096 * 2  # in all layers
+    whole = plan(llama, "--gpu", "H200")
+    rank = plan(llama, "--gpu", "H200", "--tp-size", 8, "--attn-dp-size", 8, "--enable-deepep-moe")
+    assert rank["device_bytes"] == whole["device_bytes"] and rank["fits"]
+    assert whole["weight_bytes"] - rank["weight_bytes"] == pytest.approx(7 * expert_bytes, rel=1e-4)
+    # A token goes to two of the eight ranks in bfloat16, and returns in float32.
+    batch = rank["traffic"][1]
+    sent_bytes = 32 * batch["tokens"] * 2 * 7 / 8 * 4096 * (2 + 4)
+    assert batch["sent_bytes"] == pytest.approx(sent_bytes, rel=0.01)
+
+
 def test_offloading_changes_no_output():
     def generate(*flags):
         with server.launch(checkpoints.shared(), "--max-total-tokens", 4096, *flags) as running:

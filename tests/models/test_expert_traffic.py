@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -85,6 +86,8 @@ def test_groups_share_dense_networks_with_padding_and_two_steps_in_flight():
         ("deepseek_v3", f"--tp-size 4 --attn-dp-size 2 --dcp-size 2 {ALL_TO_ALL}"),
         ("glm4_moe", f"--tp-size 4 --attn-dp-size 4 {ALL_TO_ALL} --deepep-mode normal"),
         ("gpt_oss", f"--tp-size 4 --ep-size 2 {ALL_TO_ALL} {SMALL_BUFFERS}"),
+        ("qwen3_moe", f"--tp-size 2 {ALL_TO_ALL} --speculative-algorithm NGRAM"),
+        ("qwen3_moe", f"{GROUPS} --enable-hierarchical-cache --max-total-tokens 176"),
         ("glm5_next", f"{GROUPS} --enable-deepep-moe"),
     ],
 )
@@ -201,6 +204,20 @@ def test_groups_pause_sleep_and_end_together():
             return len(counts) > 5 and counts[-1] == counts[-5]
 
         server.eventually(is_asleep)
+
+
+def test_a_second_signal_ends_groups_in_the_middle_of_their_steps():
+    flags = "--device", "cpu", "--threads", 1, *GROUPS.split(), "--enable-two-batch-overlap"
+    with (
+        ThreadPoolExecutor() as pool,
+        server.launch_to_kill(checkpoints.shared(), *flags) as running,
+    ):
+        asked = dict(input_ids=[prompt(8)] * 8, sampling_params=ENDLESS, routed_dp_rank=1)
+        pool.submit(running.post, "/generate", **asked)
+        server.eventually(lambda: running.load()["num_running_reqs"] == 8)
+        running.process.send_signal(signal.SIGTERM)
+        running.process.send_signal(signal.SIGINT)
+        assert running.process.wait(server.PATIENCE_SECONDS) == 0
 
 
 def plan(folder, flags):
