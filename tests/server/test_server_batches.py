@@ -285,6 +285,7 @@ def test_run_batch_finds_mistakes_before_it_loads_a_model(tmp_path):
         assert process.returncode == 1
 
 
+@pytest.mark.skipif("SAPWOOD_SANITIZER" in os.environ, reason="a sanitizer holds on to memory")
 def test_run_batch_resumes_and_needs_far_less_memory_than_its_files(model, tmp_path):
     count, journal = 50_000, tmp_path / "out.jsonl.journal"
     body = {"prompt": [5], "max_tokens": 1, "user": "x" * 2000}
