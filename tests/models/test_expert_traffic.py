@@ -10,6 +10,7 @@ from pathlib import Path
 import oracle
 import pytest
 import quantizers
+import test_disaggregation as disaggregation
 import test_expert_families as experts
 import test_hybrid_families as hybrids
 import test_latent_families as latent
@@ -173,6 +174,18 @@ def test_deterministic_groups_give_the_same_bits_beside_any_other(tmp_path):
         batch = [prompt(70), prompt(40), prompt(3)]
         among = running.generate(input_ids=batch, routed_dp_rank=1, **asked)[1]
     assert len({str(reply["meta_info"]["output_token_logprobs"]) for reply in (alone, among)}) == 1
+
+
+def test_groups_hand_their_pages_to_those_of_a_decode_server(tmp_path):
+    judge = make_judge("deepseek_v3", tmp_path)
+    flags = f"{GROUPS} {ALL_TO_ALL} --threads 1 --load-balance-method round_robin"
+    with disaggregation.launch_pair(tmp_path, CPU, *flags.split()) as pair:
+        for group in range(2):
+            tokens = prompt(disaggregation.LENGTH, group)
+            _, reply = pair.post(**disaggregation.ask(tokens, top_logprobs_num=2))
+            assert reply["meta_info"]["transferred_tokens"] == disaggregation.SENT
+            judge.check_sampled(tokens, reply)
+        pair.check_no_leak()
 
 
 def context_switches(running):
