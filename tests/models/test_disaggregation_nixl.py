@@ -16,6 +16,7 @@ from test_disaggregation import (
 )
 
 isolated = pytest.mark.isolated
+DETOUR = "come over TCP"
 
 
 @pytest.fixture
@@ -35,6 +36,17 @@ def test_large_pages_arrive_exactly_in_a_pool_of_another_order(tmp_path, nixl):
     model = checkpoints.make("llama", tmp_path, **WIDE)
     with launch_pair(model, CPU, *nixl, prefill=other_order) as pair:
         check_against_prefill_alone(pair)
+        assert DETOUR not in pair.decode.log()
+
+
+@isolated
+def test_pages_come_over_tcp_where_ucx_could_only_emulate_a_read(nixl, monkeypatch):
+    """Its emulation would abort the prefill server if the decode server died."""
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    with launch_pair(checkpoints.shared(), CPU, *nixl) as pair:
+        for _ in range(2):
+            check_against_prefill_alone(pair)
+        assert pair.decode.log().count(DETOUR) == 1
 
 
 @isolated
@@ -46,6 +58,7 @@ def test_each_replica_of_a_prefill_server_is_read(nixl):
                 pair.post(**ask(prompt(LENGTH, seed)))[1]["meta_info"]["transferred_tokens"] == SENT
             )
         pair.check_no_leak()
+        assert DETOUR not in pair.decode.log()
 
 
 @isolated

@@ -111,9 +111,10 @@ def test_the_servers_of_a_pair_may_differ_in_width(tmp_path, family, prefill, de
         check_against_prefill_alone(pair, oracle.FLOAT32_TOLERANCE)
 
 
-def test_any_replica_of_a_prefill_server_supplies_any_of_a_decode_server():
+@pytest.mark.parametrize("mesh", ["--dp-size 2", "--tp-size 4 --attn-dp-size 2"])
+def test_any_scheduler_of_a_prefill_server_supplies_any_of_a_decode_server(mesh):
     by_room = ["--load-balance-method", "follow_bootstrap_room"]
-    flags = ["--dp-size", 2, "--threads", 1]
+    flags = [*mesh.split(), "--threads", 1]
     with launch_pair(checkpoints.shared(), CPU, *flags, prefill=by_room) as pair:
         for room in range(4):
             body = ask(prompt(LENGTH, room), bootstrap_room=room)

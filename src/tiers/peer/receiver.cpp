@@ -17,6 +17,7 @@ constexpr int64_t kBytesPerConnection = 16 << 20;
 constexpr int kMostConnections = 8;
 // One read through NIXL takes the pages that have been located, up to about this much.
 constexpr int64_t kBytesPerRead = 4 << 20;
+constexpr std::chrono::seconds kAvoidanceTime(60);
 
 }  // namespace
 
@@ -97,16 +98,16 @@ void Receiver::run(Session& session) {
   link_.on_done({session.transfer.id, std::vector<bool>(arrived.begin(), arrived.end())});
 }
 
-Status Receiver::greet(Channel& channel, const Room& room, const Digest& fingerprint) const {
+Status Receiver::greet(Channel& channel, const Room& room, const Digest& fingerprint) {
   if (Status connected = channel.connect(room.host, room.port); !connected) {
     return connected;
   }
-  const Version version = reader_ ? Version::kLocations : Version::kPages;
+  const Version version = version_for(room);
   if (Status greeted = channel.greet_as_decode(terms_.secret, fingerprint, version); !greeted) {
     return greeted;
   }
   uint8_t has_nixl = 1;
-  if (reader_ && !channel.receive(bytes_of(has_nixl))) {
+  if (version == Version::kLocations && !channel.receive(bytes_of(has_nixl))) {
     return silence();
   }
   if (has_nixl == 0) {
@@ -136,7 +137,7 @@ Status Receiver::receive_share(Session& session, int index, const Digest& finger
     return silence();
   }
   share.channel.set_patience(terms_.patience);
-  return reader_ ? read_pages(share) : take_pages(share);
+  return share.channel.version() == Version::kLocations ? read_pages(share, session.room) : take_pages(share);
 }
 
 Status Receiver::take_pages(const Share& share) const {
@@ -150,7 +151,8 @@ Status Receiver::take_pages(const Share& share) const {
   return Ok{};
 }
 
-Status Receiver::read_pages(const Share& share) {
+Status Receiver::read_pages(const Share& share, const Room& room) {
+  bool has_failed = false;
   std::string metadata;
   PoolReader::Reads reads;
   std::vector<std::pair<size_t, store::Seal>> seals;  // of the pages in `reads`, by index
@@ -160,7 +162,7 @@ Status Receiver::read_pages(const Share& share) {
     if (arrival == Arrival::kBroken) {
       return silence();
     }
-    if (arrival == Arrival::kSound) {
+    if (arrival == Arrival::kSound && !has_failed) {
       metadata = metadata.empty() ? location.metadata : metadata;
       reads.add(share.pages[index].ranges, location.extents);
       seals.emplace_back(index, location.seal);
@@ -171,13 +173,40 @@ Status Receiver::read_pages(const Share& share) {
       continue;
     }
     if (Status read = reader_->read(metadata, std::exchange(reads, {})); !read) {
-      return read;
+      avoid_nixl(room, read.error());
+      has_failed = true;
+      seals.clear();
     }
     for (const auto& [page, seal] : std::exchange(seals, {})) {
       share.arrived[share.places[page]] = seal == store::seal_of(share.pages[page]) ? 1 : 0;
     }
   }
-  return Ok{};
+  return has_failed ? ask_again(share) : Ok{};
+}
+
+// For all of the share's pages, through its connection.
+Status Receiver::ask_again(const Share& share) const {
+  for (const size_t place : share.places) {
+    share.arrived[place] = 0;
+  }
+  uint8_t again = 1;
+  return share.channel.send(bytes_of(again)) ? take_pages(share) : silence();
+}
+
+Version Receiver::version_for(const Room& room) {
+  const std::scoped_lock lock(mutex_);
+  const auto now = std::chrono::steady_clock::now();
+  std::erase_if(avoided_, [&](const auto& entry) { return entry.second < now; });
+  return reader_ && !avoided_.contains({room.host, room.port}) ? Version::kLocations : Version::kPages;
+}
+
+void Receiver::avoid_nixl(const Room& room, const Error& error) {
+  const std::scoped_lock lock(mutex_);
+  const auto end = std::chrono::steady_clock::now() + kAvoidanceTime;
+  if (avoided_.try_emplace({room.host, room.port}, end).second) {
+    log_warning("pages from {}:{} come over TCP for the next {} s: {}", room.host, room.port,
+                kAvoidanceTime.count(), error.message);
+  }
 }
 
 Error Receiver::silence() const {

@@ -3,13 +3,17 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <deque>
 #include <functional>
 #include <future>
 #include <list>
+#include <map>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "tiers/peer/link.h"
@@ -51,16 +55,22 @@ class Receiver {
   };
 
   void run(Session& session);
-  Status greet(Channel& channel, const Room& room, const Digest& fingerprint) const;
+  Status greet(Channel& channel, const Room& room, const Digest& fingerprint);
   Status receive_share(Session& session, int index, const Digest& fingerprint,
                        std::span<uint8_t> arrived);
   Status take_pages(const Share& share) const;
-  Status read_pages(const Share& share);
+  Status read_pages(const Share& share, const Room& room);
+  Status ask_again(const Share& share) const;
+  Version version_for(const Room& room);
+  void avoid_nixl(const Room& room, const Error& error);
   Error silence() const;
 
   Link link_;
   Terms terms_;
   std::optional<PoolReader> reader_;  // for NIXL
+  std::mutex mutex_;                  // for the next
+  // By prefill server: until when its pages come through the connections, as NIXL has failed.
+  std::map<std::pair<std::string, int>, std::chrono::steady_clock::time_point> avoided_;
   OnFailure on_failure_;
   std::atomic<int> open_rooms_ = 0;
   std::list<Session> sessions_;

@@ -43,6 +43,8 @@ Result<OpenPool> open_pool(const std::string& library, std::span<std::byte> pool
       Agent::create({.library = library,
                      .name = format("sapwood-{:08x}{:08x}", device(), device()),
                      .plugin = "UCX",
+                     // UCX's emulation of reads aborts the target if the reader goes away.
+                     .parameters = {{"engine_config", "PROTO_EMULATION_ENABLE=n"}},
                      .is_target = is_target});
   skip_finalizers();
   if (!agent) {

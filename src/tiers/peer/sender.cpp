@@ -124,7 +124,10 @@ void Sender::serve(Channel& channel) {
   room.visitors.insert(&channel);
   room.expected = order->claim.connections;
   lock.unlock();
-  send_pages(channel, room, order->wanted);
+  if (send_pages(channel, room, order->wanted, channel.version()) &&
+      channel.version() == Version::kLocations && is_asked_again(channel)) {
+    send_pages(channel, room, order->wanted, Version::kPages);
+  }
   lock.lock();
   room.visitors.erase(&channel);
   ++room.served;
@@ -133,31 +136,34 @@ void Sender::serve(Channel& channel) {
   left_.notify_all();
 }
 
-void Sender::send_pages(const Channel& channel, Stock& room, std::span<const Wanted> pages) {
+bool Sender::send_pages(const Channel& channel, Stock& room, std::span<const Wanted> pages, Version version) {
   bool has_sent_location = false;
   for (const Wanted& wanted : pages) {
     const std::optional<PageId> found = await_page(channel, room, wanted);
     if (!found || (!found->valid() && !withhold_page(channel))) {
-      return;
+      return false;
     }
     if (found->valid()) {  // so the room has its supplier, which never changes
       const auto& [link, exposed] = *room.supplier;
       const StorePage page{wanted.hash, link.host.ranges(wanted.group, *found)};
       const bool is_sent =
-          channel.version() == Version::kPages
+          version == Version::kPages
               ? send_page(channel, page)
               : send_location(channel, page,
                               std::exchange(has_sent_location, true) ? "" : exposed->metadata());
       if (!is_sent) {
-        return;
+        return false;
       }
     }
   }
-  if (has_sent_location) {  // the pages must stay until they have been read
-    uint8_t never = 0;
-    channel.set_patience(terms_.patience);
-    channel.receive(bytes_of(never));
-  }
+  return true;
+}
+
+// A decode server hangs up once it has read the pages, and sends a byte if it could not.
+bool Sender::is_asked_again(const Channel& channel) const {
+  uint8_t again = 0;
+  channel.set_patience(terms_.patience);
+  return channel.receive(bytes_of(again));
 }
 
 // Nothing if the connection ends first. The page is invalid if it will not come.
