@@ -137,7 +137,8 @@ Status Receiver::receive_share(Session& session, int index, const Digest& finger
     return silence();
   }
   share.channel.set_patience(terms_.patience);
-  return share.channel.version() == Version::kLocations ? read_pages(share, session.room) : take_pages(share);
+  return share.channel.version() == Version::kLocations ? read_pages(share, session.room)
+                                                        : take_pages(share);
 }
 
 Status Receiver::take_pages(const Share& share) const {
@@ -197,7 +198,8 @@ Version Receiver::version_for(const Room& room) {
   const std::scoped_lock lock(mutex_);
   const auto now = std::chrono::steady_clock::now();
   std::erase_if(avoided_, [&](const auto& entry) { return entry.second < now; });
-  return reader_ && !avoided_.contains({room.host, room.port}) ? Version::kLocations : Version::kPages;
+  return reader_ && !avoided_.contains({room.host, room.port}) ? Version::kLocations
+                                                               : Version::kPages;
 }
 
 void Receiver::avoid_nixl(const Room& room, const Error& error) {

@@ -136,7 +136,8 @@ void Sender::serve(Channel& channel) {
   left_.notify_all();
 }
 
-bool Sender::send_pages(const Channel& channel, Stock& room, std::span<const Wanted> pages, Version version) {
+bool Sender::send_pages(const Channel& channel, Stock& room, std::span<const Wanted> pages,
+                        Version version) {
   bool has_sent_location = false;
   for (const Wanted& wanted : pages) {
     const std::optional<PageId> found = await_page(channel, room, wanted);

@@ -66,7 +66,8 @@ class Sender {
   void listen(const std::stop_token& stop);
   bool greet(Channel& channel) const;
   void serve(Channel& channel);
-  bool send_pages(const Channel& channel, Stock& room, std::span<const Wanted> pages, Version version);
+  bool send_pages(const Channel& channel, Stock& room, std::span<const Wanted> pages,
+                  Version version);
   bool is_asked_again(const Channel& channel) const;
   std::optional<PageId> await_page(const Channel& channel, Stock& room, const Wanted& wanted);
   void tidy();
