@@ -71,11 +71,13 @@ class EngineWeights final : public LiveWeights {
         parts_(parts),
         setup_(parts.setup),
         model_(files.description),
-        layout_(parts.executor->layout()),
         pages_(parts.executor->limits().pages),
-        weight_bytes_(parts.executor->weight_bytes()),
         weights_{options, files, std::move(parts.weights)},
         state_{options.source.model_path, options.weight_version} {
+    room_ = setup_.executor.mesh.stages > 1
+                ? plan(weights_)
+                : Footprint{.weight_bytes = parts.executor->weight_bytes(),
+                            .layout = parts.executor->layout()};
     if (const DeviceAdapters* adapters = parts.executor->adapters()) {
       adapter_shape_ = adapters->shape();
     }
@@ -94,6 +96,7 @@ class EngineWeights final : public LiveWeights {
  private:
   Status exclusively(const std::function<Status()>& change);
   Weights open(EngineOptions options) const;
+  Footprint plan(const Weights& weights) const;
   void check_fit(const Weights& weights) const;
 
   // These run on the engine's thread.
@@ -109,9 +112,8 @@ class EngineWeights final : public LiveWeights {
   // What the scheduler, the tiers and the server rely on.
   const Setup setup_;
   const ModelDescription model_;
-  const CacheLayout layout_;
   const std::vector<int> pages_;
-  const int64_t weight_bytes_;
+  Footprint room_;  // that other weights must fit
   std::optional<AdapterShape> adapter_shape_;
 
   std::mutex change_mutex_;  // for the next two, and held throughout a change
@@ -219,29 +221,40 @@ Weights EngineWeights::open(EngineOptions options) const {
   return weights;
 }
 
-// Builds the model on a back end that only plans, which finds any tensor that is missing or odd.
+// Builds the model on a back end that only plans, which finds any tensor that is missing or odd. It
+// counts the crew's first rank, with the layers of all stages.
+Footprint EngineWeights::plan(const Weights& weights) const {
+  ExecutorOptions options = setup_.executor;
+  options.backend.planned_device = BackendOptions::kLocalDevice;
+  options.mesh = parts_.crews->ranks().first_of(parts_.crew);
+  options.mesh.stages = 1;
+  options.machines = 1;
+  options.outline = {};
+  return Executor::plan(backend_for(setup_.device).make(options.backend), *weights.checkpoint,
+                        weights.files.description.build, options);
+}
+
 void EngineWeights::check_fit(const Weights& weights) const {
   const ModelDescription& model = weights.files.description;
   if (model.model_type != model_.model_type || model.vocabulary != model_.vocabulary) {
     throw StartupError("it is a {} with a vocabulary of {}, and the server runs a {} with {}",
                        model.model_type, model.vocabulary, model_.model_type, model_.vocabulary);
   }
-  ExecutorOptions options = setup_.executor;
-  options.mesh = parts_.crews->ranks().first_of(parts_.crew);
+  const BackendOptions& limits = setup_.executor.backend;
   const int context_tokens = std::max(model.context_tokens, model.extended_context_tokens);
-  if (context_tokens < options.backend.context_tokens) {
+  if (context_tokens < limits.context_tokens) {
     throw StartupError("its context of {} tokens is less than the server's {}", context_tokens,
-                       options.backend.context_tokens);
+                       limits.context_tokens);
   }
-  options.backend.planned_device = BackendOptions::kLocalDevice;
-  const Footprint footprint = Executor::plan(backend_for(setup_.device).make(options.backend),
-                                             *weights.checkpoint, model.build, options);
-  if (!have_equal_pages(footprint.layout, layout_)) {
+  const Footprint footprint = plan(weights);
+  const bool has_stages = setup_.executor.mesh.stages > 1;
+  if (!have_equal_pages(footprint.layout, room_.layout) ||
+      (has_stages && footprint.outline.shared_selection_columns != room_.outline.shared_selection_columns)) {
     throw StartupError("its layers or heads need another cache than the server has");
   }
-  if (footprint.weight_bytes > weight_bytes_) {
+  if (footprint.weight_bytes > room_.weight_bytes) {
     throw StartupError("its weights take {}, and the server has room for {}",
-                       format_bytes(footprint.weight_bytes), format_bytes(weight_bytes_));
+                       format_bytes(footprint.weight_bytes), format_bytes(room_.weight_bytes));
   }
 }
 

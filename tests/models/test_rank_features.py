@@ -18,15 +18,13 @@ from support import checkpoints, hosts, server, vision
 # The processes, and the mesh. In the last, every other request goes to a replica that is elsewhere.
 THREADS = 1, "--tp-size", 2
 NODES = 2, "--tp-size", 2
+STAGES = 2, "--pp-size", 2
 REPLICAS = 2, "--dp-size", 2, "--load-balance-method", "round_robin"
 
 
 def name_of(value):
-    return (
-        {THREADS: "threads", NODES: "nodes", REPLICAS: "replicas"}.get(value)
-        if isinstance(value, tuple)
-        else None
-    )
+    names = {THREADS: "threads", NODES: "nodes", STAGES: "stages", REPLICAS: "replicas"}
+    return names.get(value) if isinstance(value, tuple) else None
 
 
 def launch(mesh, model, *flags):
@@ -90,7 +88,7 @@ def test_every_rank_sees_the_images(family, mesh):
 
 
 @pytest.mark.parametrize(
-    ("family", "mesh"), [("qwen3", NODES), ("bert", (1, *REPLICAS[1:]))], ids=name_of
+    ("family", "mesh"), [("qwen3", NODES), ("qwen3", STAGES), ("bert", (1, *REPLICAS[1:]))], ids=name_of
 )
 def test_embeddings_match(tmp_path, family, mesh):
     model = embedders.make(tmp_path, family, transformers.AutoModel).base_model
@@ -102,7 +100,7 @@ def test_embeddings_match(tmp_path, family, mesh):
             embedders.assert_close(embedders.embed(running, batch), expected)
 
 
-@pytest.mark.parametrize("mesh", [THREADS, (*REPLICAS, "--tp-size", 2), NODES], ids=name_of)
+@pytest.mark.parametrize("mesh", [(*REPLICAS, "--tp-size", 2), NODES, STAGES], ids=name_of)
 def test_all_ranks_update_and_release(tmp_path, mesh):
     trained = checkpoints.make("llama", tmp_path, seed=1)
     judge = oracle.Oracle(trained)
