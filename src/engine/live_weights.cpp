@@ -249,7 +249,8 @@ void EngineWeights::check_fit(const Weights& weights) const {
   const Footprint footprint = plan(weights);
   const bool has_stages = setup_.executor.mesh.stages > 1;
   if (!have_equal_pages(footprint.layout, room_.layout) ||
-      (has_stages && footprint.outline.shared_selection_columns != room_.outline.shared_selection_columns)) {
+      (has_stages &&
+       footprint.outline.shared_selection_columns != room_.outline.shared_selection_columns)) {
     throw StartupError("its layers or heads need another cache than the server has");
   }
   if (footprint.weight_bytes > room_.weight_bytes) {

@@ -72,6 +72,16 @@ def test_the_others_end_with_the_first_even_when_idle():
         assert "node 0 has died" in second.log()
 
 
+def test_only_a_second_signal_ends_another_node():
+    with hosts.spawn_nodes(checkpoints.shared(), [TP, TP]) as (first, second):
+        hosts.await_health(first, second)
+        second.process.terminate()
+        server.eventually(lambda: "stopping when node 0 does" in second.log())
+        assert first.generate(input_ids=[5], sampling_params=dict(max_new_tokens=1))
+        second.process.terminate()
+        assert hosts.exit_statuses([first, second]) == [1, -signal.SIGTERM]
+
+
 @pytest.mark.parametrize(
     ("change", "words"),
     [

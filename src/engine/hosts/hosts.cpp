@@ -12,6 +12,7 @@
 #include "engine/hosts/transports.h"
 #include "engine/mesh_setup.h"
 #include "engine/tier_commons.h"
+#include "layers/vision_tower.h"
 
 namespace sapwood {
 namespace {
@@ -66,7 +67,7 @@ Json shared_settings(const Setup& setup) {
       {"--max-lora-rank", lora.max_rank},
       {"--max-device-loras", lora.device_adapters},
       {"--lora-target-modules", Json::array_of(lora.targets)},
-      {"--disable-images", executor.vision == nullptr},
+      {"the tokens of the largest image", executor.vision ? executor.vision->max_picture_tokens : 0},
   });
 }
 
