@@ -102,7 +102,7 @@ TEST(Hosts, SumsHaveTheBitsOfThreads) {
 }
 
 TEST(Hosts, AMessageMayTakeManyFramesAndBeShorterThanItsRoom) {
-  constexpr int kValues = Transport::kMaxFrameBytes / 2;
+  static constexpr int kValues = Transport::kMaxFrameBytes / 2;
   on_every_rank(3, [](int rank, Comm& comm) {
     std::vector<float> message(kValues, static_cast<float>(rank));
     std::vector<float> room(kValues + 1, -1);

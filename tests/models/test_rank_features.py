@@ -88,7 +88,9 @@ def test_every_rank_sees_the_images(family, mesh):
 
 
 @pytest.mark.parametrize(
-    ("family", "mesh"), [("qwen3", NODES), ("qwen3", STAGES), ("bert", (1, *REPLICAS[1:]))], ids=name_of
+    ("family", "mesh"),
+    [("qwen3", NODES), ("qwen3", STAGES), ("bert", (1, *REPLICAS[1:]))],
+    ids=name_of,
 )
 def test_embeddings_match(tmp_path, family, mesh):
     model = embedders.make(tmp_path, family, transformers.AutoModel).base_model

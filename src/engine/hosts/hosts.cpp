@@ -1,6 +1,7 @@
 #include "engine/hosts/hosts.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <thread>
 
@@ -12,7 +13,7 @@
 #include "engine/hosts/transports.h"
 #include "engine/mesh_setup.h"
 #include "engine/tier_commons.h"
-#include "layers/vision_tower.h"
+#include "layers/vision_settings.h"
 
 namespace sapwood {
 namespace {
@@ -67,7 +68,8 @@ Json shared_settings(const Setup& setup) {
       {"--max-lora-rank", lora.max_rank},
       {"--max-device-loras", lora.device_adapters},
       {"--lora-target-modules", Json::array_of(lora.targets)},
-      {"the tokens of the largest image", executor.vision ? executor.vision->max_picture_tokens : 0},
+      {"the tokens of the largest image",
+       executor.vision ? executor.vision->max_picture_tokens : 0},
   });
 }
 

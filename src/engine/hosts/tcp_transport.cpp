@@ -2,10 +2,13 @@
 // others listen, and calls those with lower numbers. docs/scaling.md has the protocol.
 #include <netinet/in.h>
 #include <poll.h>
+#include <pthread.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <charconv>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <utility>
 

@@ -1,6 +1,7 @@
 // Each call goes to the other hosts first, so that they work while this one's ranks do.
 #include "exec/mesh/leader.h"
 
+#include <optional>
 #include <utility>
 
 #include "base/error.h"
