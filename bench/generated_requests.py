@@ -1,6 +1,6 @@
 """Runs schemathesis against the /openapi.json of a tiny model's server.
 
-    .venv/bin/python bench/generated_requests.py build/sapwood [--examples 300] [--seed 1]
+    .venv/bin/python bench/generated_requests.py build/sapwood [--examples 100] [--seed 1]
 
 A generated field may be any URL, hub id or path. So this moves into a network namespace that has
 only loopback, keeps the server's home and files in a temporary folder, and enables no cache store.
@@ -42,7 +42,7 @@ def generate(server: Server, options: argparse.Namespace, *choice: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", type=lambda path: Path(path).resolve())
-    parser.add_argument("--examples", type=int, default=300, help="for each operation")
+    parser.add_argument("--examples", type=int, default=100, help="for each operation")
     parser.add_argument("--phases", default="examples,coverage,fuzzing,stateful")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)

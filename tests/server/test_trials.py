@@ -19,7 +19,7 @@ def run(script, *options):
 def test_mixed_requests_leave_nothing_behind_and_get_the_answers_of_solo_runs(device):
     if device == "cuda" and not Path("/dev/nvidiactl").exists():
         pytest.skip("needs a GPU")
-    run("soak.py", "--requests=2000", "--samples=500", f"--device={device}")
+    run("soak.py", "--requests=2000", "--samples=500", f"--device={device}", "--", "--threads=1")
 
 
 def test_generated_requests_get_the_answers_that_openapi_describes():
