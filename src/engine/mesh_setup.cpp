@@ -64,6 +64,8 @@ void refuse_with_ranks(const Mesh& mesh, bool is_wanted, std::string_view what) 
 }
 
 void check_features(const EngineOptions& options, const Mesh& mesh) {
+  refuse_if(options.tiers.enabled && options.mesh.hosts.hosts > 1,
+            "--enable-hierarchical-cache or --disaggregation-mode with --nnodes above 1");
   refuse_if(options.adapters.any() && (mesh.stages > 1 || mesh.attention_groups > 1),
             "--enable-lora with --pp-size or --attn-dp-size above 1");
   refuse_if(options.speculation.algorithm != DraftAlgorithm::kNone &&
