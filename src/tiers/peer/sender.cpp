@@ -36,11 +36,12 @@ Sender::Sender(Terms terms, const std::string& host, int port)
 void Sender::offer(const Supplier& supplier, int64_t room_number, Transfer transfer) {
   const std::scoped_lock lock(mutex_);
   Stock& room = rooms_[room_number];
-  if (room.supplier != nullptr && room.supplier != &supplier) {  // two requests name one room
+  if (room.supplier == nullptr) {
+    room.supplier = &supplier;              // only once, because visitors read it without the mutex
+  } else if (room.supplier != &supplier) {  // two requests name one room
     end_offer(supplier, transfer);
     return;
   }
-  room.supplier = &supplier;
   for (const TransferPage& page : transfer.pages) {
     room.pages[{page.hash, page.group}] = page.host;
   }
