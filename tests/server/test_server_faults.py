@@ -80,6 +80,8 @@ def test_a_start_with_too_few_descriptors_says_so(model, limit):
 @pytest.fixture
 def small_disk(launch, tmp_path):
     """A server whose temporary folder is a disk of 256 KiB, and that folder as seen from here."""
+    if os.environ.get("SAPWOOD_SANITIZER") == "thread":
+        pytest.skip("TSan fills the temporary folder with a file of its own")
     launcher = in_namespace(["--mount"], f"mount -t tmpfs -o size=256k none {tmp_path}")
     with launch(launcher=launcher, env={"TMPDIR": str(tmp_path)}) as running:
         yield running, Path(f"/proc/{running.process.pid}/root{tmp_path}")

@@ -1,6 +1,7 @@
 """Requests that end early, clients that lag, and a server that starts and stops."""
 
 import json
+import os
 import signal
 import time
 from contextlib import ExitStack
@@ -127,6 +128,9 @@ def test_a_busy_port_fails_before_the_model_is_read(served, tmp_path):
     assert f"port {served.port}" in server.refusal(tmp_path / "absent", "--port", served.port)
 
 
+@pytest.mark.skipif(
+    os.environ.get("SAPWOOD_SANITIZER") == "thread", reason="TSan's own thread does"
+)
 def test_an_idle_server_never_wakes(launch):
     def wakes():
         files = Path(f"/proc/{running.process.pid}/task").glob("*/status")
