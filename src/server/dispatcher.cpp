@@ -9,6 +9,7 @@
 #include "base/arithmetic.h"
 #include "base/log.h"
 #include "server/inbox.h"
+#include "server/json_writer.h"
 #include "server/responses.h"
 
 namespace sapwood {
@@ -202,7 +203,7 @@ class Dispatcher::OpenJob final : public BodySource {
         failed != delivery_.chunks.end()) {
       status_ = 500;
       const std::string body = error_response(status_, failed->finish->failure).body;
-      out += job_.streamed ? sapwood::format("data: {}\n\ndata: [DONE]\n\n", body) : body;
+      out += job_.streamed ? sapwood::format("data: {}\n\n{}", body, kDoneEvent) : body;
       return true;
     }
     for (size_t place = 0; place < delivery_.chunks.size(); ++place) {

@@ -1,401 +1,24 @@
 #include "server/http/listener.h"
 
-#include <boost/asio/executor_work_guard.hpp>
-#include <boost/asio/io_context.hpp>
-#include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/post.hpp>
-#include <boost/asio/steady_timer.hpp>
-#include <boost/asio/thread_pool.hpp>
-#include <netinet/tcp.h>
 
 #include <algorithm>
-#include <array>
 #include <deque>
 #include <thread>
-#include <unordered_set>
 
 #include "base/error.h"
 #include "base/log.h"
+#include "server/http/connection.h"
 #include "server/http/descriptors.h"
-#include "server/http/wire.h"
 
 namespace sapwood {
+namespace net {
 namespace {
-
-namespace asio = boost::asio;
-using boost::system::error_code;
-using Tcp = asio::ip::tcp;
-using Executor = asio::io_context::executor_type;
-using Socket = asio::basic_stream_socket<Tcp, Executor>;
-using Clock = std::chrono::steady_clock;
-using Timer = asio::basic_waitable_timer<Clock, asio::wait_traits<Clock>, Executor>;
 
 constexpr int kAcceptBacklog = 65535;  // the kernel lowers it to net.core.somaxconn
 constexpr int kMaxAcceptsPerTurn = 1024;
 constexpr auto kAcceptRetryDelay = std::chrono::milliseconds(100);
 constexpr auto kWarningInterval = std::chrono::seconds(10);
-constexpr int kMaxUnsentBytes = 128 << 10;  // in the kernel, before a client counts as lagging
-
-class Connection;
-
-// What connections share. Only the I/O thread touches the members that change.
-struct Loop {
-  HttpHandler& handler;
-  HttpTimeouts timeouts;
-  std::unordered_set<std::shared_ptr<Connection>> connections;  // the open ones
-  int busy_connections = 0;
-  std::function<void()> on_idle;
-  asio::io_context io{1};
-  asio::thread_pool workers{std::clamp(std::thread::hardware_concurrency(), 4U, 16U)};
-
-  void report_if_idle() {
-    if (busy_connections == 0 && on_idle) {
-      std::exchange(on_idle, nullptr)();
-    }
-  }
-};
-
-bool is_loopback(const asio::ip::address& address) {
-  if (address.is_v6() && address.to_v6().is_v4_mapped()) {
-    return asio::ip::make_address_v4(asio::ip::v4_mapped, address.to_v6()).is_loopback();
-  }
-  return address.is_loopback();
-}
-
-// A state machine on the I/O thread: each event changes some state and calls `advance`. A read is
-// pending in every phase, which is how a client that leaves is noticed at once, unless it has sent
-// a full buffer of further requests ahead.
-class Connection : public std::enable_shared_from_this<Connection> {
- public:
-  Connection(Loop& loop, Socket socket)
-      : loop_(loop), socket_(std::move(socket)), timer_(loop.io.get_executor()) {}
-
-  void start() {
-    error_code error;  // a socket that fails here fails its first read too
-    from_loopback_ = is_loopback(socket_.remote_endpoint(error).address());
-    std::ignore = socket_.set_option(Tcp::no_delay(true), error);
-    std::ignore = socket_.non_blocking(true, error);
-    setsockopt(socket_.native_handle(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &kMaxUnsentBytes,
-               sizeof kMaxUnsentBytes);
-    loop_.connections.insert(shared_from_this());
-    enter(Phase::kIdle, loop_.timeouts.idle);
-    receive();
-  }
-
-  // Answers without reading a request.
-  void turn_away(std::string_view reason) {
-    refuse(503, reason);
-    advance();
-  }
-
-  void close() {
-    response_ = {};
-    error_code ignored;
-    std::ignore = socket_.close(ignored);
-    loop_.connections.erase(shared_from_this());
-    enter(Phase::kClosed);
-  }
-
- private:
-  enum class Phase { kIdle, kHeaders, kBody, kOnWorker, kReplying, kLingering, kClosed };
-
-  static bool is_busy(Phase phase) { return phase >= Phase::kBody && phase <= Phase::kReplying; }
-
-  void enter(Phase phase, std::optional<std::chrono::milliseconds> timeout = {}) {
-    loop_.busy_connections += static_cast<int>(is_busy(phase)) - static_cast<int>(is_busy(phase_));
-    phase_ = phase;
-    set_timeout(timeout);
-    loop_.report_if_idle();
-  }
-
-  void set_timeout(std::optional<std::chrono::milliseconds> timeout) {
-    timer_.expires_at(timeout ? Clock::now() + *timeout : Clock::time_point::max());
-    if (timeout) {
-      timer_.async_wait([self = shared_from_this()](error_code /*cancelled*/) {
-        if (self->timer_.expiry() <= Clock::now()) {
-          self->time_out();
-        }
-      });
-    }
-  }
-
-  void time_out() {
-    if (phase_ == Phase::kHeaders || phase_ == Phase::kBody) {
-      refuse(408, "the request did not arrive in time");
-      advance();
-    } else {
-      close();
-    }
-  }
-
-  // Each step returns whether it has changed something.
-  void advance() {
-    try {
-      while (send() || read_request() || continue_reply()) {
-      }
-    } catch (const std::bad_alloc&) {
-      give_up_for_memory();
-    }
-    receive();
-  }
-
-  // A large body or reply may not fit. That ends its own request, and no other.
-  void give_up_for_memory() {
-    if (phase_ == Phase::kBody) {
-      reader_.reset();
-      turn_away(kOutOfMemory);
-    } else {
-      close();
-    }
-    log_error("a request was dropped: {}", kOutOfMemory);
-  }
-
-  void receive() {
-    if (is_receiving_ || phase_ == Phase::kClosed || input_.size() >= kMaxHeaderBytes) {
-      return;
-    }
-    is_receiving_ = true;
-    auto on_bytes = [this, self = shared_from_this()](error_code error, size_t bytes) {
-      is_receiving_ = false;
-      if (error) {
-        close();
-        return;
-      }
-      if (phase_ == Phase::kBody) {
-        set_timeout(loop_.timeouts.stall);
-      }
-      if (phase_ != Phase::kLingering) {
-        input_.append(received_.data(), bytes);
-      }
-      advance();
-    };
-    socket_.async_read_some(asio::buffer(received_), std::move(on_bytes));
-  }
-
-  bool read_request() {
-    if (phase_ == Phase::kIdle) {
-      input_.erase(0, input_.find_first_not_of("\r\n"));
-      if (input_.empty()) {
-        return false;
-      }
-      reader_.emplace();
-      reader_->request().from_loopback = from_loopback_;
-      enter(Phase::kHeaders, loop_.timeouts.headers);
-    }
-    if (phase_ != Phase::kHeaders && phase_ != Phase::kBody) {
-      return false;
-    }
-    switch (reader_->read(input_)) {
-      case RequestReader::Event::kNeedMore:
-        return false;
-      case RequestReader::Event::kHeaders:
-        screen();
-        break;
-      case RequestReader::Event::kComplete:
-        request_ = std::make_shared<const HttpRequest>(std::move(reader_->request()));
-        handle();
-        break;
-      case RequestReader::Event::kFailed:
-        refuse(reader_->failure().status, reader_->failure().message);
-        break;
-    }
-    return true;
-  }
-
-  void screen() {
-    if (!reader_->limit_body(loop_.handler.max_body_bytes(reader_->request()))) {
-      refuse(reader_->failure().status, reader_->failure().message);
-      return;
-    }
-    framing_ = reader_->framing();
-    if (std::optional<HttpResponse> response = loop_.handler.screen(reader_->request())) {
-      framing_.keep_alive = framing_.keep_alive && !reader_->has_unread_body();
-      begin_reply(std::move(*response));
-      return;
-    }
-    if (reader_->expects_continue()) {
-      output_ += kContinueResponse;
-    }
-    enter(Phase::kBody, loop_.timeouts.stall);
-  }
-
-  void handle() {
-    const Wake wake = [&io = loop_.io, weak = weak_from_this()] {
-      asio::post(io, [weak] {
-        if (const std::shared_ptr<Connection> self = weak.lock()) {
-          self->is_woken_ = true;
-          self->advance();
-        }
-      });
-    };
-    on_worker([&handler = loop_.handler, request = request_,
-               wake] { return handler.handle(*request, wake); },
-              [this](HttpResponse response) { begin_reply(std::move(response)); });
-  }
-
-  void refuse(int status, std::string_view message) {
-    framing_ = {};
-    begin_reply(loop_.handler.refuse(status, message));
-  }
-
-  // Runs `work` on a worker, and then `resume` here with its result, unless the client has left.
-  template <class Work, class Resume>
-  void on_worker(Work work, Resume resume) {
-    enter(Phase::kOnWorker);
-    asio::post(loop_.workers, [self = shared_from_this(), io = asio::make_work_guard(loop_.io),
-                               work = std::move(work), resume]() mutable {
-      std::optional<decltype(work())> result;
-      try {
-        result = work();
-      } catch (const std::bad_alloc&) {
-        result.reset();
-      }
-      asio::post(io.get_executor(),
-                 [self = std::move(self), result = std::move(result), resume]() mutable {
-                   if (self->phase_ != Phase::kClosed) {
-                     self->resume_with(std::move(result), resume);
-                   }
-                 });
-    });
-  }
-
-  template <class Outcome, class Resume>
-  void resume_with(std::optional<Outcome> outcome, Resume& resume) {
-    if (!outcome) {
-      give_up_for_memory();
-      return;
-    }
-    try {
-      resume(*std::move(outcome));
-    } catch (const std::bad_alloc&) {
-      give_up_for_memory();
-    }
-    advance();
-  }
-
-  void begin_reply(HttpResponse response) {
-    reader_.reset();
-    response_ = std::move(response);
-    if (!response_.postponed) {
-      request_.reset();
-    }
-    if (response_.streamed || !response_.source) {
-      append_response(output_, response_, framing_);
-    }
-    enter(Phase::kReplying, is_blocked_ ? std::optional(loop_.timeouts.stall) : std::nullopt);
-  }
-
-  bool continue_reply() {
-    if (phase_ != Phase::kReplying || !output_.empty()) {
-      return false;
-    }
-    if (!response_.source) {
-      end_reply();
-      return true;
-    }
-    if (!std::exchange(is_woken_, false)) {
-      return false;
-    }
-    if (response_.postponed) {
-      response_ = {};
-      handle();
-      return false;
-    }
-    if (!response_.source->has_heavy_work()) {
-      deliver(response_.source->produce(response_.body));
-      return true;
-    }
-    on_worker(
-        [response = std::move(response_)]() mutable {
-          const bool is_last = response.source->produce(response.body);
-          return std::pair(std::move(response), is_last);
-        },
-        [this](std::pair<HttpResponse, bool> produced) {
-          response_ = std::move(produced.first);
-          enter(Phase::kReplying);
-          deliver(produced.second);
-        });
-    return false;
-  }
-
-  void deliver(bool is_last) {
-    if (response_.source->has_failed()) {
-      close();
-      return;
-    }
-    if (response_.streamed) {
-      append_stream_piece(output_, response_.body, is_last, framing_);
-      response_.body.clear();
-    } else if (is_last) {
-      response_.status = response_.source->status();
-      append_response(output_, response_, framing_);
-    }
-    if (is_last) {
-      response_ = {};
-    }
-  }
-
-  void end_reply() {
-    response_ = {};
-    output_.shrink_to_fit();
-    if (framing_.keep_alive) {
-      enter(Phase::kIdle, loop_.timeouts.idle);
-      return;
-    }
-    // Closing with unread input resets the connection, which can destroy the response on its way.
-    error_code ignored;
-    std::ignore = socket_.shutdown(Socket::shutdown_send, ignored);
-    input_.clear();
-    enter(Phase::kLingering, loop_.timeouts.linger);
-  }
-
-  bool send() {
-    if (output_.empty() || is_blocked_ || phase_ == Phase::kClosed) {
-      return false;
-    }
-    error_code error;
-    sent_bytes_ += socket_.write_some(asio::buffer(output_) + sent_bytes_, error);
-    if (error == asio::error::would_block) {
-      wait_until_writable();
-    } else if (error) {
-      close();
-    } else if (sent_bytes_ == output_.size()) {
-      output_.clear();
-      sent_bytes_ = 0;
-    }
-    return !error;
-  }
-
-  void wait_until_writable() {
-    is_blocked_ = true;
-    set_timeout(loop_.timeouts.stall);
-    socket_.async_wait(Socket::wait_write, [this, self = shared_from_this()](error_code /*error*/) {
-      is_blocked_ = false;
-      if (phase_ == Phase::kReplying) {
-        set_timeout({});
-      }
-      advance();
-    });
-  }
-
-  Loop& loop_;
-  Socket socket_;
-  Timer timer_;
-  Phase phase_ = Phase::kIdle;
-  bool from_loopback_ = false;
-  bool is_receiving_ = false;
-  bool is_blocked_ = false;  // the socket takes no more for now
-  bool is_woken_ = false;    // the response's source has more
-
-  std::string input_;  // received, and not yet parsed
-  std::optional<RequestReader> reader_;
-  std::shared_ptr<const HttpRequest> request_;  // while it may be handled; shared with the worker
-  ReplyFraming framing_;
-  HttpResponse response_;
-  std::string output_;
-  size_t sent_bytes_ = 0;  // of `output_`
-  std::array<char, 16 << 10> received_;
-};
 
 class AsioListener final : public HttpListener {
  public:
@@ -485,8 +108,7 @@ class AsioListener final : public HttpListener {
         return accepted > 0 || error == asio::error::would_block ? error_code() : error;
       }
       const bool is_refused = is_full || descriptors_.is_reserved(socket.native_handle());
-      const auto connection = std::make_shared<Connection>(loop_, std::move(socket));
-      connection->start();
+      const std::shared_ptr<Connection> connection = Connection::start(loop_, std::move(socket));
       if (is_refused) {
         refuse(connection);
       }
@@ -537,10 +159,11 @@ class AsioListener final : public HttpListener {
 };
 
 }  // namespace
+}  // namespace net
 
 std::unique_ptr<HttpListener> HttpListener::start(const std::string& host, int port,
                                                   HttpHandler& handler, HttpTimeouts timeouts) {
-  return std::make_unique<AsioListener>(host, port, handler, timeouts);
+  return std::make_unique<net::AsioListener>(host, port, handler, timeouts);
 }
 
 }  // namespace sapwood
