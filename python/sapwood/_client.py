@@ -76,7 +76,10 @@ class Client:
             while (event := await _read_line(reader)) != b"data: [DONE]\n":
                 self.check()
                 if event.startswith(b"data: "):
-                    yield json.loads(event.removeprefix(b"data: "))
+                    reply = json.loads(event.removeprefix(b"data: "))
+                    if reply.get("object") == "error":  # it came after the status
+                        raise RequestError(reply["message"], reply["code"])
+                    yield reply
 
     @contextlib.asynccontextmanager
     async def _exchange(

@@ -29,6 +29,7 @@ void outlast_one_signal() {
 
 // mpirun gives every process the same port, and watches them itself.
 void follow_first_host(const EngineOptions& options, const ServerOptions& server) {
+  std::signal(SIGPIPE, SIG_IGN);  // the reader of the log may leave
   std::optional<Standby> standby;
   if (!options.mesh.hosts.by_mpi) {
     standby.emplace(server.host, server.port);

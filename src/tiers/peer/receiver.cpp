@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <mutex>
 #include <optional>
+#include <system_error>
 #include <utility>
 #include <vector>
 
@@ -77,13 +78,18 @@ void Receiver::run(Session& session) {
   if (!fingerprint) {
     fail(invalid("this server's checkpoint has changed since it was loaded"));
   }
+  const auto take = [&](int share) {
+    if (const Status status = receive_share(session, share, *fingerprint, arrived); !status) {
+      fail(status.error());
+    }
+  };
   std::vector<std::future<void>> shares;
-  for (int share = 0; fingerprint && share < std::ssize(session.channels); ++share) {
-    shares.push_back(std::async(std::launch::async, [&, share] {
-      if (const Status status = receive_share(session, share, *fingerprint, arrived); !status) {
-        fail(status.error());
-      }
-    }));
+  try {
+    for (int share = 0; fingerprint && share < std::ssize(session.channels); ++share) {
+      shares.push_back(std::async(std::launch::async, take, share));
+    }
+  } catch (const std::system_error& failure) {  // the transfer must still be answered
+    fail(invalid("cannot start a thread: {}", failure.code().message()));
   }
   shares.clear();  // which waits for them
   session.cut();
