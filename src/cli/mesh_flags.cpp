@@ -49,9 +49,7 @@ Binding integer_list(std::vector<int>& target, int highest) {
     target.push_back(static_cast<int>(*number));
     return Ok{};
   };
-  const auto value = [&target] {
-    return target.empty() ? Json() : Json(Json::Array(target.begin(), target.end()));
-  };
+  const auto value = [&target] { return target.empty() ? Json() : Json::array_of(target); };
   return {"N...", assign, value, [&target] { target.clear(); }};
 }
 

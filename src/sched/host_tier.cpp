@@ -149,8 +149,10 @@ std::optional<Transfer> HostTier::finish(const TransferResult& result) {
   SAPWOOD_CHECK(result.id < first_untaken_ && in_flight_.contains(result.id));
   Transfer transfer = std::move(in_flight_.extract(result.id).mapped());
   SAPWOOD_CHECK(result.succeeded.size() == transfer.pages.size());
-  for (size_t index = 0; index < transfer.pages.size() && transfer.kind != kLookup; ++index) {
-    finish_page(transfer.kind, transfer.pages[index], result.succeeded[index]);
+  if (transfer.kind != kLookup) {
+    for (size_t index = 0; index < transfer.pages.size(); ++index) {
+      finish_page(transfer.kind, transfer.pages[index], result.succeeded[index]);
+    }
   }
   if (result.is_abandoned) {
     abandoned_.emplace(result.id, transfer);

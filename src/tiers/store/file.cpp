@@ -1,6 +1,5 @@
 #include "tiers/store/file.h"
 
-#include <fcntl.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -46,17 +45,7 @@ class FileMedium final : public Medium {
     packs_.find(keys, outcomes);
     for_each_run(keys.size(), 4 * kRunFiles, threads_for(outcomes),
                  [&](size_t first, size_t count) {
-                   for (size_t index = first; index < first + count; ++index) {
-                     if (outcomes[index] != Outcome::kMissed) {
-                       continue;
-                     }
-                     const std::string path = folder_.path_of(keys[index]);
-                     struct stat status{};
-                     if (lstat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode)) {
-                       note_use(path, status);
-                       outcomes[index] = Outcome::kDone;
-                     }
-                   }
+find_run(keys.subspan(first, count), outcomes.subspan(first, count));
                  });
   }
 
@@ -103,6 +92,19 @@ class FileMedium final : public Medium {
     return has_miss(outcomes) ? options_.threads : 1;
   }
 
+  void find_run(std::span<const StoreKey> keys, std::span<Outcome> outcomes) const {
+    for (size_t index = 0; index < keys.size(); ++index) {
+      if (outcomes[index] != Outcome::kMissed) {
+        continue;
+      }
+      const std::string path = folder_.path_of(keys[index]);
+      if (struct stat status{}; lstat(path.c_str(), &status) == 0 && S_ISREG(status.st_mode)) {
+        note_use(path, status);
+        outcomes[index] = Outcome::kDone;
+      }
+    }
+  }
+
   void read_run(std::span<const StorePage> pages, std::span<Outcome> outcomes) {
     std::vector<OpenPage> opened;
     for (size_t index = 0; index < pages.size(); ++index) {
@@ -110,8 +112,7 @@ class FileMedium final : public Medium {
         continue;
       }
       const std::string path = folder_.path_of(pages[index].key);
-      // Not blocking, in case a FIFO lies there.
-      Descriptor file(open(path.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
+      Descriptor file = open_to_read(path);
       struct stat status{};
       if (!file || fstat(file.number(), &status) != 0) {
         if (errno != ENOENT) {

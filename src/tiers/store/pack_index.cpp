@@ -74,10 +74,6 @@ bool append(const Descriptor& file, std::span<Record> records) {
   return end > 0 && write_file_at(file.number(), end, {&bytes, 1});
 }
 
-Descriptor open_to_write(const std::string& path) {
-  return Descriptor(open(path.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, kFileMode));
-}
-
 }  // namespace
 
 std::vector<PackPlace> PackIndex::find(std::span<const StoreKey> keys) {
@@ -96,7 +92,7 @@ bool PackIndex::record(std::span<const StoreKey> keys, std::span<const PackPlace
   std::ranges::transform(keys, places, records.begin(), [](const StoreKey& key, PackPlace place) {
     return checked(Record{hash_of(key), place});
   });
-  Descriptor file = open_to_write(path_);
+  Descriptor file = open_to_update(path_);
   return file && set_lock(file, 0, F_WRLCK) && (read_edition(file) || begin_edition(file)) &&
          append(file, records) && file.close();
 }
@@ -114,7 +110,7 @@ void PackIndex::prune(const std::function<bool(uint64_t pack)>& is_kept) {
   const std::string draft = path_ + ".draft";
   if (records.empty()) {
     unlink(path_.c_str());
-  } else if (Descriptor file = open_to_write(draft);
+  } else if (Descriptor file = open_to_update(draft);
              file && begin_edition(file) && append(file, records) && file.close()) {
     rename(draft.c_str(), path_.c_str());
   }
@@ -123,7 +119,7 @@ void PackIndex::prune(const std::function<bool(uint64_t pack)>& is_kept) {
 
 // The mutex must be held.
 void PackIndex::catch_up() {
-  const Descriptor file(open(path_.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
+  const Descriptor file = open_to_read(path_);
   const std::optional<uint64_t> edition = read_edition(file);
   const off_t end = edition ? whole_bytes(file) : 0;
   if (edition != edition_ || end < read_bytes_ || read_bytes_ == 0) {

@@ -1,7 +1,5 @@
 #include "tiers/store/packs.h"
 
-#include <fcntl.h>
-
 #include <algorithm>
 #include <optional>
 
@@ -39,7 +37,7 @@ struct OpenPack {
   OpenPack() = default;
   OpenPack(const PageFolder& folder, uint64_t pack) : number(pack) {
     const std::string path = folder.path_of_pack(pack);
-    file = Descriptor(open(path.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
+    file = open_to_read(path);
     if (struct stat status{}; file && fstat(file.number(), &status) == 0) {
       note_use(path, status);
       bytes = status.st_size;

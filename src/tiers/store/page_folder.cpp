@@ -90,7 +90,7 @@ FolderOptions FolderOptions::read(Settings& settings, std::string path) {
 PageFolder::PageFolder(const FolderOptions& options)
     : options_(options),
       root_(options.path + '/' + format_name()),
-      index_(root_ + "/packs-v1.index") {
+      index_(sapwood::format("{}/{}.index", root_, kPacksFolder)) {
   std::error_code error;
   std::filesystem::create_directories(options.path, error);
   if (!error && ((mkdir(root_.c_str(), kFolderMode) != 0 && errno != EEXIST) ||
@@ -165,17 +165,14 @@ Status PageFolder::clear() {
 }
 
 Result<Descriptor> PageFolder::lock_usage() const {
-  const auto open_usage = [path = root_ + "/usage"] {
-    return open(path.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, kFileMode);
-  };
-  int number = open_usage();
-  if (number < 0 && errno == ENOENT) {  // someone has removed the folder
+  const std::string path = root_ + "/usage";
+  Descriptor file = open_to_update(path);
+  if (!file && errno == ENOENT) {  // someone has removed the folder
     std::error_code ignored;
     std::filesystem::create_directories(options_.path, ignored);
     mkdir(root_.c_str(), kFolderMode);
-    number = open_usage();
+    file = open_to_update(path);
   }
-  Descriptor file(number);
   if (!file) {
     return failure("write to");
   }

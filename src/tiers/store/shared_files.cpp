@@ -19,6 +19,14 @@ uint64_t unique_number() {
   return next++;
 }
 
+Descriptor open_to_read(const std::string& path) {
+  return Descriptor(open(path.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC));
+}
+
+Descriptor open_to_update(const std::string& path) {
+  return Descriptor(open(path.c_str(), O_RDWR | O_CREAT | O_NOFOLLOW | O_CLOEXEC, kFileMode));
+}
+
 Descriptor create_file(const std::string& path) {
   const auto create = [&path] {
     return open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, kFileMode);

@@ -17,6 +17,10 @@ inline constexpr mode_t kFolderMode = 0770;
 // Among all the processes and hosts that share a folder.
 uint64_t unique_number();
 
+// Neither follows a link, nor blocks on a FIFO that lies there.
+Descriptor open_to_read(const std::string& path);
+Descriptor open_to_update(const std::string& path);  // which makes a missing file
+
 // A new file, to write. Its folder is made if that alone is missing.
 Descriptor create_file(const std::string& path);
 
