@@ -14,7 +14,7 @@ constexpr auto kLookInterval = std::chrono::milliseconds(5);
 
 void record(BatchWork& work, const BatchRequest& request, const HttpResponse& response) {
   if (!work.failure.empty()) {
-    return;  // the journal may end in a torn row
+    return;  // the answer may be that failure, or the journal may end in a torn row
   }
   const Result<Json> body = Json::parse(response.body);
   if (!body) {
@@ -96,6 +96,11 @@ void BatchRunner::collect(int64_t ticket) {
   auto& [work, request, response] = found->second;
   if (response.source->produce(response.body)) {
     response.status = response.source->status();
+    // An engine that cannot go on fails every request, which a restart will answer. Only on a
+    // decode server is such a failure the request's own.
+    if (response.status == 500 && service_.role != Handoff::kDecode) {
+      work->failure = (*Json::parse(response.body))["message"].as_string();
+    }
     record(*work, request, response);
     flights_.erase(found);
   }

@@ -24,7 +24,8 @@ bool is_loopback(const asio::ip::address& address) {
 // A state machine on the I/O thread: each event changes some state and calls `advance`. A read is
 // pending in every phase, which is how a client that leaves is noticed at once, unless it has sent
 // a full buffer of further requests ahead.
-class HttpConnection final : public Connection, public std::enable_shared_from_this<HttpConnection> {
+class HttpConnection final : public Connection,
+                             public std::enable_shared_from_this<HttpConnection> {
  public:
   HttpConnection(Loop& loop, Socket socket)
       : loop_(loop), socket_(std::move(socket)), timer_(loop.io.get_executor()) {}

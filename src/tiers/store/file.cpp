@@ -45,7 +45,7 @@ class FileMedium final : public Medium {
     packs_.find(keys, outcomes);
     for_each_run(keys.size(), 4 * kRunFiles, threads_for(outcomes),
                  [&](size_t first, size_t count) {
-find_run(keys.subspan(first, count), outcomes.subspan(first, count));
+                   find_run(keys.subspan(first, count), outcomes.subspan(first, count));
                  });
   }
 
