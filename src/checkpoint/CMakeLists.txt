@@ -1,5 +1,5 @@
 # Both are linked shared: they must follow the system's security updates and certificate store.
-find_package(CURL 7.84 REQUIRED)
+find_package(CURL 7.85 REQUIRED)
 find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)
 sapwood_find_archive(SAPWOOD_PCRE2 pcre2-8)
 

@@ -57,14 +57,6 @@ int check_wanted(void* context, curl_off_t, curl_off_t, curl_off_t, curl_off_t) 
   return static_cast<Transfer*>(context)->is_wanted() ? 0 : 1;
 }
 
-void limit_protocols(CURL* handle) {
-#if CURL_AT_LEAST_VERSION(7, 85, 0)
-  curl_easy_setopt(handle, CURLOPT_PROTOCOLS_STR, "http,https");
-#else
-  curl_easy_setopt(handle, CURLOPT_PROTOCOLS, CURLPROTO_HTTP | CURLPROTO_HTTPS);
-#endif
-}
-
 }  // namespace
 
 Result<std::string> download(const std::string& url, const SourceRules& rules,
@@ -78,8 +70,8 @@ Result<std::string> download(const std::string& url, const SourceRules& rules,
     return invalid("its URL is malformed");
   }
   Transfer transfer{rules, is_wanted};
-  limit_protocols(handle);
   hub::trust(handle, hub::Certificates::from_environment());
+  curl_easy_setopt(handle, CURLOPT_PROTOCOLS_STR, "http,https");
   curl_easy_setopt(handle, CURLOPT_PROXY, "");
   curl_easy_setopt(handle, CURLOPT_OPENSOCKETFUNCTION, open_socket);
   curl_easy_setopt(handle, CURLOPT_OPENSOCKETDATA, &transfer);
