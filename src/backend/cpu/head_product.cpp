@@ -4,8 +4,6 @@
 namespace sapwood::cpu {
 namespace {
 
-constexpr int kTaskColumns = ProductTask::kMaxPanels * kPanelColumns;
-
 class HeadProduct final : public HeadProductOp {
  public:
   HeadProduct(Backend& backend, Workers& workers, const MatrixSpec& spec)
@@ -42,57 +40,6 @@ class HeadProduct final : public HeadProductOp {
 };
 
 }  // namespace
-
-SmallProduct::SmallProduct(Workers& workers, int inputs, int64_t spare_bytes)
-    : workers_(workers),
-      inputs_(inputs),
-      packed_bytes_(sizeof(Word) * kMaxRows * ceil_div(inputs, kBlock) *
-                    workers.kernels.input_words) {
-  static_assert(kMaxRows <= ProductTask::kMaxRows);
-  SAPWOOD_CHECK(kMaxRows % workers.kernels.tile_rows == 0);
-  workers.own.reserve(ProductTask::kScratchBytes + packed_bytes_ + spare_bytes);
-}
-
-PackedRows SmallProduct::packed(int thread) const {
-  return {reinterpret_cast<Word*>(workers_.scratch_of(thread) + ProductTask::kScratchBytes),
-          workers_.kernels.tile_rows, ceil_div(inputs_, kBlock), workers_.kernels.input_words};
-}
-
-std::byte* SmallProduct::spare(int thread) const {
-  return workers_.scratch_of(thread) + ProductTask::kScratchBytes + packed_bytes_;
-}
-
-void SmallProduct::pack(int thread, int row, const float* values) const {
-  workers_.kernels.pack_input({}, values, inputs_, packed(thread), row);
-}
-
-void SmallProduct::multiply(int thread, const Word* panels, int64_t panel_words,
-                            Tensor output) const {
-  for (int column = 0; column < output.columns; column += kTaskColumns) {
-    const int columns = std::min(kTaskColumns, output.columns - column);
-    workers_.kernels.multiply({.input = packed(thread),
-                               .panels = panels + column / kPanelColumns * panel_words,
-                               .panel_count = ceil_div(columns, kPanelColumns),
-                               .output = output.column_range(column, columns)},
-                              workers_.scratch_of(thread));
-  }
-}
-
-void SmallProduct::multiply(int thread, const PackedMatrix& matrix, Tensor input,
-                            Tensor output) const {
-  const PackedRows rows = matrix.packed_rows(packed(thread).data, input.rows);
-  for (int row = 0; row < input.rows; ++row) {
-    matrix.pack_input({}, input.row<float>(row), rows, row);
-  }
-  for (int column = 0; column < output.columns; column += kTaskColumns) {
-    const int columns = std::min(kTaskColumns, output.columns - column);
-    matrix.multiply({.input = rows,
-                     .panels = matrix.panel(column / kPanelColumns),
-                     .panel_count = ceil_div(columns, kPanelColumns),
-                     .output = output.column_range(column, columns)},
-                    workers_.scratch_of(thread));
-  }
-}
 
 std::unique_ptr<HeadProductOp> make_head_product(Backend& backend, Workers& workers,
                                                  const MatrixSpec& spec) {

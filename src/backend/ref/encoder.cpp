@@ -7,6 +7,8 @@
 #include <span>
 #include <vector>
 
+#include "backend/ref/ops.h"
+
 namespace sapwood::ref {
 namespace {
 
@@ -19,11 +21,11 @@ double apply(Nonlinearity kind, double x) {
     case Nonlinearity::kGelu:
       return x * (1 + std::erf(x / std::numbers::sqrt2)) / 2;
     case Nonlinearity::kGeluTanh:
-      return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
+      return activate(Gate::kGeluTanh, x);
     case Nonlinearity::kQuickGelu:
       return x / (1 + std::exp(-1.702 * x));
     case Nonlinearity::kSilu:
-      return x / (1 + std::exp(-x));
+      return activate(Gate::kSilu, x);
     case Nonlinearity::kRelu:
       return std::max(x, 0.0);
   }

@@ -163,8 +163,7 @@ const BlockType* find_block_type(uint32_t id) {
   }
   throw StartupError(
       "tensor {} in {} is stored as {}; supported are F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, "
-      "Q5_1, "
-      "Q2_K to Q6_K, IQ4_NL, IQ4_XS and MXFP4",
+      "Q5_1, Q2_K to Q6_K, IQ4_NL, IQ4_XS and MXFP4",
       name, container.origin(), type);
 }
 

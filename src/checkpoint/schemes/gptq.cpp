@@ -71,8 +71,7 @@ class Gptq final : public Scheme {
     if (layout != "gptq" && layout != "gptq_v2") {
       throw StartupError(
           "quantization_config: gptq with checkpoint_format \"{}\" is not supported; use the gptq "
-          "or "
-          "gptq_v2 checkpoint that it was repacked from",
+          "or gptq_v2 checkpoint that it was repacked from",
           layout);
     }
     zero_excess_ = layout == "gptq" ? 1 : 0;

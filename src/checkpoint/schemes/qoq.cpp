@@ -16,8 +16,8 @@ namespace {
 constexpr int64_t kTile = 32;
 constexpr int64_t kTileBytes = kTile * kTile / 2;
 
-// Row 16a + 8b + c and column 16d + 4e + f of a tile lie in nibble a of byte 64c + 16e + 8d + 4b +
-// f.
+// Row 16a + 8b + c and column 16d + 4e + f of a tile lie in nibble a of byte
+// 64c + 16e + 8d + 4b + f.
 void read_codes(const StoredPart& qweight, int64_t first, int64_t rows, uint8_t* out) {
   const int64_t row_bytes = qweight.shape[1];
   std::vector<uint8_t> band(kTile * row_bytes);

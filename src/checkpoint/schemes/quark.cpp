@@ -41,8 +41,7 @@ std::optional<WeightFormat> read_format(const Config& layer) {
   } else {
     throw StartupError(
         "quantization_config: quark weights in {} {} are not supported; fp8_e4m3 and symmetric "
-        "int8 "
-        "per_tensor or per_channel are, and fp4 per_group of 32 with e8m0 scales",
+        "int8 per_tensor or per_channel are, and fp4 per_group of 32 with e8m0 scales",
         type, granularity);
   }
   if (!layer.has("input_tensors")) {

@@ -30,6 +30,16 @@ Json arguments_in(const Json& call) {
   return parsed && parsed->is_object() ? *parsed : Json();
 }
 
+// A closing marker may be missing, and one that is cut off is no text. False until that is known.
+bool skip_closing(std::string_view pattern, Ending ending, std::string_view& input) {
+  const Match marker = Match(input).then(pattern);
+  if (marker.is_partial() && ending == Ending::kNotYet) {
+    return false;
+  }
+  input.remove_prefix(marker.is_partial() ? input.size() : marker.found() ? marker.size() : 0);
+  return true;
+}
+
 }  // namespace
 
 CallParser::CallParser(const ToolFormat& format, std::span<const Tool> tools, int max_calls)
@@ -121,13 +131,10 @@ bool CallParser::read_object(Pieces& out) {
   return true;
 }
 
-// Closing markers may be missing, and one that is cut off is no text.
 bool CallParser::read_tail() {
-  const Match tail = Match(input_).then(form_->tail);
-  if (tail.is_partial() && ending_ == Ending::kNotYet) {
+  if (!skip_closing(form_->tail, ending_, input_)) {
     return false;
   }
-  input_.remove_prefix(tail.is_partial() ? input_.size() : tail.found() ? tail.size() : 0);
   state_ = State::kNextCall;
   return true;
 }
@@ -136,11 +143,9 @@ bool CallParser::read_next_call(Pieces& out) {
   if (const Search search = find_head(/*follows_call=*/true, out); search != Search::kNone) {
     return search == Search::kFound;
   }
-  const Match close = Match(input_).then(form_->close);
-  if (close.is_partial() && ending_ == Ending::kNotYet) {
+  if (!skip_closing(form_->close, ending_, input_)) {
     return false;
   }
-  input_.remove_prefix(close.is_partial() ? input_.size() : close.found() ? close.size() : 0);
   state_ = State::kText;
   return true;
 }

@@ -7,6 +7,7 @@
 #include "text/template/jinja/interpreter.h"
 #include "text/template/jinja/parser.h"
 #include "text/template/jinja/unicode.h"
+#include "text/template/rewrites.h"
 #include "text/template/template_files.h"
 
 namespace sapwood {

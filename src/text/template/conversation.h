@@ -17,9 +17,4 @@ bool offers_tools(const Json& request);
 // Messages and tools keep the client's keys in the client's order, less those that are null.
 Result<Conversation> read_conversation(const Json& request, const Dialect& dialect);
 
-// Two rewrites for templates that fail on a conversation which the API allows. Each tells whether
-// it changed anything.
-bool fill_optional_fields(Json& variables);
-bool write_arguments_as_text(Json& variables);
-
 }  // namespace sapwood

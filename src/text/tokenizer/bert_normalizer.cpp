@@ -53,22 +53,9 @@ bool is_accent(char32_t code) {
              : is_among(kFormerMarks, code);
 }
 
-// `append(out, code, bytes)` writes what a character becomes.
-void rewrite(Passage& passage, const auto& append) {
-  std::string rewritten;
-  rewritten.reserve(passage.text.size());
-  for (std::string_view rest = passage.text; !rest.empty();) {
-    const Character character = first_character(rest);
-    append(rewritten, character.code, rest.substr(0, character.bytes));
-    passage.starts_input &= !rewritten.empty();
-    rest.remove_prefix(character.bytes);
-  }
-  passage.text = std::move(rewritten);
-}
-
 struct BertNormalizer {
   void operator()(Passage& passage) const {
-    rewrite(passage, [this](std::string& out, char32_t code, std::string_view bytes) {
+    rewrite_characters(passage, [this](std::string& out, char32_t code, std::string_view bytes) {
       if (cleans && is_control(code)) {
         return;
       }
@@ -80,7 +67,7 @@ struct BertNormalizer {
     });
     if (strips_accents) {
       passage.text = normalize(passage.text, {.compatibility = false, .composed = false});
-      rewrite(passage, [](std::string& out, char32_t code, std::string_view bytes) {
+      rewrite_characters(passage, [](std::string& out, char32_t code, std::string_view bytes) {
         out += is_accent(code) ? "" : bytes;
       });
     }

@@ -97,8 +97,7 @@ void Decoder::add_text_step(const Json& step, const std::string& type) {
       count_field(step, "stop") != 0 || rules_.leading_strip_count != 0) {
     throw StartupError(
         "the decoder {} is not supported after Fuse or ByteLevel, where only one Strip of a "
-        "leading "
-        "ASCII character is",
+        "leading ASCII character is",
         type);
   }
   rules_.leading_character = string_field(step, "content")[0];

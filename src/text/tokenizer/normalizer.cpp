@@ -46,16 +46,9 @@ Step strip(bool left, bool right) {
 }
 
 void strip_accents(Passage& passage) {
-  std::string stripped;
-  for (std::string_view rest = passage.text; !rest.empty();) {
-    const Character character = first_character(rest);
-    if (!is_mark(character.code)) {
-      stripped += rest.substr(0, character.bytes);
-    }
-    passage.starts_input &= !stripped.empty();
-    rest.remove_prefix(character.bytes);
-  }
-  passage.text = std::move(stripped);
+  rewrite_characters(passage, [](std::string& out, char32_t code, std::string_view bytes) {
+    out += is_mark(code) ? "" : bytes;
+  });
 }
 
 Step make_step(const Json& step) {
