@@ -102,7 +102,9 @@ void TieredCache::inform(Scheduler& scheduler) {
   for (const TransferResult& result : news.results) {
     timeline::finished(result);
     scheduler.finish_transfer(result);
-    mover_->forget(result.id);
+    if (mover_) {  // an abandoned call to a store may return while the device's cache is released
+      mover_->forget(result.id);
+    }
   }
 }
 
