@@ -50,11 +50,11 @@ Json shared_settings(const Setup& setup) {
       {"--attn-dp-size", mesh.attention_groups},
       {"--dcp-size", mesh.context_ranks},
       {"--moe-a2a-backend or --deepep-mode", static_cast<int>(mesh.traffic.dispatch)},
-      {"the capacity of a dispatch", mesh.traffic.capacity_tokens},
-      {"the quantization of a dispatch", mesh.traffic.quantizes_tokens},
+      {"--deepep-max-dispatch-tokens", mesh.traffic.capacity_tokens},
+      {"--enable-quantized-dispatch", mesh.traffic.quantizes_tokens},
       {"--enable-two-batch-overlap", mesh.traffic.overlaps_two_batches},
       {"--tbo-token-distribution-threshold", mesh.traffic.least_batch_share},
-      {"the least micro-batch", executor.micro_batch_tokens},
+      {"--pp-micro-batch-tokens", executor.micro_batch_tokens},
       {"--dtype", dtype_name(backend.dtype)},
       {"--kv-cache-dtype", static_cast<int>(backend.cache_code)},
       {"--page-size", backend.page_tokens},
@@ -132,7 +132,9 @@ class JoinedHosts final : public Hosts {
 
   // The first sends no order before it has seen the settings of all.
   void compare_settings() {
-    const Json ours = shared_settings(*files_.setup);
+    Json ours = shared_settings(*files_.setup);
+    // It also sets the pace of a host's pulse, which a less patient one would take for silence.
+    ours.set("--dist-timeout", options_.mesh.hosts.timeout_seconds);
     if (network_.index() > 0) {
       network_.send(0, {Topic::Kind::kSettings}, wire::Writer(ours.dump()).bytes());
       return;
