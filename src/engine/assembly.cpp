@@ -172,15 +172,14 @@ ComputeParts ComputeParts::load(const EngineOptions& options, const ModelFiles& 
     log_info("the cache limits a sequence to {} tokens, of a context of {}", info.max_prompt_tokens,
              info.context_tokens);
   }
-  return {std::move(executor),
-          std::move(tiers),
-          std::move(scheduler),
-          std::move(info),
-          {},
-          std::move(setup),
-          weights,
-          &crews,
-          crew};
+  return {.executor = std::move(executor),
+          .tiers = std::move(tiers),
+          .scheduler = std::move(scheduler),
+          .info = std::move(info),
+          .setup = std::move(setup),
+          .weights = weights,
+          .crews = &crews,
+          .crew = crew};
 }
 
 }  // namespace sapwood

@@ -43,7 +43,7 @@ Footprint count(const Setup& setup, const ModelFactory& build, const Checkpoint&
   return Executor::plan(backend_for(setup.device).make(options.backend), weights, build, options);
 }
 
-// Of the stage that has the least room for a cache.
+// Of the stage that has the least room for a cache. Gives `setup` the outline that stages need.
 Footprint count_stages(Setup& setup, const ModelFactory& build, const Checkpoint& weights,
                        const PlannedDevice& device) {
   Setup counted = setup;
@@ -118,14 +118,8 @@ CapacityPlan plan_capacity(const EngineOptions& options, const ModelDescription&
   Setup setup =
       choose_setup_for(device, options, options.context_tokens ? longest : model.context_tokens);
   setup.executor.speculation = choose_speculation(options, model);
-  if (const Mesh& mesh = setup.executor.mesh;
-      model.vision && mesh.schedulers() * mesh.stages > mesh.replicas) {
-    throw StartupError(
-        "images are not supported with --pp-size or --attn-dp-size; pass --disable-images");
-  }
-  if (model.vision && setup.executor.mesh.traffic.overlaps_two_batches) {
-    throw StartupError(
-        "images are not supported with --enable-two-batch-overlap; pass --disable-images");
+  if (model.vision) {
+    check_images(setup.executor.mesh);
   }
   setup.executor.vision = model.vision;
   setup.executor.image_cache_tokens = options.images.cache_tokens;
@@ -135,13 +129,15 @@ CapacityPlan plan_capacity(const EngineOptions& options, const ModelDescription&
   backend.offloaded_expert_bytes = setup.offload_bytes;
   const std::unique_ptr<Checkpoint> weights =
       Quantization(model.quantization, options.quantization, /*dummy_weights=*/true).open_dummy(0);
-  Footprint footprint = setup.executor.mesh.stages > 1
-                            ? count_stages(setup, model.build, *weights, device)
-                            : count(setup, model.build, *weights, device);
+  const auto count_rank = [&] {
+    return setup.executor.mesh.stages > 1 ? count_stages(setup, model.build, *weights, device)
+                                          : count(setup, model.build, *weights, device);
+  };
+  Footprint footprint = count_rank();
   // Only a count of the whole model shows whether its experts are enough.
   if (footprint.memory.offloaded_bytes < setup.offload_bytes) {
     backend.offloaded_dense_bytes = setup.offload_bytes - footprint.memory.offloaded_bytes;
-    footprint = count(setup, model.build, *weights, device);
+    footprint = count_rank();
   }
   return {std::move(setup), std::move(footprint)};
 }

@@ -1,8 +1,7 @@
 #include "engine/expert_setup.h"
 
-#include <string_view>
-
 #include "base/error.h"
+#include "layers/ferry.h"
 
 namespace sapwood {
 
@@ -15,9 +14,7 @@ int choose_expert_groups(const MeshOptions& options) {
 
 void check_traffic(const EngineOptions& options, const Mesh& mesh) {
   const ExpertTraffic& traffic = mesh.traffic;
-  const bool has_groups = mesh.attention_groups > 1;
-  const bool tokens_travel =
-      has_groups || (mesh.is_divided() && traffic.dispatch != Dispatch::kGather);
+  const bool tokens_travel = Ferry::serves_experts(mesh);
   if (!tokens_travel && (traffic.overlaps_two_batches || traffic.quantizes_tokens)) {
     throw StartupError(
         "{} needs --attn-dp-size above 1, or --moe-a2a-backend with --tp-size above 1",
@@ -30,15 +27,6 @@ void check_traffic(const EngineOptions& options, const Mesh& mesh) {
         "--enable-deterministic-inference with --attn-dp-size or --moe-a2a-backend needs an "
         "--attn-dp-size that equals --tp-size");
   }
-  const auto refuse_if = [&](bool is_wanted, std::string_view what) {
-    if (is_wanted && (has_groups || traffic.overlaps_two_batches)) {
-      throw StartupError("{} is not supported with {}",
-                         has_groups ? "--attn-dp-size above 1" : "--enable-two-batch-overlap",
-                         what);
-    }
-  };
-  refuse_if(options.speculation.algorithm != DraftAlgorithm::kNone, "--speculative-algorithm");
-  refuse_if(options.adapters.any(), "--enable-lora");
 }
 
 }  // namespace sapwood

@@ -1,6 +1,7 @@
 #include "engine/mesh_setup.h"
 
 #include <algorithm>
+#include <initializer_list>
 #include <string_view>
 #include <thread>
 
@@ -17,19 +18,13 @@ void require_divisor(std::string_view flag, int size, int tensor_ranks) {
   }
 }
 
-void refuse_if(bool is_wanted, std::string_view what) {
-  if (is_wanted) {
-    throw StartupError("{} is not supported", what);
-  }
-}
-
 void check_experts(const EngineOptions& options, const Mesh& mesh) {
   require_divisor("--ep-size", mesh.expert_groups, mesh.tensor_ranks);
   require_divisor("--attn-dp-size", mesh.attention_groups, mesh.tensor_ranks);
   check_traffic(options, mesh);
 }
 
-void check_stages(const EngineOptions& options, const Mesh& mesh) {
+void check_stripes(const EngineOptions& options, const Mesh& mesh) {
   require_divisor("--dcp-size", mesh.context_ranks, mesh.tensor_ranks);
   if (mesh.attention_ranks() % mesh.context_ranks != 0) {
     throw StartupError("--dcp-size {} must divide the {} ranks of an attention group",
@@ -56,21 +51,46 @@ void check_hosts(const HostOptions& hosts, const Mesh& mesh) {
   }
 }
 
-void refuse_with_ranks(const Mesh& mesh, bool is_wanted, std::string_view what) {
-  if (is_wanted && mesh.devices() > 1) {
-    const char* size = mesh.is_divided() ? "tp" : mesh.stages > 1 ? "pp" : "dp";
-    throw StartupError("--{}-size above 1 is not supported with {}", size, what);
+// A way to divide the work, and the flag that turns it on.
+struct Mode {
+  bool is_on = false;
+  std::string_view name;
+};
+
+struct Modes {
+  explicit Modes(const Mesh& mesh)
+      : tensor{mesh.is_divided(), "--tp-size above 1"},
+        stages{mesh.stages > 1, "--pp-size above 1"},
+        replicas{mesh.replicas > 1, "--dp-size above 1"},
+        groups{mesh.attention_groups > 1, "--attn-dp-size above 1"},
+        stripes{mesh.context_ranks > 1, "--dcp-size above 1"},
+        halves{mesh.traffic.overlaps_two_batches, "--enable-two-batch-overlap"} {}
+
+  Mode tensor;
+  Mode stages;
+  Mode replicas;
+  Mode groups;
+  Mode stripes;
+  Mode halves;
+};
+
+void refuse(std::initializer_list<Mode> modes, std::string_view feature) {
+  if (const Mode* mode = std::ranges::find_if(modes, &Mode::is_on); mode != modes.end()) {
+    throw StartupError("{} is not supported with {}", mode->name, feature);
   }
 }
 
-void check_features(const EngineOptions& options, const Mesh& mesh) {
-  refuse_if(options.tiers.enabled && options.mesh.hosts.hosts > 1,
-            "--enable-hierarchical-cache or --disaggregation-mode with --nnodes above 1");
-  refuse_if(options.adapters.any() && (mesh.stages > 1 || mesh.attention_groups > 1),
-            "--enable-lora with --pp-size or --attn-dp-size above 1");
-  refuse_if(options.speculation.algorithm != DraftAlgorithm::kNone &&
-                (mesh.stages > 1 || mesh.attention_groups > 1 || mesh.context_ranks > 1),
-            "--speculative-algorithm with --pp-size, --attn-dp-size or --dcp-size above 1");
+void check_features(const EngineOptions& options, const Modes& modes) {
+  if (options.speculation.algorithm != DraftAlgorithm::kNone) {
+    refuse({modes.stages, modes.groups, modes.stripes, modes.halves}, "--speculative-algorithm");
+  }
+  if (options.adapters.any()) {
+    refuse({modes.stages, modes.groups, modes.halves}, "--enable-lora");
+  }
+  if (options.tiers.enabled) {
+    const Mode hosts{options.mesh.hosts.hosts > 1, "--nnodes above 1"};
+    refuse({hosts}, "--enable-hierarchical-cache or --disaggregation-mode");
+  }
 }
 
 }  // namespace
@@ -93,12 +113,20 @@ Mesh mesh_of(const MeshOptions& options) {
 
 Mesh choose_mesh(const EngineOptions& options, bool on_gpu) {
   const Mesh mesh = mesh_of(options.mesh);
-  refuse_with_ranks(mesh, on_gpu, "a GPU; pass --device cpu");
+  const Modes modes(mesh);
+  if (on_gpu) {
+    refuse({modes.tensor, modes.stages, modes.replicas}, "a GPU; pass --device cpu");
+  }
   check_experts(options, mesh);
-  check_stages(options, mesh);
+  check_stripes(options, mesh);
   check_hosts(options.mesh.hosts, mesh);
-  check_features(options, mesh);
+  check_features(options, modes);
   return mesh;
+}
+
+void check_images(const Mesh& mesh) {
+  const Modes modes(mesh);
+  refuse({modes.stages, modes.groups, modes.halves}, "images; pass --disable-images");
 }
 
 std::vector<NumaNode> choose_numa_nodes(const MeshOptions& options) {

@@ -13,6 +13,9 @@ Mesh mesh_of(const MeshOptions& options);
 // The same, or a StartupError.
 Mesh choose_mesh(const EngineOptions& options, bool on_gpu);
 
+// For a model that sees images. Throws a StartupError.
+void check_images(const Mesh& mesh);
+
 // For each rank of this host, or none. Throws a StartupError.
 std::vector<NumaNode> choose_numa_nodes(const MeshOptions& options);
 

@@ -18,6 +18,12 @@ class Ferry {
   // Writes this rank's answers to the tokens that came to it.
   using Work = std::function<void(const Tokens& tokens, Tensor answers)>;
 
+  // If not, every rank of a stage has every token already.
+  static bool serves_experts(const Mesh& mesh) {
+    return mesh.attention_groups > 1 ||
+           (mesh.is_divided() && mesh.traffic.dispatch != Dispatch::kGather);
+  }
+
   // For a dense network, which needs every token on every rank.
   Ferry() = default;
   // `code` is what rows are quantized to on their way, if anything.

@@ -117,8 +117,7 @@ Moe::Moe(const Builder& builder, const MoeSettings& settings) {
                               format("route to {} of {}", route_spec_.chosen, route_spec_.experts));
   experts_ = bind_experts(builder.for_stage(), settings, std::move(together), route_spec_.slots(),
                           routed, inner);
-  const bool tokens_travel = mesh.attention_groups > 1 ||
-                             (mesh.is_divided() && mesh.traffic.dispatch != Dispatch::kGather);
+  const bool tokens_travel = Ferry::serves_experts(mesh);
   const ExpertHomes homes = find_homes(route_spec_, mesh);
   if (tokens_travel || mesh.expert_groups > 1) {
     place_experts(builder, *experts_, homes, routed);
@@ -150,7 +149,7 @@ PendingExperts Moe::operator()(Step& step, const Normed& input, const Normed& ro
   };
   step.run(*router_, LinearArguments{.input = input.rows, .norm = input.norm, .output = logits});
   const Routing routing = route(*route_, logits, route_spec_.slots());
-  // The routed experts add to the rows that the shared one would normalize.
+  // Tokens travel normed. And the routed experts add to the rows that a shared one would normalize.
   const Normed kept = norm_ ? Normed{rows.apply(step, *norm_)} : rows;
   if (!shared_) {
     return {*this, kept, routing};

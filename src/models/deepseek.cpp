@@ -2,11 +2,9 @@
 // A block is latent attention, then experts or, in the first layers, a dense network.
 #include <string>
 #include <utility>
-#include <variant>
 #include <vector>
 
 #include "base/error.h"
-#include "layers/moe.h"
 #include "models/dense.h"
 #include "models/drafts/drafts.h"
 #include "models/latent.h"
@@ -18,8 +16,6 @@ struct DeepseekSettings {
   DenseSettings dense;  // all but its attention
   LatentAttentionSettings attention;
   std::vector<IndexerSettings> indexers;  // for each layer, if attention is sparse
-  MoeSettings moe;
-  std::vector<bool> routed;  // for each layer
 
   LatentAttentionSettings attention_of(int layer) const {
     LatentAttentionSettings own = attention;
@@ -37,19 +33,14 @@ class DeepseekBlock final : public Block {
         self_attn_(builder.at("self_attn"), settings.attention_of(layer)),
         post_attention_layernorm_(
             load_norm(builder.at("post_attention_layernorm"), settings.dense.decoder.norm)),
-        mlp_(settings.routed[layer] ? FeedForward(Moe(builder.at("mlp"), settings.moe))
-                                    : FeedForward(Mlp(builder.at("mlp"), settings.dense.mlp))) {}
+        mlp_(builder.at("mlp"), settings.dense.feed_forward(layer)) {}
 
   void forward(Step& step, Residual& stream) const override {
     stream.add(self_attn_(step, stream.normed(input_layernorm_)));
-    std::visit(
-        [&](const auto& mlp) { stream.add(mlp(step, stream.normed(post_attention_layernorm_))); },
-        mlp_);
+    stream.add(mlp_(step, stream.normed(post_attention_layernorm_)));
   }
 
  private:
-  using FeedForward = std::variant<Mlp, Moe>;
-
   Norm input_layernorm_;
   LatentAttention self_attn_;
   Norm post_attention_layernorm_;
@@ -95,13 +86,13 @@ DeepseekSettings read_settings(const Config& config, const MoeSettings& moe) {
   // Not one initializer: if that throws, g++ 12 destroys the members it skipped twice.
   DeepseekSettings settings;
   settings.attention = read_latent_attention(config);
-  settings.moe = moe;
   // What `head_dim` and `layer_types` say of plain attention does not apply here.
   Json plain = config.json();
   plain.set("head_dim", config.size("qk_rope_head_dim"));
   plain.set("layer_types", Json());
   settings.dense = read_dense_settings({std::move(plain), "config.json"});
-  settings.routed = read_routed_layers(config, settings.dense.decoder.layers);
+  const std::vector<bool> routed = read_routed_layers(config, settings.dense.decoder.layers);
+  settings.dense.use_experts(moe, [&](int layer) -> bool { return routed[layer]; });
   return settings;
 }
 
@@ -113,7 +104,7 @@ Blueprint blueprint_of(const DeepseekSettings& settings) {
     return std::make_unique<Decoder>(root, settings.dense.decoder, make_block);
   };
   return {settings.dense.decoder.vocabulary, settings.dense.context_tokens, build,
-          drafts::predictor({.attention = settings.attention_of(0), .mlp = settings.moe})};
+          drafts::predictor({.attention = settings.attention_of(0), .mlp = *settings.dense.moe})};
 }
 
 Blueprint like_v3(const Config& config) {
