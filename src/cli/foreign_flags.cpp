@@ -5,7 +5,7 @@ namespace {
 
 constexpr std::string_view kOwnKernels = "Sapwood picks its own kernels";
 constexpr std::string_view kOwnGraphs = "Sapwood picks its own graphs";
-constexpr std::string_view kOneProcess = "Sapwood is one native process";
+constexpr std::string_view kOwnPlumbing = "Sapwood has its own threads, loader and links";
 
 constexpr IgnoredFlags kIgnored[] = {
     {"attention-backend prefill-attention-backend decode-attention-backend mm-attention-backend "
@@ -22,10 +22,10 @@ constexpr IgnoredFlags kIgnored[] = {
     {"cuda-graph-bs", Arity::kMany, kOwnGraphs},
     {"tokenizer-mode tokenizer-worker-num nccl-port gpu-id-step "
      "log-level-http num-continuous-decode-steps",
-     Arity::kOne, kOneProcess},
+     Arity::kOne, kOwnPlumbing},
     {"disable-custom-all-reduce enable-p2p-check enable-nccl-nvls enable-symm-mem "
      "weight-loader-disable-mmap",
-     Arity::kNone, kOneProcess},
+     Arity::kNone, kOwnPlumbing},
     {"dcp-comm-backend deepep-config", Arity::kOne, kOwnKernels},
     {"enable-dp-lm-head", Arity::kNone, "each attention group always has its own head"},
     {"disaggregation-decode-tp disaggregation-decode-dp disaggregation-prefill-pp", Arity::kOne,

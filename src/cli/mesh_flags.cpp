@@ -111,7 +111,7 @@ FlagGroup mesh_flags(Settings& settings) {
     {"tbo-token-distribution-threshold", bind::number(traffic.least_batch_share, 0, 0.5),
      "The least share of a step's tokens in either half. Below it, a sequence is cut."},
     {"nnodes", bind::integer(mesh.hosts.hosts, 1, kMaxRanks),
-     "Processes that hold equal runs of the ranks. Default: those of mpirun, or one."},
+     "Processes that hold equal runs of the ranks. Under mpirun, its own count."},
     {"node-rank", bind::integer(mesh.hosts.index, 0, kMaxRanks - 1),
      "Which of them this is. The first takes the requests."},
     {"dist-init-addr", bind::text(mesh.hosts.meeting_address, "HOST:PORT"),

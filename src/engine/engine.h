@@ -99,7 +99,7 @@ class Engine {
   virtual EngineLoad load() const = 0;
   virtual std::vector<TieredCache*> tiers() = 0;  // by replica, with --enable-hierarchical-cache
   virtual AdapterLibrary* adapters() = 0;         // null without --enable-lora
-  virtual LiveWeights* weights() = 0;             // null for an embedder, or with a peer or ranks
+  virtual LiveWeights* weights() = 0;             // null for an embedder, or with a peer or groups
 };
 
 }  // namespace sapwood

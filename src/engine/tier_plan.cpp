@@ -123,6 +123,9 @@ Result<StoragePlan> plan_storage(const StorageOptions& options) {
       return taken.error();
     }
   }
+  if (plan.call_seconds == 0) {
+    return invalid("the storage setting call_timeout must be above 0");
+  }
   return plan;
 }
 

@@ -9,7 +9,6 @@
 #include "base/arithmetic.h"
 #include "base/log.h"
 #include "server/inbox.h"
-#include "server/json_writer.h"
 #include "server/responses.h"
 
 namespace sapwood {
@@ -202,8 +201,11 @@ class Dispatcher::OpenJob final : public BodySource {
     if (const auto failed = std::ranges::find_if(delivery_.chunks, has_failure);
         failed != delivery_.chunks.end()) {
       status_ = 500;
-      const std::string body = error_response(status_, failed->finish->failure).body;
-      out += job_.streamed ? sapwood::format("data: {}\n\n{}", body, kDoneEvent) : body;
+      if (job_.streamed) {
+        writer_->write_failure(out, failed->finish->failure);
+      } else {
+        out += error_response(status_, failed->finish->failure).body;
+      }
       return true;
     }
     for (size_t place = 0; place < delivery_.chunks.size(); ++place) {

@@ -56,6 +56,8 @@ class ReplyWriter {
   // A stream is any number of chunks, and then the end.
   virtual void write_chunk(std::string& out, const Choice& choice, const Chunk& chunk) = 0;
   virtual void write_end(std::string& out, std::span<const Choice> choices) = 0;
+  // Ends a stream that the server cannot go on with; by default as OpenAI's API does.
+  virtual void write_failure(std::string& out, std::string_view cause);
 
   // Any other reply is written at once, from each choice's chunks folded into one.
   virtual void write_whole(std::string& out, std::span<const Choice> choices,

@@ -7,6 +7,8 @@ import signal
 import socket
 from pathlib import Path
 
+import anthropic
+import openai
 import pytest
 import test_expert_families as experts
 import test_mpi
@@ -60,6 +62,26 @@ def test_a_lost_node_fails_the_requests_and_ends_all(number, timeout, words):
         hosts.assert_open_requests_fail(servers[0], servers[2].process.pid, number, words)
         assert hosts.exit_statuses(servers) == [1, 1, -9 if number == signal.SIGKILL else 1, 1]
         assert words in servers[3].log()
+
+
+def test_a_lost_node_ends_a_stream_as_its_client_expects():
+    flags = "--tp-size", 2, "--device", "ref", "--max-running-requests", 1
+    with hosts.spawn_nodes(checkpoints.shared(), [flags] * 2) as (first, second):
+        hosts.await_health(first, second)
+        url, asked = first.http.base_url, dict(model="any", stream=True)
+        with first.http.stream("POST", "/generate", json=hosts.ENDLESS | dict(stream=True)):
+            server.eventually(lambda: first.load()["num_running_reqs"] == 1)
+            message = anthropic.Anthropic(base_url=str(url), api_key="none").messages.create(
+                messages=[dict(role="user", content="tea")], max_tokens=4, **asked
+            )
+            client = openai.OpenAI(base_url=str(url.join("/v1")), api_key="none")
+            response = client.responses.create(input="tea", **asked)
+            second.process.kill()
+            with pytest.raises(anthropic.APIStatusError, match="node 1"):
+                list(message)
+            last = list(response)[-1]
+    assert (last.type, last.response.status) == ("response.failed", "failed")
+    assert "node 1" in last.response.error.message
 
 
 def test_the_others_end_with_the_first_even_when_idle():

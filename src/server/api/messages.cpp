@@ -206,6 +206,12 @@ class MessageWriter final : public BlockWriter {
                                {"stop_reason", nullptr},
                                {"stop_sequence", nullptr}})) {}
 
+  void write_failure(std::string& out, std::string_view cause) override {
+    HttpResponse failure = error_response(500, cause);
+    reword_for_anthropic(failure);
+    write_typed_event(out, *Json::parse(failure.body));
+  }
+
  private:
   void start(std::string& out, const Choice& choice) override {
     message_.set("usage", usage_of(choice));

@@ -186,6 +186,12 @@ class ResponseWriter final : public BlockWriter {
         response_(std::move(response)),
         conversation_(std::move(conversation)) {}
 
+  void write_failure(std::string& out, std::string_view cause) override {
+    response_.set("status", "failed");
+    response_.set("error", Json::object({{"code", "server_error"}, {"message", cause}}));
+    send(out, "failed", {{"response", response_}});
+  }
+
  private:
   void start(std::string& out, const Choice& /*choice*/) override {
     send(out, "created", {{"response", response_}});
