@@ -24,6 +24,7 @@ constexpr std::string_view kTemplate =
 // A token for each byte, and one that ends a reply.
 std::unique_ptr<Tokenizer> make_tokenizer() {
   Texts entries;
+  entries.reserve(256);
   for (int byte = 0; byte < 256; ++byte) {
     entries.push_back(format("\"<0x{0:02X}>\": {0}", byte));
   }
