@@ -1,6 +1,7 @@
 // Replies in every format: what they parse to, and that splitting and cutting change nothing.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <random>
 
 #include "base/utf8.h"
