@@ -64,13 +64,13 @@ def scored(running, prompts, names):
 
 
 @functools.cache
-def trio_of(family="llama"):
+def trio_of(family):
     return Trio(checkpoints.shared(family), Path(_ROOT.name, family), KINDS)
 
 
 @on([*EXACT, *ROUNDED])
 def test_adapters_share_a_batch_and_its_graphs(target):
-    trio = trio_of()
+    trio = trio_of("llama")
     flags = ["--enable-cpu-overlap-schedule", "--enable-cpu-graph", "--chunked-prefill-size", 96]
     with oracle.launch(checkpoints.shared(), target, *trio.flags(), *flags) as running:
         # Steps of one shape, first with no adapter, then with some, then with others.
@@ -109,7 +109,7 @@ def test_products_wider_than_a_block_and_many_tokens(tmp_path, target):
 @pytest.mark.parametrize("flag", ["fp8", "w8a8_int8"])
 def test_an_adapter_on_a_quantized_base(tmp_path, flag, target):
     """It errs no more than twice as much as the base alone, and the adapter matters far more."""
-    trio = trio_of()
+    trio = trio_of("llama")
     flags = [*trio.flags(), "--quantization", flag]
     tokens = prompt(150)
 
@@ -137,7 +137,7 @@ def test_an_adapter_on_4_bits_equals_one_on_their_values(tmp_path, scheme):
 
 @on(FAST)
 def test_more_adapters_than_places_take_turns(target):
-    trio = trio_of()
+    trio = trio_of("llama")
     flags = [*trio.flags(), "--max-loras-per-batch", 2, "--max-loaded-loras", 2]
     with oracle.launch(checkpoints.shared(), target, *flags) as running:
         trio.check(running, target[1], lengths=[30] * 11)
@@ -145,7 +145,7 @@ def test_more_adapters_than_places_take_turns(target):
 
 @on(FAST)
 def test_speculation_verifies_with_the_adapter(target):
-    trio = trio_of()
+    trio = trio_of("llama")
     flags = ["--speculative-algorithm", "STANDALONE", "--speculative-num-steps", 3]
     flags += ["--speculative-draft-model-path", checkpoints.shared()]
     with oracle.launch(checkpoints.shared(), target, *trio.flags(), *flags) as running:
@@ -181,7 +181,7 @@ def test_what_peft_saves_gives_what_peft_computes(tmp_path, settings):
 
 
 def test_pages_follow_an_adapters_weights_and_not_its_name(tmp_path):
-    paths = trio_of().paths
+    paths = trio_of("llama").paths
     copy = shutil.copytree(paths["small"], tmp_path / "copy")
     flags = [*tiers.with_files(tmp_path / "store"), "--lora-paths"]
 

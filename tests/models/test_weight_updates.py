@@ -108,7 +108,7 @@ def test_open_requests_finish_or_abort_or_go_on_with_the_new_weights(trained):
 
 @on(FAST)
 def test_released_memory_holds_requests_until_it_is_back(target):
-    trio = test_adapters.trio_of()
+    trio = test_adapters.trio_of("llama")
     flags = [*trio.flags(), "--speculative-algorithm", "NGRAM", "--speculative-num-steps", 2]
     with oracle.launch(checkpoints.shared(), target, *flags) as running:
         trio.check(running, target[1])

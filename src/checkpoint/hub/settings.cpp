@@ -39,7 +39,7 @@ int timeout_variable(const char* name) {
 }
 
 fs::path home_folder() {
-  if (const std::string home = variable({"HOME"}); !home.empty()) {
+  if (std::string home = variable({"HOME"}); !home.empty()) {
     return home;
   }
   const passwd* user = getpwuid(getuid());

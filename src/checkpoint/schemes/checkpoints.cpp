@@ -31,7 +31,7 @@ std::vector<WeightSource> deal_rows(const WeightSource& whole, int parts) {
     for (int part = 0; part < parts; ++part) {
       std::vector<int> rows(outputs / parts);
       std::ranges::generate(rows, [&, row = 0]() mutable { return row++ * parts + part; });
-      matrices.push_back(parts == 1 ? matrix : pick(matrix, std::move(rows)));
+      matrices.push_back(parts == 1 ? matrix : pick(matrix, rows));
     }
   }
   return matrices;

@@ -49,7 +49,7 @@ Result<Record> look_up(const Records& records, std::string_view kind, std::strin
 template <class Records, class Record = typename Records::mapped_type>
 RecordPage<Record> list(const Records& records, const Paging& paging, const auto& is_wanted) {
   RecordPage<Record> page;
-  const auto take = [&](auto entry, auto end) {
+  const auto take = [&](auto entry, const auto& end) {
     for (; entry != end && !page.has_more; ++entry) {
       if (is_wanted(entry->second)) {
         page.has_more = page.records.size() == paging.limit;

@@ -157,7 +157,8 @@ void PoolReader::Reads::add(store::Ranges targets, std::span<const nixl::Extent>
       remote.list.push_back({sources.front().address + taken, count});
       bytes += static_cast<int64_t>(count);
       target = target.subspan(count);
-      if ((taken += count) == sources.front().bytes) {
+      taken += count;
+      if (taken == sources.front().bytes) {
         sources = sources.subspan(1);
         taken = 0;
       }

@@ -81,7 +81,7 @@ std::string write_body(const ToolFormat& tools, CallBody body) {
                     : body == CallBody::kKeywords ? format("{}={}", key, value)
                                                   : format("\"{}\": {}", key, value));
   }
-  const std::string list = join(items, body == CallBody::kTags ? "" : ", ");
+  std::string list = join(items, body == CallBody::kTags ? "" : ", ");
   switch (body) {
     case CallBody::kJson:
       return "{" + list + "}";

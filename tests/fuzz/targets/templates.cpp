@@ -61,6 +61,7 @@ void add_calls(std::string_view joint, std::string_view name, Texts& seeds) {
 }
 
 Texts seeds() {
+  // NOLINTBEGIN(bugprone-suspicious-missing-comma): long templates take two lines
   Texts seeds{
       "{%- for a in messages if a.role -%}\r\n {{ loop.index0 ~ loop.previtem ~ loop.cycle(n, s) }}"
       "{% if loop.last %}{% break %}{% elif n %}{% continue %}{% endif %}{% else %}{% endfor +%}",
@@ -86,6 +87,7 @@ Texts seeds() {
       "{{ messages | selectattr('role', 'eq', s) | map(attribute='role', default=n) | list }}",
       "{{ messages | sort(attribute='role', reverse=true) | groupby('role') }}",
       "{{ x | round(n, 'ceil') }}{{ '12' | int(n, base=16) }}{{ s | indent(n, first=true) }}"};
+  // NOLINTEND(bugprone-suspicious-missing-comma)
   for (const auto& [table, joint] : builtin_tables()) {
     for (const jinja::Builtin& builtin : table) {
       if (std::isalpha(builtin.name.front()) != 0) {
