@@ -1,6 +1,6 @@
 """The requests of the soak, each a function of the seed and its number, and what their replies say.
 
-Prompts, images and grammars come from finite sets, so that the server's bounded caches are full
+Words, images and grammars come from finite sets, so that the server's bounded caches are full
 early on, and any later growth of its memory is a leak.
 """
 
@@ -17,7 +17,7 @@ import tiny_model
 CHAT, TEXT, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
 ADAPTERS = {"oak": 4, "elm": 8, "ash": 16}  # and their ranks
 _NATIVE_NAMES = {"max_tokens": "max_new_tokens", "seed": "sampling_seed"}
-_LETTERS = string.ascii_letters + "    .é樹"
+_LETTERS = string.ascii_letters + ".é樹"
 
 # What becomes of a request, and how often.
 _FATES = {
@@ -93,7 +93,9 @@ class Traffic:
     def __init__(self, seed: int) -> None:
         rng = random.Random(seed)
         self._seed = seed
-        self._stems = ["".join(rng.choices(_LETTERS, k=rng.randint(1, 150))) for _ in range(300)]
+        # With ever new words, the tokenizer's caches would still be filling at the end.
+        self._words = [" " + "".join(rng.choices(_LETTERS, k=rng.randint(1, 7))) for _ in range(99)]
+        self._stems = ["".join(rng.choices(self._words, k=rng.randint(1, 30))) for _ in range(300)]
         sides = [(rng.randint(20, 120), rng.randint(20, 120)) for _ in range(40)]
         self.images = [tiny_model.image_url(*pair, index) for index, pair in enumerate(sides)]
         self._grammars = _grammars()
@@ -104,7 +106,7 @@ class Traffic:
         stem = self._stems[int(len(self._stems) ** rng.random()) - 1]
         request = Request(
             path=rng.choice([CHAT, TEXT, GENERATE]),
-            text=stem + "".join(rng.choices(_LETTERS, k=rng.randint(0, 12))),
+            text=stem + "".join(rng.choices(self._words, k=rng.randint(0, 3))),
             settings=self._settings(rng),
             fate=rng.choices(list(_FATES), list(_FATES.values()))[0],
             stream=rng.random() < 0.5,
