@@ -94,12 +94,13 @@ class ThreadComm final : public Comm {
   }
 
   Comm& among(Team team) override {
-    const std::lock_guard lock(meetings_->mutex);
+    const std::lock_guard own_lock(teams_mutex_);
     const auto known =
         std::ranges::find(teams_, team, [](auto& end) { return end.meeting_->team; });
     if (known != teams_.end()) {
       return *known;
     }
+    const std::lock_guard shared_lock(meetings_->mutex);
     std::list<Meeting>& all = meetings_->all;
     const auto begun = std::ranges::find(all, team, &Meeting::team);
     return teams_.emplace_back(meetings_, begun != all.end() ? *begun : all.emplace_back(team),
@@ -141,6 +142,7 @@ class ThreadComm final : public Comm {
   std::shared_ptr<Meetings> meetings_;
   Meeting* meeting_;
   Peer peer_;
+  std::mutex teams_mutex_;  // this rank's own, since every collective looks its team up
   std::list<ThreadComm> teams_;
 };
 
