@@ -11,6 +11,8 @@ namespace sapwood {
 
 enum class Balancing : uint8_t { kCacheAware, kRoundRobin, kRequests, kTokens, kBootstrapRoom };
 
+enum class GpuLink : uint8_t { kAuto, kNccl, kPeer };
+
 struct HostOptions {
   int hosts = 1;
   int index = 0;
@@ -19,6 +21,7 @@ struct HostOptions {
   std::vector<int> numa_nodes;  // by rank on this host
   bool by_mpi = false;
   int machine_hosts = 1;  // that are known to share this machine
+  int machine_index = 0;  // among those
 };
 
 struct MeshOptions {
@@ -32,6 +35,8 @@ struct MeshOptions {
   bool replicas_share_experts = false;  // makes attention groups of them
   ExpertTraffic traffic;
   HostOptions hosts;
+  int gpu_step = 1;  // from one rank's GPU to the next one's; 0: all share the first
+  GpuLink gpu_link = GpuLink::kAuto;
   Balancing balancing = Balancing::kCacheAware;
 };
 

@@ -3,26 +3,19 @@
 #include <algorithm>
 
 namespace sapwood {
-namespace {
-
-int64_t bytes_of(const Tensor& message) {
-  return int64_t{message.rows} * message.columns * element_bytes(message.dtype);
-}
-
-}  // namespace
 
 void CountingComm::all_reduce(Tensor partial, Tensor /*output*/, bool /*accumulate*/) {
-  add(2 * bytes_of(partial) * (team_.size - 1) / team_.size);
+  add(2 * partial.bytes() * (team_.size - 1) / team_.size);
 }
 
-void CountingComm::all_gather(Tensor whole, Portion /*own*/) {
-  add(bytes_of(whole) * (team_.size - 1) / team_.size);
+void CountingComm::all_gather(Tensor whole, int /*unit*/) {
+  add(whole.bytes() * (team_.size - 1) / team_.size);
 }
 
 void CountingComm::exchange(std::span<const Tensor> sent, std::span<const Tensor> /*received*/) {
   int64_t bytes = 0;
   for (int member = 0; member < std::ssize(sent); ++member) {
-    bytes += member != team_.index_of(rank_) ? bytes_of(sent[member]) : 0;
+    bytes += member != team_.index_of(rank_) ? sent[member].bytes() : 0;
   }
   add(bytes);
 }

@@ -20,7 +20,7 @@ class CountingComm final : public Comm {
   CountingComm(Team team, int rank, Count& count) : team_(team), rank_(rank), count_(count) {}
 
   void all_reduce(Tensor partial, Tensor output, bool accumulate) override;
-  void all_gather(Tensor whole, Portion own) override;
+  void all_gather(Tensor whole, int unit) override;
   void exchange(std::span<const Tensor> sent, std::span<const Tensor> received) override;
   Comm& among(Team team) override;
 

@@ -5,7 +5,6 @@
 #include "base/trace.h"
 #include "exec/counting_comm.h"
 #include "exec/joint_runner.h"
-#include "layers/relay.h"
 
 namespace sapwood {
 
@@ -103,7 +102,7 @@ StepTraffic Runner::count_traffic(int rows, int tokens) const {
 }
 
 bool Runner::has_head() const {
-  return is_last_stage(resources_.assembly.mesh);
+  return resources_.assembly.mesh.is_last_stage();
 }
 
 Batch Runner::batch_for(const BatchShape& shape, const Upload& upload) const {

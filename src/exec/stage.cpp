@@ -8,7 +8,7 @@ namespace sapwood {
 Stage::Stage(Backend& backend, const Model& model, const StepResources& resources,
              const Batch& largest, int width, MemoryPlan& memory)
     : backend_(backend), model_(model), resources_(resources), state_(largest.state) {
-  const bool is_last = is_last_stage(resources.assembly.mesh);
+  const bool is_last = resources.assembly.mesh.is_last_stage();
   const auto lay_out = [&](Arena arena) {
     lengths_ = arena.allocate<int32_t>(state_.slots);
     hidden_ = arena.allocate(DType::kF32, is_last ? largest.shape.tokens : 0, width);
@@ -20,7 +20,7 @@ Stage::Stage(Backend& backend, const Model& model, const StepResources& resource
 
 Tensor Stage::forward(const Batch& whole, const StepSizes& sizes, const Upload& upload,
                       Arena activations) const {
-  const bool is_last = is_last_stage(resources_.assembly.mesh);
+  const bool is_last = resources_.assembly.mesh.is_last_stage();
   backend_.copy(state_.lengths, lengths_, sizeof(int32_t) * state_.slots);
   for (const auto& [shape, first_row, first_token] : sizes.micro_batches) {
     const trace::Span span("micro-batch");

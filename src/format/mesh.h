@@ -77,6 +77,7 @@ struct Mesh {
   constexpr int devices() const { return replicas * replica_ranks(); }
   constexpr int schedulers() const { return replicas * attention_groups; }
   constexpr bool is_divided() const { return tensor_ranks > 1; }
+  constexpr bool is_last_stage() const { return stage == stages - 1; }
 
   constexpr int replica_rank() const { return stage * tensor_ranks + rank; }
   constexpr Mesh at(int replica_rank) const {

@@ -21,6 +21,9 @@ struct Tensor {
     return {data, dtype, rows, columns, columns};
   }
 
+  // Of its values, without the gaps between rows.
+  int64_t bytes() const { return int64_t{rows} * columns * element_bytes(dtype); }
+
   template <class T = std::byte>
   T* row(int64_t index) const {
     return reinterpret_cast<T*>(static_cast<std::byte*>(data) +

@@ -63,7 +63,7 @@ Decoder::Decoder(const Builder& builder, const DecoderSettings& settings,
   if (mesh.stages > 1) {
     selection_ = builder.shared_selection();
   }
-  if (is_last_stage(mesh)) {
+  if (mesh.is_last_stage()) {
     norm_ = load_norm(builder.at(trunk + settings.names.norm), settings.norm);
     norm_op_ = builder.bind_norm(settings.width);
   }
@@ -89,7 +89,8 @@ void Decoder::load_embedding_and_head(const Builder& builder, const std::string&
     throw StartupError("--tp-size is more than the model's {} tokens", settings_.vocabulary);
   }
   const Sharding by_columns = Sharding::by_inputs(input_unit(table, peer));
-  embedded_columns_ = peer.portion(settings_.width, by_columns.unit);
+  embedded_unit_ = static_cast<int>(by_columns.unit);
+  embedded_columns_ = peer.portion(settings_.width, embedded_unit_);
   scored_tokens_ = peer.portion(settings_.vocabulary);
 
   std::shared_ptr<const Matrix> embedding;
@@ -97,7 +98,7 @@ void Decoder::load_embedding_and_head(const Builder& builder, const std::string&
     embedding = builder.load(MatrixSpec{{shard(table, by_columns, peer)}});
     embed_tokens_ = builder.bind_embedding({embedding, settings_.embedding_scale});
   }
-  if (!is_last_stage(builder.mesh())) {
+  if (!builder.mesh().is_last_stage()) {
     return;
   }
   const bool shared =
@@ -118,7 +119,7 @@ Tensor Decoder::embed(Step& step) const {
   const Tensor embedded = step.floats(settings_.width);
   step.run(*embed_tokens_, step.batch().tokens,
            embedded.column_range(embedded_columns_.first, embedded_columns_.count));
-  step.all_gather(embedded, embedded_columns_);
+  step.all_gather(embedded, embedded_unit_);
   return embedded;
 }
 
@@ -154,7 +155,7 @@ Tensor Decoder::forward(Step& step) const {
     layers_[layer - own_layers_.first]->forward(step, stream);
     step.insert_images(layer + 1, stream.rows());
   }
-  if (!is_last_stage(step.mesh())) {
+  if (!step.mesh().is_last_stage()) {
     pass_on(step, step.mesh().stage, stream.rows());
     return stream.rows().column_range(0, settings_.width);  // of which only the shape counts
   }
@@ -183,7 +184,7 @@ void Decoder::head(Step& step, Tensor hidden, Tensor logits) const {
 void Decoder::project(Step& step, const Normed& input, Tensor logits) const {
   const Tensor own = logits.column_range(scored_tokens_.first, scored_tokens_.count);
   step.run(*lm_head_, LinearArguments{.input = input.rows, .norm = input.norm, .output = own});
-  step.all_gather(logits, scored_tokens_);
+  step.all_gather(logits, /*unit=*/1);
   if (settings_.logit_cap > 0) {
     step.soft_cap(logits, settings_.logit_cap);
   }

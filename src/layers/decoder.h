@@ -64,8 +64,9 @@ class Decoder final : public Model {
   Tensor mix_streams(Step& step, const float* weights, Tensor rows, int output_streams) const;
 
   DecoderSettings settings_;
-  Portion own_layers_;        // of this stage; the first has the embedding, and the last the head
-  Tensor selection_;          // of sparse attention, if it travels between stages
+  Portion own_layers_;  // of this stage; the first has the embedding, and the last the head
+  Tensor selection_;    // of sparse attention, if it travels between stages
+  int embedded_unit_ = 1;
   Portion embedded_columns_;  // that this rank looks up
   Portion scored_tokens_;     // whose logits it computes
   std::unique_ptr<EmbeddingOp> embed_tokens_;

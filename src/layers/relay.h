@@ -8,10 +8,6 @@
 
 namespace sapwood {
 
-constexpr bool is_last_stage(const Mesh& mesh) {
-  return mesh.stage == mesh.stages - 1;
-}
-
 // Stage `from` sends its `message`, which is dense, and the stages `to` fill theirs. Only they
 // wait.
 inline void relay(Comm& pipeline, Peer stage, int from, Portion to, Tensor message) {

@@ -72,9 +72,9 @@ void Step::all_reduce(Team team, Tensor partial, Tensor output, bool accumulate)
   }
 }
 
-void Step::all_gather(Team team, Tensor whole, Portion own) const {
+void Step::all_gather(Team team, Tensor whole, int unit) const {
   if (Comm* link = team.size > 1 ? comm(team) : nullptr) {
-    link->all_gather(whole, own);
+    link->all_gather(whole, unit);
   }
 }
 
@@ -89,8 +89,8 @@ void Step::all_reduce(Tensor partial, Tensor output, bool accumulate) const {
   all_reduce(mesh().neighbours(mesh().attention_ranks()), partial, output, accumulate);
 }
 
-void Step::all_gather(Tensor whole, Portion own) const {
-  all_gather(mesh().neighbours(mesh().attention_ranks()), whole, own);
+void Step::all_gather(Tensor whole, int unit) const {
+  all_gather(mesh().neighbours(mesh().attention_ranks()), whole, unit);
 }
 
 void Step::soft_cap(Tensor logits, float cap) const {

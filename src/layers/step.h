@@ -92,14 +92,14 @@ class Step {
   // Null in a dry run that counts no traffic, which skips the three calls below too.
   Comm* comm(Team team) const;
   void all_reduce(Team team, Tensor partial, Tensor output, bool accumulate) const;
-  void all_gather(Team team, Tensor whole, Portion own) const;
+  void all_gather(Team team, Tensor whole, int unit) const;
   void exchange(Team team, std::span<const Tensor> sent, std::span<const Tensor> received) const;
 
   // Whether several ranks work on this batch. If not, there is nothing to reduce or gather.
   bool is_divided() const { return mesh().attention_ranks() > 1; }
   // Among those ranks.
   void all_reduce(Tensor partial, Tensor output, bool accumulate) const;
-  void all_gather(Tensor whole, Portion own) const;
+  void all_gather(Tensor whole, int unit) const;
 
   void soft_cap(Tensor logits, float cap) const;
   // From float32, to that or the activation type.

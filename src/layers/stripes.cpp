@@ -15,7 +15,7 @@ Tensor Stripes::gather(Step& step, Tensor part, int spare_columns) const {
   const Tensor whole = step.floats(stripe_.ranks * part.columns + spare_columns);
   if (const Portion own{stripe_.index * part.columns, part.columns}; own.count > 0) {
     step.copy(part, whole.column_range(own.first, own.count));
-    step.all_gather(team_, whole.column_range(0, whole.columns - spare_columns), own);
+    step.all_gather(team_, whole.column_range(0, whole.columns - spare_columns), own.count);
   }
   return whole;
 }

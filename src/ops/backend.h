@@ -42,6 +42,9 @@ struct BackendOptions {
   int context_tokens = 0;
   int threads = 0;  // of a CPU back end; 0: as many as affinity and quota allow
   int device_index = 0;
+  int device_ranks = 1;           // that share a GPU, each with an equal part of its memory
+  int64_t device_free_bytes = 0;  // before any of those took some; 0: as many as are free now
+  bool links_by_nccl = false;     // whose memory a plan must count
   CacheCode cache_code = CacheCode::kNone;  // what attention caches in place of `dtype`
   // A token's results have the same bits in any batch, however its sequence is cut into steps. An
   // op that cannot promise this is refused when it is bound.
@@ -110,6 +113,13 @@ class Backend {
   // Records the ops that `enqueue` runs, without running them, and returns what replays them. A
   // back end with no graphs returns `enqueue` itself, so what it captures must outlive the call.
   virtual std::function<void()> capture(std::function<void()> enqueue) = 0;
+
+  // Puts what `enqueue` runs on a second queue, behind all that is queued. Later work runs beside
+  // it, until the function that is returned has been called. It may be captured.
+  virtual std::function<void()> aside(const std::function<void()>& enqueue) {
+    enqueue();
+    return [] {};
+  }
 
   // The values live as long as the back end.
   virtual const float* load_floats(std::span<const float> values) = 0;

@@ -1,6 +1,9 @@
 #include "backend/cuda/device.h"
 
 #include <algorithm>
+#include <map>
+#include <mutex>
+#include <utility>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
@@ -31,6 +34,19 @@ void measure_memory(GpuModel& model) {
 void check(cudaError_t status, const char* action) {
   if (status != cudaSuccess) {
     exit_at_once(sapwood::format("CUDA failed while {}: {}", action, cudaGetErrorString(status)));
+  }
+}
+
+void allow_shared_memory(const void* kernel, int bytes) {
+  static std::mutex mutex;
+  static std::map<std::pair<int, const void*>, int> limits;  // by GPU and kernel, as the driver's
+  int gpu = 0;
+  check(cudaGetDevice(&gpu), "reserving shared memory");
+  const std::scoped_lock lock(mutex);
+  if (int& limit = limits[{gpu, kernel}]; limit < bytes) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+          "reserving shared memory");
+    limit = bytes;
   }
 }
 

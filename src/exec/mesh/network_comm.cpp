@@ -20,7 +20,7 @@ std::span<std::byte> row_bytes(const Tensor& tensor, int row) {
 }
 
 std::span<std::byte> dense_bytes(const Tensor& tensor) {
-  return {tensor.row(0), row_bytes(tensor, 0).size() * tensor.rows};
+  return {tensor.row(0), static_cast<size_t>(tensor.bytes())};
 }
 
 wire::Writer pack(const Tensor& tensor, Portion columns) {
@@ -41,7 +41,7 @@ class NetworkComm final : public Comm {
         threads_(threads) {}
 
   void all_reduce(Tensor partial, Tensor output, bool accumulate) override {
-    const int64_t sent_bytes = std::ssize(dense_bytes(partial)) * (team_.size - 1);
+    const int64_t sent_bytes = partial.bytes() * (team_.size - 1);
     const bool takes_one_hop = team_.size == 2 || sent_bytes <= kMaxOneHopBytes;
     const auto summed_by = [&](int member) {
       const int first = member * output.columns / team_.size;
@@ -55,20 +55,12 @@ class NetworkComm final : public Comm {
     sum(partial.column_range(own.first, own.count), output.column_range(own.first, own.count),
         accumulate);
     if (!takes_one_hop) {
-      all_gather(output, own);
+      hand_out(output, own);
     }
   }
 
-  void all_gather(Tensor whole, Portion own) override {
-    const wire::Writer message = pack(whole, own);
-    for_others([&](int member) { send(Topic::Kind::kCollective, member, message.bytes()); });
-    for_others([&](int member) {
-      wire::Reader theirs(receive(Topic::Kind::kCollective, member));
-      const auto columns = theirs.read<Portion>();
-      for (int row = 0; row < whole.rows; ++row) {
-        theirs.fill(row_bytes(whole.column_range(columns.first, columns.count), row));
-      }
-    });
+  void all_gather(Tensor whole, int unit) override {
+    hand_out(whole, Peer{own_, team_.size}.portion(whole.columns, unit));
   }
 
   void exchange(std::span<const Tensor> sent, std::span<const Tensor> received) override {
@@ -98,6 +90,18 @@ class NetworkComm final : public Comm {
   }
 
  private:
+  void hand_out(Tensor whole, Portion own) {
+    const wire::Writer message = pack(whole, own);
+    for_others([&](int member) { send(Topic::Kind::kCollective, member, message.bytes()); });
+    for_others([&](int member) {
+      wire::Reader theirs(receive(Topic::Kind::kCollective, member));
+      const auto columns = theirs.read<Portion>();
+      for (int row = 0; row < whole.rows; ++row) {
+        theirs.fill(row_bytes(whole.column_range(columns.first, columns.count), row));
+      }
+    });
+  }
+
   void sum(Tensor own_terms, Tensor sums, bool accumulate) {
     for (int row = 0; row < sums.rows && !accumulate; ++row) {
       std::fill_n(sums.row<float>(row), sums.columns, 0);
@@ -109,7 +113,7 @@ class NetworkComm final : public Comm {
         message = receive(Topic::Kind::kCollective, member);
         terms =
             Tensor::dense(message.data() + sizeof(Portion), DType::kF32, sums.rows, sums.columns);
-        SAPWOOD_CHECK(message.size() == sizeof(Portion) + dense_bytes(terms).size());
+        SAPWOOD_CHECK(message.size() == sizeof(Portion) + terms.bytes());
       }
       for (int row = 0; row < sums.rows; ++row) {
         auto* values = sums.row<float>(row);

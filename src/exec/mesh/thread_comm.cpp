@@ -40,10 +40,6 @@ struct Meetings {
   std::list<Meeting> all;
 };
 
-int64_t bytes_of(const Tensor& message) {
-  return int64_t{message.rows} * message.columns * element_bytes(message.dtype);
-}
-
 class ThreadComm final : public Comm {
  public:
   ThreadComm(std::shared_ptr<Meetings> meetings, Meeting& meeting, int rank)
@@ -68,8 +64,9 @@ class ThreadComm final : public Comm {
     meeting_->barrier.meet();
   }
 
-  void all_gather(Tensor whole, Portion own) override {
+  void all_gather(Tensor whole, int unit) override {
     show({.output = whole});
+    const Portion own = peer_.portion(whole.columns, unit);
     for (int row = 0; row < whole.rows; ++row) {
       hand_out(whole, row, own);
     }
@@ -78,13 +75,13 @@ class ThreadComm final : public Comm {
 
   void exchange(std::span<const Tensor> sent, std::span<const Tensor> received) override {
     for (int to = 0; to < std::ssize(sent); ++to) {
-      if (bytes_of(sent[to]) > 0) {
+      if (sent[to].bytes() > 0) {
         meeting_->offer(peer_.index, to) = &sent[to];
         meeting_->offer(peer_.index, to).notify_all();
       }
     }
     for (int from = 0; from < std::ssize(received); ++from) {
-      if (bytes_of(received[from]) > 0) {
+      if (received[from].bytes() > 0) {
         take(meeting_->offer(from, peer_.index), received[from]);
       }
     }
@@ -111,8 +108,8 @@ class ThreadComm final : public Comm {
   static void take(std::atomic<const Tensor*>& offer, const Tensor& into) {
     offer.wait(nullptr);
     const Tensor& message = *offer;
-    SAPWOOD_CHECK(bytes_of(message) <= bytes_of(into));
-    std::memcpy(into.data, message.data, bytes_of(message));
+    SAPWOOD_CHECK(message.bytes() <= into.bytes());
+    std::memcpy(into.data, message.data, message.bytes());
     offer = nullptr;
     offer.notify_all();
   }

@@ -16,9 +16,9 @@ RoundShape agree(RoundShape shape, const Assembly& assembly) {
     if (assembly.mesh.replica_rank() == 0) {
       std::vector<Tensor> sent(assembly.mesh.replica_ranks(), message);
       sent.front() = {};
-      assembly.comm->exchange(sent, {});
+      assembly.comm->on_host().exchange(sent, {});
     } else {
-      assembly.comm->exchange({}, {&message, 1});
+      assembly.comm->on_host().exchange({}, {&message, 1});
     }
   }
   return shape;

@@ -46,9 +46,7 @@ template <class... Parameters>
 void launch(const Queue& queue, void (*kernel)(Parameters...), const Grid& grid,
             const std::type_identity_t<Parameters>&... parameters) {
   if (grid.shared_bytes > 32 * 1024) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               grid.shared_bytes),
-          "reserving shared memory");
+    allow_shared_memory(reinterpret_cast<const void*>(kernel), grid.shared_bytes);
   }
   cudaLaunchAttribute attributes[3];
   unsigned count = 0;

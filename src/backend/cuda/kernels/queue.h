@@ -15,4 +15,8 @@ struct Queue {
 // A failure after start-up means a broken device or a bug, and ends the process.
 void check(cudaError_t status, const char* action);
 
+// Lets a kernel have this much dynamic shared memory on the selected GPU. The limit never falls,
+// since ranks that share the GPU launch the same kernels with different sizes.
+void allow_shared_memory(const void* kernel, int bytes);
+
 }  // namespace sapwood::cuda
