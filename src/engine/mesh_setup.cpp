@@ -63,14 +63,12 @@ struct Modes {
         stages{mesh.stages > 1, "--pp-size above 1"},
         replicas{mesh.replicas > 1, "--dp-size above 1"},
         groups{mesh.attention_groups > 1, "--attn-dp-size above 1"},
-        stripes{mesh.context_ranks > 1, "--dcp-size above 1"},
         halves{mesh.traffic.overlaps_two_batches, "--enable-two-batch-overlap"} {}
 
   Mode tensor;
   Mode stages;
   Mode replicas;
   Mode groups;
-  Mode stripes;
   Mode halves;
 };
 
@@ -82,7 +80,7 @@ void refuse(std::initializer_list<Mode> modes, std::string_view feature) {
 
 void check_features(const EngineOptions& options, const Modes& modes) {
   if (options.speculation.algorithm != DraftAlgorithm::kNone) {
-    refuse({modes.stages, modes.groups, modes.stripes, modes.halves}, "--speculative-algorithm");
+    refuse({modes.groups, modes.halves}, "--speculative-algorithm");
   }
   if (options.adapters.any()) {
     refuse({modes.stages, modes.groups, modes.halves}, "--enable-lora");
@@ -126,7 +124,7 @@ Mesh choose_mesh(const EngineOptions& options, bool on_gpu) {
 
 void check_images(const Mesh& mesh) {
   const Modes modes(mesh);
-  refuse({modes.stages, modes.groups, modes.halves}, "images; pass --disable-images");
+  refuse({modes.groups, modes.halves}, "images; pass --disable-images");
 }
 
 std::vector<NumaNode> choose_numa_nodes(const MeshOptions& options) {

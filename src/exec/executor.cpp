@@ -119,6 +119,7 @@ class LocalExecutor final : public Executor {
   StepResult collect() override;
 
  private:
+  Outline outline() const;
   void allocate_messages(const StepSizes& largest, MemoryPlan& memory);
   void allocate_cache(const std::vector<int>& pages);
 
@@ -158,10 +159,11 @@ class LocalExecutor final : public Executor {
 LocalExecutor::LocalExecutor(std::unique_ptr<Backend> backend, const Checkpoint& checkpoint,
                              const ModelFactory& build, const ExecutorOptions& options)
     : backend_(std::move(backend)),
-      assembly_{.layout = {options.backend.page_tokens},
+      assembly_{.layout = {.page_tokens = options.backend.page_tokens,
+                           .lookahead = options.outline.lookahead},
                 .mesh = options.mesh,
                 .comm = options.comm,
-                .shared_selection_columns = options.outline.shared_selection_columns} {
+                .outline = options.outline} {
   const RunnerLimits most = runner_limits(options.backend);
   const int context_tokens = options.backend.context_tokens;
   const Builder builder(*backend_, checkpoint, {most.step_tokens, most.logit_rows, context_tokens},
@@ -175,7 +177,8 @@ LocalExecutor::LocalExecutor(std::unique_ptr<Backend> backend, const Checkpoint&
   }
   model_ = build(builder);
   if (options.vision) {
-    images_ = std::make_unique<ImageFeed>(*backend_, builder, assembly_, *options.vision);
+    images_ = std::make_unique<ImageFeed>(*backend_, builder, assembly_, *options.vision,
+                                          model_->first_layer());
   }
   if (adaptation_) {
     low_rank_ = backend_->bind_low_rank(adaptation_->spec());
@@ -258,15 +261,22 @@ void LocalExecutor::allocate_cache(const std::vector<int>& pages) {
   }
 }
 
+Outline LocalExecutor::outline() const {
+  Outline outline = assembly_.outline;
+  outline.cache_groups.resize(layout().groups.size());
+  std::ranges::transform(layout().groups, outline.cache_groups.begin(), &CacheGroup::retention);
+  outline.lookahead = layout().lookahead;
+  if (adaptation_) {
+    outline.projections = adaptation_->projections();
+  }
+  return outline;
+}
+
 Footprint LocalExecutor::plan(const ExecutorOptions& options) {
   const int64_t missing_bytes =
       missing_cache_bytes(layout(), options, backend_->memory(), backend_->is_host());
   if (missing_bytes == 0) {
     allocate_cache(plan_cache(layout(), options, backend_->memory(), backend_->is_host()));
-  }
-  Outline outline{.shared_selection_columns = assembly_.shared_selection_columns};
-  for (const CacheGroup& group : layout().groups) {
-    outline.cache_groups.push_back(group.retention);
   }
   return {.device = backend_->description(),
           .memory = backend_->memory(),
@@ -276,7 +286,7 @@ Footprint LocalExecutor::plan(const ExecutorOptions& options) {
           .limits = limits(),
           .cache_tokens = cache_tokens(),
           .missing_bytes = missing_bytes,
-          .outline = std::move(outline),
+          .outline = outline(),
           .traffic = runner_->count_traffic()};
 }
 

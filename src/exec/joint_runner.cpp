@@ -137,8 +137,7 @@ Tensor JointRunner::overlap(Step& step, const std::array<MicroBatch, 2>& halves)
   turns_->run([&](int half) {
     const auto& [shape, first_row, first_token] = halves[half];
     passes_[half].turns = &*turns_;
-    passes_[half].first_token = first_token;
-    Step own(resources_, batches[half], arenas[half]);
+    Step own(resources_, batches[half], arenas[half], /*ledger=*/nullptr, first_token);
     own.join(passes_[half]);
     const Tensor hidden = model_.forward(own);
     own.copy(hidden, hidden_.row_range(first_token, shape.tokens));

@@ -45,6 +45,7 @@ class PackedStep {
   // Whether every row feeds one token and samples, and the rows are padded to a bucket.
   bool fits_graph() const { return fits_graph_; }
   bool has_rows() const { return !receipts_.empty(); }
+  std::span<const int> order() const { return order_; }
   int first_token_of(int plan_row) const { return receipts_[plan_row].first_token; }
   // The first row of logits of a plan's row that samples.
   int sample_of(int plan_row) const { return first_sample(receipts_[plan_row]); }

@@ -157,25 +157,23 @@ void Runner::replay(const StepSizes& sizes, const Upload& upload, const Download
 
 void Runner::finish(const StepSizes& sizes, const Upload& upload, const Download& download,
                     Adjuster& adjuster) const {
-  if (has_head()) {
-    if (sizes.is_adjusted) {
-      const trace::Span span("sample");
-      adjuster.sample(batch_for(sizes.shape, upload), logits_, download.tokens);
-    }
-    score_samples(sizes, upload, download);
+  if (has_head() && sizes.is_adjusted) {
+    const trace::Span span("sample");
+    adjuster.sample(batch_for(sizes.shape, upload), logits_, download.tokens);
   }
-  if (stage_) {
-    stage_->share_result(sizes, download);
-  }
+  conclude(sizes, upload, download);
 }
 
-void Runner::score_samples(const StepSizes& sizes, const Upload& upload,
-                           const Download& download) const {
-  if (sizes.scored_samples > 0) {
+void Runner::conclude(const StepSizes& sizes, const Upload& upload,
+                      const Download& download) const {
+  if (has_head() && sizes.scored_samples > 0) {
     const Tensor logits = logits_.row_range(sizes.first_scored_sample, sizes.scored_samples);
     resources_.ops.score(logits, download.tokens + sizes.first_scored_sample, sizes.top_count,
                          download.sample_scores);
     score_watched(logits, download.sample_scores, 0, sizes, upload, download);
+  }
+  if (stage_) {
+    stage_->share_result(sizes, download);
   }
 }
 

@@ -56,16 +56,17 @@ class Runner {
   // The parts that speculation builds its own passes from.
   const Model& model() const { return model_; }
   const RunnerLimits& limits() const { return limits_; }
+  bool has_head() const;
   Arena activations() const { return activations_.arena(); }
   Tensor logits(int rows) const { return logits_.row_range(0, rows); }
   Batch batch_for(const BatchShape& shape, const Upload& upload) const;
   Tensor head(Step& step, Tensor hidden) const;
-  void score_samples(const StepSizes& sizes, const Upload& upload, const Download& download) const;
+  // The end of `finish`: scores the samples, and gives the result to any earlier stages.
+  void conclude(const StepSizes& sizes, const Upload& upload, const Download& download) const;
 
  private:
   Batch lay_out_state(Arena& arena) const;
   void allocate_activations(MemoryPlan& memory);
-  bool has_head() const;
   StepTraffic count_traffic(int rows, int tokens) const;
 
   void score_prompts(Step& step, Tensor hidden, const StepSizes& sizes, const Upload& upload,

@@ -30,7 +30,7 @@ Tensor Stage::forward(const Batch& whole, const StepSizes& sizes, const Upload& 
     batch.rows = upload.pieces + first_row;
     batch.fed_tokens += first_token;
     Arena arena = activations;
-    Step step(resources_, batch, arena);
+    Step step(resources_, batch, arena, /*ledger=*/nullptr, first_token);
     const Tensor hidden = model_.forward(step);
     if (is_last) {
       step.copy(hidden, hidden_.row_range(first_token, shape.tokens));

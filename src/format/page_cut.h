@@ -13,6 +13,7 @@ struct PageCut {
   Peer peer;
   int rounds = 1;
   std::vector<int> sections = {1};
+  bool is_stripe = false;  // each round is a run of positions, one for each peer
 };
 
 // Each cuts what the one before has left. With none, the rank has the whole page.

@@ -1,6 +1,7 @@
 // What a model's layers share or leave to the executor, gathered while the model is built.
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <string>
@@ -9,6 +10,7 @@
 #include "base/id.h"
 #include "format/cache_layout.h"
 #include "format/page_cut.h"
+#include "layers/outline.h"
 #include "ops/attention.h"
 #include "ops/comm.h"
 #include "ops/moe.h"
@@ -23,6 +25,8 @@ using RotaryId = Id<struct RotaryTag>;
 struct Assembly {
   // One layer's share of a plane of the layout.
   struct Claim {
+    bool is_striped() const { return std::ranges::any_of(cuts, &PageCut::is_stripe); }
+
     int group = 0;
     int plane = 0;
     int layer = 0;
@@ -48,7 +52,7 @@ struct Assembly {
   std::vector<LabeledOp> ops;
   std::shared_ptr<std::byte> selection_memory;  // of sparse attention; it outlives a sublayer
   int selection_columns = 0;
-  int shared_selection_columns = 0;  // see Outline
+  Outline outline{};  // given to a stage; a whole model fills it in
   std::function<void(const ExpertsSpec&, ExpertsOp&)>
       on_experts;                    // if set, sees each layer of experts
   Adaptation* adaptation = nullptr;  // null unless adapters are served

@@ -26,6 +26,9 @@ std::optional<Stripes> bind_stripes(const Builder& builder, const AttentionSetti
   }
   if (const int ranks = settings.kv_heads * mesh.context_ranks;
       mesh.attention_ranks() % ranks != 0) {
+    if (builder.is_draft()) {
+      return std::nullopt;  // its heads are divided as they would be without stripes
+    }
     throw StartupError(
         "--dcp-size {} divides the positions of each of the model's {} key-value heads, so "
         "--tp-size must be a multiple of {}",

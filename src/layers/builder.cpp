@@ -30,7 +30,7 @@ Builder Builder::for_draft(const Checkpoint* checkpoint) const {
 
 Builder Builder::adaptable() const {
   Builder layer = *this;
-  if (assembly_.adaptation != nullptr && plane_prefix_.empty()) {  // a draft only guesses
+  if (assembly_.adaptation != nullptr && !is_draft()) {  // a draft only guesses
     layer.layer_start_ = prefix_.rfind("layers.");
   }
   return layer;
@@ -155,13 +155,13 @@ std::unique_ptr<MergeOp> Builder::bind_merge() const {
 }
 
 Tensor Builder::shared_selection() const {
-  const int columns = assembly_.shared_selection_columns;
+  const int columns = assembly_.outline.shared_selection_columns;
   return columns > 0 ? selection(columns) : Tensor{};
 }
 
 Tensor Builder::selection(int columns, bool is_inherited) const {
   if (is_inherited) {
-    assembly_.shared_selection_columns = columns;
+    assembly_.outline.shared_selection_columns = columns;
   }
   // One of two batches may be a padding row, after all the step's tokens.
   const int rows = limits_.step_tokens + (mesh().traffic.overlaps_two_batches ? 1 : 0);

@@ -41,6 +41,10 @@ class Builder {
   Builder for_stage() const;
   const BuildLimits& limits() const { return limits_; }
   const Mesh& mesh() const { return assembly_.mesh; }
+  const Outline& outline() const { return assembly_.outline; }
+  bool is_draft() const { return !plane_prefix_.empty(); }
+  // Among the stages that divide the layers here. A draft is whole, on the last.
+  Peer stage() const { return is_draft() ? Peer{} : mesh().among_stages(); }
   int page_tokens() const { return assembly_.layout.page_tokens; }
   // Among the ranks that divide the weights here: as a rule, those of an attention group.
   Peer peer() const { return spans_stage_ ? mesh().in_stage() : mesh().in_attention_group(); }

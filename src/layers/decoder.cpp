@@ -48,10 +48,9 @@ std::string find_trunk(const Builder& builder, const DecoderNames& names) {
 
 Decoder::Decoder(const Builder& builder, const DecoderSettings& settings,
                  const BlockFactory& make_block)
-    : settings_(settings), own_layers_(builder.mesh().among_stages().portion(settings.layers)) {
-  const Mesh& mesh = builder.mesh();
-  if (mesh.stages > settings.layers) {
-    throw StartupError("--pp-size {} is more than the model's {} layers", mesh.stages,
+    : settings_(settings), stage_(builder.stage()), own_layers_(stage_.portion(settings.layers)) {
+  if (stage_.peers > settings.layers) {
+    throw StartupError("--pp-size {} is more than the model's {} layers", stage_.peers,
                        settings.layers);
   }
   const std::string trunk = find_trunk(builder, settings.names);
@@ -60,10 +59,13 @@ Decoder::Decoder(const Builder& builder, const DecoderSettings& settings,
     layers_.push_back(
         make_block(builder.at(format("{}layers.{}", trunk, layer)).adaptable(), layer));
   }
-  if (mesh.stages > 1) {
+  if (stage_.peers > 1) {
     selection_ = builder.shared_selection();
+    const std::vector<int>& all = builder.outline().tapped_layers;
+    const int end = is_last_stage() ? own_layers_.first : own_layers_.end();
+    taps_.assign(all.begin(), std::ranges::lower_bound(all, end));
   }
-  if (mesh.is_last_stage()) {
+  if (is_last_stage()) {
     norm_ = load_norm(builder.at(trunk + settings.names.norm), settings.norm);
     norm_op_ = builder.bind_norm(settings.width);
   }
@@ -94,11 +96,12 @@ void Decoder::load_embedding_and_head(const Builder& builder, const std::string&
   scored_tokens_ = peer.portion(settings_.vocabulary);
 
   std::shared_ptr<const Matrix> embedding;
-  if (builder.mesh().stage == 0) {
+  const bool has_draft_head = is_last_stage() && builder.outline().lookahead > 0;
+  if (stage_.index == 0 || has_draft_head) {
     embedding = builder.load(MatrixSpec{{shard(table, by_columns, peer)}});
     embed_tokens_ = builder.bind_embedding({embedding, settings_.embedding_scale});
   }
-  if (!builder.mesh().is_last_stage()) {
+  if (!is_last_stage()) {
     return;
   }
   const bool shared =
@@ -123,10 +126,15 @@ Tensor Decoder::embed(Step& step) const {
   return embedded;
 }
 
-Tensor Decoder::open_stream(Step& step) const {
-  if (const int stage = step.mesh().stage; stage > 0) {
+Tensor Decoder::open_stream(Step& step, Tensor tapped) const {
+  if (stage_.index > 0) {
     const Tensor stream = step.floats(settings_.streams * settings_.width);
-    pass_on(step, stage - 1, stream);
+    const auto earlier =
+        static_cast<int>(std::ranges::lower_bound(taps_, own_layers_.first) - taps_.begin());
+    pass_on(step, stage_.index - 1, stream, tapped.row_range(0, earlier * stream.rows));
+    for (int tap = 0; tap < earlier; ++tap) {
+      step.show(taps_[tap], tapped.row_range(tap * stream.rows, stream.rows));
+    }
     return stream;
   }
   const Tensor embedded = embed(step);
@@ -135,28 +143,40 @@ Tensor Decoder::open_stream(Step& step) const {
 }
 
 // Both stages call this. A selection names cache rows, which are the same in every stage.
-void Decoder::pass_on(Step& step, int from_stage, Tensor stream) const {
+void Decoder::pass_on(Step& step, int from_stage, Tensor stream, Tensor tapped) const {
   Comm* pipeline = step.comm(step.mesh().pipeline());
   if (pipeline == nullptr) {
     return;
   }
-  const Peer stage = step.mesh().among_stages();
   const Portion next{from_stage + 1, 1};
-  relay(*pipeline, stage, from_stage, next, stream);
+  relay(*pipeline, stage_, from_stage, next, stream);
+  if (tapped.rows > 0) {
+    relay(*pipeline, stage_, from_stage, next, tapped);
+  }
   if (selection_.columns > 0) {
-    relay(*pipeline, stage, from_stage, next, step.own_rows(selection_).row_range(0, stream.rows));
+    relay(*pipeline, stage_, from_stage, next, step.own_rows(selection_).row_range(0, stream.rows));
   }
 }
 
+// The observer is on the last stage, so the others keep what it wants to see.
+void Decoder::show(Step& step, int layer, Tensor rows, Tensor tapped) const {
+  if (const auto tap = std::ranges::find(taps_, layer); tap != taps_.end()) {
+    step.copy(rows, tapped.row_range(static_cast<int>(tap - taps_.begin()) * rows.rows, rows.rows));
+  }
+  step.show(layer, rows);
+}
+
 Tensor Decoder::forward(Step& step) const {
-  Residual stream(step, open_stream(step));
+  const int tapped_rows = static_cast<int>(taps_.size()) * step.batch().shape.tokens;
+  const Tensor tapped = step.arena().allocate(DType::kF32, tapped_rows, settings_.width);
+  Residual stream(step, open_stream(step, tapped));
   for (int layer = own_layers_.first; layer < own_layers_.end(); ++layer) {
-    step.show(layer, stream.rows());
+    show(step, layer, stream.rows(), tapped);
     layers_[layer - own_layers_.first]->forward(step, stream);
     step.insert_images(layer + 1, stream.rows());
   }
-  if (!step.mesh().is_last_stage()) {
-    pass_on(step, step.mesh().stage, stream.rows());
+  if (!is_last_stage()) {
+    pass_on(step, stage_.index, stream.rows(), tapped);
     return stream.rows().column_range(0, settings_.width);  // of which only the shape counts
   }
   const Tensor hidden =

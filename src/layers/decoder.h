@@ -48,6 +48,7 @@ class Decoder final : public Model {
   Decoder(const Builder& builder, const DecoderSettings& settings, const BlockFactory& make_block);
 
   int vocabulary() const override { return settings_.vocabulary; }
+  int first_layer() const override { return own_layers_.first; }
   Tensor forward(Step& step) const override;
   void head(Step& step, Tensor hidden, Tensor logits) const override;
   void last_states(Step& step, Tensor hidden, Tensor states) const override;
@@ -59,14 +60,18 @@ class Decoder final : public Model {
 
  private:
   void load_embedding_and_head(const Builder& builder, const std::string& embedding_name);
-  Tensor open_stream(Step& step) const;
-  void pass_on(Step& step, int from_stage, Tensor stream) const;
+  bool is_last_stage() const { return stage_.index == stage_.peers - 1; }
+  Tensor open_stream(Step& step, Tensor tapped) const;
+  void pass_on(Step& step, int from_stage, Tensor stream, Tensor tapped) const;
+  void show(Step& step, int layer, Tensor rows, Tensor tapped) const;
   Tensor mix_streams(Step& step, const float* weights, Tensor rows, int output_streams) const;
 
   DecoderSettings settings_;
+  Peer stage_;
   Portion own_layers_;  // of this stage; the first has the embedding, and the last the head
   Tensor selection_;    // of sparse attention, if it travels between stages
   int embedded_unit_ = 1;
+  std::vector<int> taps_;     // the layers whose inputs come to or leave this stage, for a draft
   Portion embedded_columns_;  // that this rank looks up
   Portion scored_tokens_;     // whose logits it computes
   std::unique_ptr<EmbeddingOp> embed_tokens_;

@@ -23,6 +23,8 @@ struct DraftTraits {
   bool float_notes = false;  // or else of the activation type
   // The target's id for each of the draft's logits. Empty if the draft has them all, in order.
   std::vector<TokenId> tokens{};
+  // The layers whose inputs `observe` reads, in order. It always gets the last states.
+  std::vector<int> taps{};
 };
 
 // The functions follow the rules of a Model's. States are float32 [tokens, state_width].

@@ -12,7 +12,6 @@ struct JointPass {
   int most_tokens = 0;       // of any group, in either half
   bool has_prompts = false;  // a row of some group feeds several tokens
   Turns* turns = nullptr;    // if it is one of two halves of a step
-  int first_token = 0;       // in that step
 };
 
 }  // namespace sapwood

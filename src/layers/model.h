@@ -18,6 +18,8 @@ class Model {
   virtual ~Model() = default;
 
   virtual int vocabulary() const = 0;
+  // Of those that this stage of a pipeline has.
+  virtual int first_layer() const { return 0; }
 
   // Feeds the step's tokens and caches them. Returns float32 [tokens, width].
   virtual Tensor forward(Step& step) const = 0;

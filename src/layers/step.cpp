@@ -8,8 +8,13 @@
 
 namespace sapwood {
 
-Step::Step(const StepResources& resources, const Batch& batch, Arena& arena, Ledger* ledger)
-    : resources_(resources), batch_(batch), arena_(arena), ledger_(ledger) {
+Step::Step(const StepResources& resources, const Batch& batch, Arena& arena, Ledger* ledger,
+           int first_token)
+    : resources_(resources),
+      batch_(batch),
+      arena_(arena),
+      ledger_(ledger),
+      first_token_(first_token) {
   if (!is_dry_run()) {
     resources.ops.begin(batch);
   }
@@ -24,7 +29,7 @@ Step::Step(const StepResources& resources, const Batch& batch, Arena& arena, Led
     const RotaryId id(angles_.size());
     angles_.push_back(floats(rotary.spec.columns()));
     if (is_dry_run() || resources.images == nullptr ||
-        !resources.images->rotate(id, rotated, angles_.back())) {
+        !resources.images->rotate(id, rotated, first_token, angles_.back())) {
       run(*rotary.op, rotated, angles_.back());
     }
   }
@@ -43,8 +48,7 @@ Tensor Step::floats(int columns) {
 }
 
 Tensor Step::own_rows(Tensor whole) const {
-  const int first = joint_ != nullptr ? joint_->first_token : 0;
-  return first > 0 && whole.rows > 0 ? whole.row_range(first, whole.rows - first) : whole;
+  return whole.rows > 0 ? whole.row_range(first_token_, whole.rows - first_token_) : whole;
 }
 
 PlaneView Step::plane(ClaimId claim) const {
@@ -113,7 +117,7 @@ void Step::show(int layer, Tensor rows) {
 
 void Step::insert_images(int layers_done, Tensor stream) const {
   if (resources_.images != nullptr) {
-    resources_.images->insert(layers_done, stream);
+    resources_.images->insert(layers_done, first_token_, stream);
   }
 }
 

@@ -55,8 +55,10 @@ struct StepResources {
 
 class Step {
  public:
-  // Enqueues what comes before any layer: the batch's derived arrays and the rotary angles.
-  Step(const StepResources& resources, const Batch& batch, Arena& arena, Ledger* ledger = nullptr);
+  // Enqueues what comes before any layer: the batch's derived arrays and the rotary angles. A
+  // batch that is only a part of a step begins at that step's `first_token`.
+  Step(const StepResources& resources, const Batch& batch, Arena& arena, Ledger* ledger = nullptr,
+       int first_token = 0);
 
   const Batch& batch() const { return batch_; }
   Arena& arena() { return arena_; }
@@ -119,6 +121,7 @@ class Step {
   const Batch& batch_;
   Arena& arena_;
   Ledger* ledger_;
+  int first_token_;
   const JointPass* joint_ = nullptr;
   std::vector<Tensor> angles_;  // by RotaryId
 };

@@ -5,14 +5,16 @@
 
 namespace sapwood {
 
+// A pass may have only some of the step's tokens, from `first_token` on.
 class StepImages {
  public:
   // Enqueues the angles in place of the rotary's own op, if its positions have several axes.
-  virtual bool rotate(RotaryId rotary, const Batch& batch, Tensor angles) const = 0;
+  virtual bool rotate(RotaryId rotary, const Batch& batch, int first_token,
+                      Tensor angles) const = 0;
 
   // Puts the features of pictures into their tokens' rows of the residual stream: before any layer
   // in place of the embeddings, and after some layers on top of what is there.
-  virtual void insert(int layers_done, Tensor stream) const = 0;
+  virtual void insert(int layers_done, int first_token, Tensor stream) const = 0;
 
  protected:
   ~StepImages() = default;

@@ -25,7 +25,9 @@ class Stripes {
 
   Stripe own() const { return stripe_; }
   // Of a page that has one row for each position.
-  PageCut cut() const { return {{stripe_.index, stripe_.ranks}, page_rows_}; }
+  PageCut cut() const {
+    return {.peer = {stripe_.index, stripe_.ranks}, .rounds = page_rows_, .is_stripe = true};
+  }
   int all_heads() const { return heads_ * stripe_.ranks; }
 
   // Returns every rank's `part` side by side, and then `spare_columns` more.

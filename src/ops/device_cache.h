@@ -1,6 +1,9 @@
 // What an executor shares with those who move its pages while it runs.
 #pragma once
 
+#include <cstdint>
+#include <functional>
+#include <memory>
 #include <vector>
 
 #include "format/page_cut.h"
@@ -24,6 +27,8 @@ class Arrivals {
   std::vector<const CopyMark*> marks_;
 };
 
+enum class CopyWay : uint8_t { kToHost, kToDevice };
+
 // One rank's.
 struct DeviceCache {
   struct Layer {
@@ -39,6 +44,9 @@ struct DeviceCache {
   Arrivals* arrivals = nullptr;                  // for the next step
   CacheLayout layout{};
   int stage = 0;
+  // Stands in for the back end of a rank on another node, whose addresses the planes then have.
+  // Steps are held by waiting for its marks, which no queue of this node can await.
+  std::function<std::unique_ptr<CopyQueue>(CopyMethod, CopyWay)> open_remote_queue{};
 };
 
 inline void Arrivals::expect(int layer, const CopyMark& mark) {

@@ -31,7 +31,7 @@ void append_part(const Runs& runs, int64_t begin, int64_t end, Runs& part) {
 
 Runs cut_page(int64_t bytes, const PageCuts& cuts) {
   Runs runs = {{.bytes = bytes}};
-  for (const auto& [peer, rounds, sections] : cuts) {
+  for (const auto& [peer, rounds, sections, is_stripe] : cuts) {
     // A section's size is a whole number of bytes, though a unit's may not be.
     const int64_t units = int64_t{rounds} * std::reduce(sections.begin(), sections.end());
     Runs part;

@@ -44,12 +44,14 @@ struct ImageFeed::Layout {
 };
 
 ImageFeed::ImageFeed(Backend& backend, const Builder& builder, Assembly& assembly,
-                     VisionSettings settings)
+                     VisionSettings settings, int first_layer)
     : backend_(backend),
       settings_(std::move(settings)),
       step_tokens_(builder.limits().step_tokens),
-      op_(backend.bind_vision()),
-      encoder_(backend, builder, settings_, *op_) {
+      op_(backend.bind_vision()) {
+  if (first_layer == 0 || first_layer + 1 < std::ssize(settings_.mergers)) {
+    encoder_.emplace(backend, builder, settings_, *op_);
+  }
   assembly.ops.push_back({"images", op_.get()});
   if (settings_.text_axes) {
     for (const Assembly::Rotary& rotary : assembly.rotaries) {
@@ -61,12 +63,14 @@ ImageFeed::ImageFeed(Backend& backend, const Builder& builder, Assembly& assembl
 }
 
 void ImageFeed::allocate(MemoryPlan& memory, int slots, std::optional<int> cache_tokens) {
-  encoder_.allocate(memory, cache_tokens);
-  const DType dtype = backend_.activation_dtype();
-  const int width = settings_.feature_width();
-  feature_memory_ =
-      memory.allocate("image features", int64_t{step_tokens_} * width * element_bytes(dtype));
-  features_ = Tensor::dense(feature_memory_.buffer.get(), dtype, step_tokens_, width);
+  if (encoder_) {
+    encoder_->allocate(memory, cache_tokens);
+    const DType dtype = backend_.activation_dtype();
+    const int width = settings_.feature_width();
+    feature_memory_ =
+        memory.allocate("image features", int64_t{step_tokens_} * width * element_bytes(dtype));
+    features_ = Tensor::dense(feature_memory_.buffer.get(), dtype, step_tokens_, width);
+  }
 
   shifts_.resize(slots);
   courier_.emplace(backend_, memory, "image positions",
@@ -77,7 +81,9 @@ void ImageFeed::allocate(MemoryPlan& memory, int slots, std::optional<int> cache
 }
 
 void ImageFeed::forget() {
-  encoder_.forget();
+  if (encoder_) {
+    encoder_->forget();
+  }
   are_shifts_stale_ = true;
 }
 
@@ -90,20 +96,24 @@ void ImageFeed::open(const StepPlan& plan, const PackedStep& packed) {
   const PromptPictures none;
   Layout layout{.tokens = packed.sizes().shape.tokens,
                 .changes_shifts = std::exchange(are_shifts_stale_, false)};
-  for (int index = 0; index < std::ssize(plan.rows); ++index) {
+  for (const int index : packed.order()) {
     const StepRow& row = plan.rows[index];
     if (row.token_count == 0) {
       continue;
     }
     const auto found = attached_.find(row.request.value);
     const PromptPictures& pictures = found == attached_.end() ? none : *found->second;
-    place_pieces(row, packed.first_token_of(index), pictures, layout);
+    if (encoder_) {
+      place_pieces(row, packed.first_token_of(index), pictures, layout);
+    }
     if (settings_.text_axes) {
       place_coordinates(row, packed.first_token_of(index), pictures, layout);
     }
   }
+  if (!layout.pieces.empty()) {
+    encoder_->fetch(layout.pieces, features_);
+  }
   if (layout.changes_shifts || !layout.coordinates.empty() || !layout.pieces.empty()) {
-    encoder_.fetch(layout.pieces, features_);
     send(layout);
   }
   attached_.clear();
@@ -111,7 +121,7 @@ void ImageFeed::open(const StepPlan& plan, const PackedStep& packed) {
 
 void ImageFeed::close() {
   coordinates_ = nullptr;
-  picture_tokens_ = 0;
+  picture_tokens_.clear();
 }
 
 void ImageFeed::place_pieces(const StepRow& row, int first_token, const PromptPictures& pictures,
@@ -160,15 +170,15 @@ void ImageFeed::send(const Layout& layout) {
   const Message sent = lay_out(courier_->send(staged.bytes));
   coordinates_ = layout.coordinates.empty() ? nullptr : sent.coordinates;
   picture_rows_ = sent.picture_rows;
-  picture_tokens_ = static_cast<int>(layout.picture_rows.size());
+  picture_tokens_ = layout.picture_rows;
 }
 
-bool ImageFeed::rotate(RotaryId rotary, const Batch& batch, Tensor angles) const {
+bool ImageFeed::rotate(RotaryId rotary, const Batch& batch, int first_token, Tensor angles) const {
   if (rotary.value >= std::ssize(rotaries_)) {
     return false;
   }
   TurnAxes task = rotaries_[rotary.value];
-  task.coordinates = coordinates_;
+  task.coordinates = coordinates_ != nullptr ? coordinates_ + first_token : nullptr;
   task.positions = batch.positions;
   task.token_slots = batch.token_slots;
   task.angles = angles;
@@ -176,15 +186,24 @@ bool ImageFeed::rotate(RotaryId rotary, const Batch& batch, Tensor angles) const
   return true;
 }
 
-void ImageFeed::insert(int layers_done, Tensor stream) const {
-  if (picture_tokens_ > 0 && layers_done < std::ssize(settings_.mergers)) {
-    op_->run(
-        MoveRows{.count = picture_tokens_,
-                 .source = features_.column_range(layers_done * stream.columns, stream.columns),
-                 .target = stream,
-                 .target_rows = picture_rows_,
-                 .accumulate = layers_done > 0});
+void ImageFeed::insert(int layers_done, int first_token, Tensor stream) const {
+  const auto pictured_before = [this](int token) {
+    return static_cast<int>(std::ranges::lower_bound(picture_tokens_, token) -
+                            picture_tokens_.begin());
+  };
+  const int first = pictured_before(first_token);
+  const int count = pictured_before(first_token + stream.rows) - first;
+  if (count == 0 || layers_done >= std::ssize(settings_.mergers)) {
+    return;
   }
+  stream.data = stream.row(-first_token);  // since the rows are numbered in the whole step
+  stream.rows += first_token;
+  op_->run(MoveRows{.count = count,
+                    .source = features_.row_range(first, count)
+                                  .column_range(layers_done * stream.columns, stream.columns),
+                    .target = stream,
+                    .target_rows = picture_rows_ + first,
+                    .accumulate = layers_done > 0});
 }
 
 }  // namespace sapwood

@@ -18,8 +18,10 @@ namespace sapwood {
 class ImageFeed final : public StepImages {
  public:
   // Comes right after the decoder is built, whose rotaries are then the only ones. `allocate`
-  // follows once the back end has finished loading.
-  ImageFeed(Backend& backend, const Builder& builder, Assembly& assembly, VisionSettings settings);
+  // follows once the back end has finished loading. A stage whose `first_layer` comes after all
+  // that get features needs only the coordinates, and has no tower.
+  ImageFeed(Backend& backend, const Builder& builder, Assembly& assembly, VisionSettings settings,
+            int first_layer);
   void allocate(MemoryPlan& memory, int slots, std::optional<int> cache_tokens);
 
   // Trusts nothing that is on the device: for when the weights or the memory have changed.
@@ -31,10 +33,10 @@ class ImageFeed final : public StepImages {
   // The model's pass over the plan lies between these two.
   void open(const StepPlan& plan, const PackedStep& packed);
   void close();
-  bool fits_graph() const { return coordinates_ == nullptr && picture_tokens_ == 0; }
+  bool fits_graph() const { return coordinates_ == nullptr && picture_tokens_.empty(); }
 
-  bool rotate(RotaryId rotary, const Batch& batch, Tensor angles) const override;
-  void insert(int layers_done, Tensor stream) const override;
+  bool rotate(RotaryId rotary, const Batch& batch, int first_token, Tensor angles) const override;
+  void insert(int layers_done, int first_token, Tensor stream) const override;
 
  private:
   struct Layout;
@@ -49,7 +51,7 @@ class ImageFeed final : public StepImages {
   const VisionSettings settings_;
   int step_tokens_;
   std::unique_ptr<VisionOp> op_;
-  PictureEncoder encoder_;
+  std::optional<PictureEncoder> encoder_;
   std::vector<TurnAxes> rotaries_;  // by RotaryId; none if positions have one axis
   std::unordered_map<int64_t, const PromptPictures*> attached_;
 
@@ -59,10 +61,10 @@ class ImageFeed final : public StepImages {
   std::vector<int32_t> shifts_;  // by slot, as on the device
   bool are_shifts_stale_ = false;
 
-  // Of the open step, on the device.
+  // Of the open step. The pointers are to the device.
   const Coordinates* coordinates_ = nullptr;
   const int32_t* picture_rows_ = nullptr;  // of activations, for each row of `features_`
-  int picture_tokens_ = 0;
+  std::vector<int32_t> picture_tokens_;    // the same on the host, where they rise
 };
 
 }  // namespace sapwood

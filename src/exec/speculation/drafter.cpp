@@ -40,10 +40,15 @@ std::unique_ptr<DraftModel> build_model(Backend& backend, const Builder& builder
 
 Drafter::Drafter(Backend& backend, const Builder& builder, Assembly& assembly, const Model& target,
                  const ExecutorOptions& options)
-    : target_claims(static_cast<int>(assembly.claims.size())), op(backend.bind_speculation()) {
+    : drafts(assembly.mesh.is_last_stage()),
+      target_claims(static_cast<int>(assembly.claims.size())),
+      op(backend.bind_speculation()) {
   const SpeculationOptions& speculation = *options.speculation;
   const Builder own = builder.for_draft(speculation.weights.get());
   assembly.ops.push_back({"speculation", op.get()});
+  if (!drafts) {
+    return;
+  }
   if (!speculation.build) {
     token_claim = claim_tokens(own, assembly.layout);
     return;
@@ -51,6 +56,8 @@ Drafter::Drafter(Backend& backend, const Builder& builder, Assembly& assembly, c
   model = build_model(backend, own, target, options);
   traits = model->traits();
   assembly.layout.lookahead = traits.is_head() ? 1 : 0;
+  std::vector<int>& tapped = assembly.outline.tapped_layers = traits.taps;
+  tapped.erase(std::ranges::unique(tapped).begin(), tapped.end());
 
   for (const Assembly::Claim& claim : std::span(assembly.claims).subspan(target_claims)) {
     if (assembly.layout.groups[claim.group].retention.kind == Retention::Kind::kSnapshot) {

@@ -16,11 +16,12 @@ struct Drafter {
   Drafter(Backend& backend, const Builder& builder, Assembly& assembly, const Model& target,
           const ExecutorOptions& options);
 
+  bool drafts;        // only on the last stage of a pipeline; the others have nothing but the op
   int target_claims;  // the assembly's first
   std::unique_ptr<SpeculationOp> op;
   std::unique_ptr<DraftModel> model;
   DraftTraits traits;
-  ClaimId token_claim;  // valid if there is no model
+  ClaimId token_claim;  // valid if it drafts with no model
 };
 
 }  // namespace sapwood

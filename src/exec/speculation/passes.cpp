@@ -5,6 +5,8 @@
 #include <cstring>
 #include <utility>
 
+#include "layers/relay.h"
+
 namespace sapwood {
 namespace {
 
@@ -29,7 +31,8 @@ SpeculationPasses::SpeculationPasses(Backend& backend, Drafter drafter,
       runner_(runner),
       adjuster_(adjuster),
       resources_(resources),
-      page_shift_(std::countr_zero<unsigned>(resources.assembly.layout.page_tokens)) {
+      page_shift_(std::countr_zero<unsigned>(resources.assembly.layout.page_tokens)),
+      striped_paths_(resources, drafter_, largest_, runner.limits().logit_rows, memory) {
   memory_ = memory.allocate("drafts", lay_out(Arena()));
   lay_out(memory_.arena());
   allocate_activations(memory);
@@ -108,9 +111,13 @@ void SpeculationPasses::start() {
   std::vector<RowPlane> planes;
   for (int index = 0; index < drafter_.target_claims; ++index) {
     const Assembly::Claim& claim = resources_.assembly.claims[index];
-    planes.push_back({resources_.planes[index], claim.group, claim.heads});
+    if (!claim.is_striped()) {
+      planes.push_back({resources_.planes[index], claim.group, claim.heads});
+    }
   }
   upload(planes, row_planes_);
+  row_plane_count_ = static_cast<int>(planes.size());
+  upload(striped_paths_.list_planes(), striped_paths_.planes());
 
   const std::vector<TokenId>& tokens = drafter_.traits.tokens;
   std::vector<int32_t> columns(tokens.empty() ? 0 : runner_.model().vocabulary(), -1);
@@ -180,8 +187,8 @@ TokenPlane SpeculationPasses::token_plane() const {
 }
 
 void SpeculationPasses::observe(Step& step, int layer, Tensor rows) const {
-  drafter_.model->observe(step, layer, rows, notes_.row_range(0, rows.rows),
-                          states_.row_range(0, rows.rows));
+  drafter_.model->observe(step, layer, rows, step.own_rows(notes_).row_range(0, rows.rows),
+                          step.own_rows(states_).row_range(0, rows.rows));
 }
 
 void SpeculationPasses::draft(const StepMessages& step) const {
@@ -191,10 +198,20 @@ void SpeculationPasses::draft(const StepMessages& step) const {
   drafter_.op->run(PlantRoots{round});
   if (drafter_.model) {
     draft_with_model(round, opening);
-  } else {
+  } else if (drafter_.drafts) {
     drafter_.op->run(LookUpNgram{round, token_plane(), longest_match_});
   }
+  share_nodes(round);
   drafter_.op->run(PruneTrees{round});
+}
+
+void SpeculationPasses::share_nodes(const Round& round) const {
+  const Mesh& mesh = resources_.assembly.mesh;
+  if (const int last = mesh.stages - 1; last > 0) {
+    const int row_words = round.shape.nodes() * int{sizeof(DraftNode) / sizeof(int32_t)};
+    relay(resources_.assembly.comm->among(mesh.pipeline()), mesh.among_stages(), last, {0, last},
+          Tensor::dense(round.nodes, DType::kI32, round.blocks(), row_words));
+  }
 }
 
 // A head has passed over the root already, when it followed the step that sampled it.
@@ -246,6 +263,9 @@ void SpeculationPasses::verify(const StepMessages& step) {
   Arena arena = runner_.activations();
   Step pass(resources_, batch, arena, &ledger_);
   const Tensor hidden = runner_.model().forward(pass);
+  if (!runner_.has_head()) {
+    return;
+  }
   if (step.sizes.state_width > 0) {
     runner_.model().last_states(pass, hidden, step.download.states);
   }
@@ -267,15 +287,19 @@ void SpeculationPasses::settle(const StepMessages& step) const {
   int32_t* paths = step.download.paths;
   drafter_.op->run(AcceptPaths{round, step.download.tokens, paths, kept_rows_, adjuster_.tallies(),
                                adjuster_.tally_stride()});
-  if (round.shape.is_tree()) {
-    drafter_.op->run(CompactPaths{round, paths, row_planes_, drafter_.target_claims, page_shift_});
+  if (round.shape.is_tree() && row_plane_count_ > 0) {
+    drafter_.op->run(CompactPaths{round, paths, row_planes_, row_plane_count_, page_shift_});
   }
+  striped_paths_.compact(round, paths);
 
   Batch kept = tree_pass(round, round.shape.width);
   kept.shape.tentative = false;
   kept.rows = kept_rows_;
   for (const Ledger::Commit& commit : ledger_.commits) {
     commit(kept);
+  }
+  if (!drafter_.drafts) {
+    return;
   }
 
   const Batch batch = pass_over(round, uniform_shape(round.blocks(), round.shape.longest_path()));

@@ -1,9 +1,13 @@
 // The device's side of speculation: all that it enqueues, and the memory that this works in. No
 // function reads anything back, so each can be captured in a graph.
+//
+// In a pipeline, the last stage drafts and samples. It tells the others its nodes and its samples,
+// from which each finds the same trees and paths.
 #pragma once
 
 #include "exec/runner.h"
 #include "exec/speculation/drafter.h"
+#include "exec/speculation/path_exchange.h"
 
 namespace sapwood {
 
@@ -51,6 +55,7 @@ class SpeculationPasses final : public LayerObserver {
   Batch draws_of(const Round& round, int count) const;
   TokenPlane token_plane() const;
 
+  void share_nodes(const Round& round) const;
   void draft_with_model(const Round& round, Step& opening) const;
   Tensor gather_states(Tensor states, int tokens, int turn) const;
   void grow(const Round& round, int level, Step& step, Tensor hidden) const;
@@ -72,9 +77,10 @@ class SpeculationPasses final : public LayerObserver {
   BatchRow* kept_rows_ = nullptr;
   TokenId* drawn_ = nullptr;
   Candidate* choices_ = nullptr;
-  RowPlane* row_planes_ = nullptr;  // the target's
-  int32_t* columns_ = nullptr;      // as in WidenLogits
-  Tensor own_logits_;               // of a draft with a vocabulary of its own
+  RowPlane* row_planes_ = nullptr;  // the target's, but for those in stripes
+  int row_plane_count_ = 0;
+  int32_t* columns_ = nullptr;  // as in WidenLogits
+  Tensor own_logits_;           // of a draft with a vocabulary of its own
 
   // Of a head.
   Tensor notes_;
@@ -82,6 +88,7 @@ class SpeculationPasses final : public LayerObserver {
   Tensor slot_states_;  // the head's own, after each slot's last token
   Tensor gathered_[2];  // passes take turns, since each gathers from the one before
 
+  PathExchange striped_paths_;
   Allocation activations_;
   Allocation lasting_;
   Ledger ledger_;  // of the last verification that was enqueued

@@ -51,7 +51,7 @@ RoundShape Speculator::choose(const StepPlan& plan) {
   const RoundShape wanted = agree(policy_.choose(launch.rows), resources_.assembly);
   launch.shape = is_resting_ ? RoundShape() : wanted;
   plain_streak_ = wanted.depth > 0 ? 0 : std::min(plain_streak_ + 1, kStepsBeforeRest);
-  is_resting_ = passes_.has_head() && plain_streak_ == kStepsBeforeRest;
+  is_resting_ = resources_.assembly.layout.lookahead > 0 && plain_streak_ == kStepsBeforeRest;
   launch.only_caches = is_resting_;
   for (int row = 0; row < rows && launch.shape.depth > 0; ++row) {
     SAPWOOD_CHECK(plan.rows[row].start + launch.shape.positions() <= limits_.step.context_tokens);
@@ -92,16 +92,16 @@ void Speculator::finish(const PackedStep& packed, const Upload& upload, const Do
   const StepMessages step{packed.sizes(), upload, download};
   if (step.sizes.round.depth == 0) {
     runner_.finish(step.sizes, upload, download, adjuster_);
-    if (packed.has_rows()) {
+    if (packed.has_rows() && runner_.has_head()) {
       play(launches_.back().only_caches ? Stage::kCache : Stage::kFollow, packed, step);
     }
     return;
   }
-  if (step.sizes.is_adjusted) {
+  if (step.sizes.is_adjusted && runner_.has_head()) {
     passes_.sample_adjusted(step);
   }
+  runner_.conclude(step.sizes, upload, download);
   play(Stage::kSettle, packed, step);
-  runner_.score_samples(step.sizes, upload, download);
 }
 
 // The stages of a round share the rest of their key. So a settling is captured right after its own

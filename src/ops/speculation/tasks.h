@@ -6,12 +6,13 @@
 #include "ops/op.h"
 #include "ops/speculation/drafting.h"
 #include "ops/speculation/settling.h"
+#include "ops/speculation/striped_paths.h"
 
 namespace sapwood {
 
 using SpeculationTask =
     std::variant<PlantRoots, GrowLevel, PruneTrees, WidenLogits, AddNoise, LookUpNgram, AcceptPaths,
-                 CompactPaths, RepeatStep, KeepStates, RecordTokens>;
+                 CompactPaths, MailPaths, RepeatStep, KeepStates, RecordTokens>;
 
 class SpeculationOp : public Op {
  public:
