@@ -53,6 +53,12 @@ std::string clean_text(std::string_view bytes) {
   return text;
 }
 
+void refuse_lfs_pointer(std::string_view start, std::string_view name) {
+  if (start.starts_with("version https://git-lfs")) {
+    throw StartupError("{} is a Git LFS pointer; run `git lfs pull` to get its contents", name);
+  }
+}
+
 std::string read_text_file(const std::filesystem::path& path) {
   const std::unique_ptr<std::FILE, FileCloser> file(std::fopen(path.c_str(), "rb"));
   std::string bytes;

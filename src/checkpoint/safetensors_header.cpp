@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/json.h"
+#include "base/text_file.h"
 
 namespace sapwood {
 namespace {
@@ -47,9 +48,7 @@ bool has_exactly(int64_t bytes, const Shape& shape, DType dtype) {
 
 std::string read_header_text(const File& file) {
   const std::string path = file.path().string();
-  if (file.read_string(0, std::min<int64_t>(file.bytes(), 64)).starts_with("version https://git")) {
-    throw StartupError("{} is a Git LFS pointer, not the weights: run `git lfs pull`", path);
-  }
+  refuse_lfs_pointer(file.read_string(0, std::min<int64_t>(file.bytes(), 64)), path);
   uint64_t length = 0;
   file.read(0, std::as_writable_bytes(std::span(&length, 1)));
   if (length > kMaxHeaderBytes) {

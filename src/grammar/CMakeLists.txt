@@ -1,1 +1,1 @@
-sapwood_library(grammar sapwood_base xgrammar ${SAPWOOD_PCRE2})
+sapwood_library(grammar sapwood_base xgrammar)

@@ -10,6 +10,7 @@
 #include <unordered_set>
 #include <vector>
 
+#include "base/json_pointer.h"
 #include "grammar/budget.h"
 
 namespace sapwood {
@@ -263,14 +264,8 @@ class Audit {
     if (leader != "$ref") {
       return leader.ends_with("Of") ? as_list(schema[leader]) : std::span<const Json>();
     }
-    std::string_view path = schema[leader].is_string() ? schema[leader].as_string().c_str() : "";
-    const Json* target = &root_;
-    for (size_t slash = path.find('/'); slash != std::string_view::npos; slash = path.find('/')) {
-      path.remove_prefix(slash + 1);
-      const std::string_view key = path.substr(0, path.find('/'));
-      target = key.empty() ? target : &(*target)[key];
-    }
-    return {target, 1};
+    const Json& reference = schema[leader];
+    return {reference.is_string() ? &follow_reference(root_, reference.as_string()) : &root_, 1};
   }
 
   // Whether all that the grammar of `schema` produces meets the keyword `name` of `demander`.

@@ -1,20 +1,15 @@
 #include "grammar/stop_patterns.h"
 
-#define PCRE2_CODE_UNIT_WIDTH 8
-#include <pcre2.h>
-
 #include <algorithm>
-#include <array>
 #include <utility>
+
+#include "base/pcre.h"
 
 namespace sapwood {
 namespace {
 
 // For one piece of text, over all patterns: a few milliseconds.
 constexpr int kMaxSearchSteps = 200'000;
-
-template <class T>
-using Owned = std::unique_ptr<T, void (*)(T*)>;
 
 // The first character that starts at or after `offset`.
 size_t character_from(std::string_view text, size_t offset) {
@@ -28,7 +23,6 @@ size_t character_from(std::string_view text, size_t offset) {
 class Search {
  public:
   Search() {
-    SAPWOOD_CHECK(data_ && context_);
     const auto take_step = [](pcre2_callout_block* /*where*/, void* steps) {
       return --*static_cast<int*>(steps) < 0 ? PCRE2_ERROR_CALLOUT : 0;
     };
@@ -38,7 +32,7 @@ class Search {
   void renew_steps() { spare_steps_ = kMaxSearchSteps; }
 
   int run(const pcre2_code& code, std::string_view text, size_t offset, uint32_t options) {
-    return pcre2_match(&code, reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), offset,
+    return pcre2_match(&code, pcre::units_of(text), text.size(), offset,
                        options | PCRE2_PARTIAL_SOFT | PCRE2_NOTEMPTY, data_.get(), context_.get());
   }
 
@@ -46,9 +40,8 @@ class Search {
   size_t end() const { return pcre2_get_ovector_pointer(data_.get())[1]; }
 
  private:
-  Owned<pcre2_match_data> data_{pcre2_match_data_create(1, nullptr), pcre2_match_data_free};
-  Owned<pcre2_match_context> context_{pcre2_match_context_create(nullptr),
-                                      pcre2_match_context_free};
+  pcre::Owned<pcre2_match_data> data_ = pcre::make_match_data();
+  pcre::Owned<pcre2_match_context> context_ = pcre::make_match_context();
   int spare_steps_ = 0;
 };
 
@@ -57,23 +50,16 @@ class Search {
 class StopPattern {
  public:
   std::string source;
-  Owned<pcre2_code> code;
+  pcre::Owned<pcre2_code> code;
 };
 
 Result<std::shared_ptr<const StopPattern>> compile_stop_pattern(const std::string& source) {
-  int error = 0;
-  size_t offset = 0;
-  Owned<pcre2_code> code(
-      pcre2_compile(reinterpret_cast<PCRE2_SPTR>(source.data()), source.size(),
-                    PCRE2_UTF | PCRE2_UCP | PCRE2_NEVER_BACKSLASH_C | PCRE2_AUTO_CALLOUT, &error,
-                    &offset, nullptr),
-      pcre2_code_free);
+  auto code =
+      pcre::compile(source, PCRE2_UTF | PCRE2_UCP | PCRE2_NEVER_BACKSLASH_C | PCRE2_AUTO_CALLOUT);
   if (!code) {
-    std::array<char, 256> message{};
-    pcre2_get_error_message(error, reinterpret_cast<PCRE2_UCHAR*>(message.data()), message.size());
-    return invalid("{} at byte {}", message.data(), offset);
+    return code.error();
   }
-  return std::make_shared<const StopPattern>(StopPattern{source, std::move(code)});
+  return std::make_shared<const StopPattern>(StopPattern{source, *std::move(code)});
 }
 
 StopPatterns::StopPatterns(std::vector<std::shared_ptr<const StopPattern>> patterns,

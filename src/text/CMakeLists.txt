@@ -1,4 +1,3 @@
-sapwood_find_archive(SAPWOOD_PCRE2 pcre2-8)
 sapwood_find_archive(SAPWOOD_UTF8PROC utf8proc)
 add_subdirectory(tokenizer)
 add_subdirectory(template)

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "checkpoint/gguf/conversion.h"
 #include "checkpoint/gguf/gguf.h"
 #include "checkpoint/gguf/tensors.h"
 
@@ -132,21 +133,22 @@ struct Architecture {
   std::string_view name;
   std::string_view model_type;
   void (*adjust)(const Source& source, Json& config) = keep;
+  Conversion conversion = {};
 };
 
 constexpr Architecture kArchitectures[] = {
     {"deepseek2", "deepseek_v2", adjust_deepseek},
-    {"gemma2", "gemma2", adjust_gemma},
-    {"gemma3", "gemma3_text", adjust_gemma},
+    {"gemma2", "gemma2", adjust_gemma, {.offsets_norms = true}},
+    {"gemma3", "gemma3_text", adjust_gemma, {.offsets_norms = true}},
     {"glm4moe", "glm4_moe", adjust_glm4_moe},
     {"gpt-oss", "gpt_oss", adjust_gpt_oss},
-    {"llama", "llama", adjust_llama},
+    {"llama", "llama", adjust_llama, {.pairs_halves = true}},
     {"phi3", "phi3"},
     {"qwen2", "qwen2"},
     {"qwen2moe", "qwen2_moe"},
     {"qwen3", "qwen3"},
     {"qwen3moe", "qwen3_moe", adjust_qwen3_moe},
-    {"smollm3", "smollm3"},
+    {"smollm3", "smollm3", keep, {.pairs_halves = true}},
 };
 
 const Architecture& find_architecture(const Container& container) {
@@ -251,6 +253,10 @@ Json list_formats(const Container& container) {
 }
 
 }  // namespace
+
+Conversion conversion_of(const Container& container) {
+  return find_architecture(container).conversion;
+}
 
 Json read_config(const std::filesystem::path& path) {
   const auto container = std::make_shared<const Container>(path);

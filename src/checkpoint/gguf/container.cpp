@@ -5,6 +5,7 @@
 #include <cstring>
 #include <limits>
 
+#include "base/text_file.h"
 #include "checkpoint/gguf/gguf.h"
 
 namespace sapwood::gguf {
@@ -118,9 +119,7 @@ class Cursor {
 
 void check_signature(Cursor& cursor, const File& file) {
   const std::string start = file.read_string(0, std::min<int64_t>(file.bytes(), 32));
-  if (start.starts_with("version https://git")) {
-    cursor.fail("is a Git LFS pointer, not the weights: run `git lfs pull`");
-  }
+  refuse_lfs_pointer(start, file.path().string());
   if (!start.starts_with("GGUF")) {
     cursor.fail("is a file, but not in GGUF format; give the folder that holds config.json");
   }

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <unordered_map>
 
+#include "checkpoint/gguf/conversion.h"
 #include "checkpoint/gguf/gguf.h"
 #include "checkpoint/gguf/tensors.h"
 #include "checkpoint/schemes/scheme.h"
@@ -114,11 +115,10 @@ std::string expert_name(const std::string& stack, int64_t expert, int part) {
 class GgufCheckpoint final : public Checkpoint {
  public:
   explicit GgufCheckpoint(const std::filesystem::path& path)
-      : container_(std::make_shared<const Container>(path)) {
+      : container_(std::make_shared<const Container>(path)),
+        conversion_(conversion_of(*container_)) {
     const Config config(read_config(path), container_->origin());
-    const std::string type = config.text("model_type");
-    offsets_norms_ = type.starts_with("gemma");
-    if (type == "llama" || type == "mixtral" || type == "smollm3") {
+    if (conversion_.pairs_halves) {
       paired_head_size_ = config.size("head_dim");
     }
   }
@@ -134,7 +134,7 @@ class GgufCheckpoint final : public Checkpoint {
       return interleaved_bias(name, shape);
     }
     WeightSource source = stored(name, shape);
-    if (offsets_norms_ && name.ends_with("norm.weight")) {
+    if (conversion_.offsets_norms && name.ends_with("norm.weight")) {
       std::vector<float> gains = source.to_floats();
       std::ranges::for_each(gains, [](float& gain) { gain -= 1; });
       return WeightSource::from_values(source.name, shape, std::move(gains));
@@ -210,7 +210,7 @@ class GgufCheckpoint final : public Checkpoint {
   }
 
   std::shared_ptr<const Container> container_;
-  bool offsets_norms_ = false;  // the file's gains include the 1 that Gemma adds
+  Conversion conversion_;
   int paired_head_size_ = 0;
 };
 

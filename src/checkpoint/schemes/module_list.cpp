@@ -1,12 +1,11 @@
 #include "checkpoint/schemes/module_list.h"
 
-#define PCRE2_CODE_UNIT_WIDTH 8
 #include <fnmatch.h>
-#include <pcre2.h>
 
 #include <algorithm>
-#include <array>
 #include <memory>
+
+#include "base/pcre.h"
 
 namespace sapwood {
 namespace {
@@ -14,23 +13,15 @@ namespace {
 // Matches as Python's `re.match` does. PCRE2's limit on steps ends a search that backtracks wildly.
 std::function<bool(const std::string&)> compile_expression(const std::string& entry) {
   const std::string pattern = entry.substr(std::string_view("re:").size());
-  int error = 0;
-  PCRE2_SIZE offset = 0;
-  const std::shared_ptr<pcre2_code> code(
-      pcre2_compile(reinterpret_cast<PCRE2_SPTR>(pattern.data()), pattern.size(), PCRE2_ANCHORED,
-                    &error, &offset, nullptr),
-      pcre2_code_free);
-  if (!code) {
-    std::array<char, 256> message{};
-    pcre2_get_error_message(error, reinterpret_cast<PCRE2_UCHAR*>(message.data()), message.size());
+  auto compiled = pcre::compile(pattern, PCRE2_ANCHORED);
+  if (!compiled) {
     throw StartupError("quantization_config: \"{}\" is no regular expression: {}", entry,
-                       message.data());
+                       compiled.error().message);
   }
+  const std::shared_ptr<pcre2_code> code = *std::move(compiled);
   return [code, entry](const std::string& module) {
-    pcre2_match_data* data = pcre2_match_data_create(1, nullptr);
-    const int result = pcre2_match(code.get(), reinterpret_cast<PCRE2_SPTR>(module.data()),
-                                   module.size(), 0, 0, data, nullptr);
-    pcre2_match_data_free(data);
+    const int result = pcre2_match(code.get(), pcre::units_of(module), module.size(), 0, 0,
+                                   pcre::make_match_data().get(), nullptr);
     if (result < PCRE2_ERROR_NOMATCH) {
       throw StartupError("quantization_config: \"{}\" takes too many steps on {}", entry, module);
     }

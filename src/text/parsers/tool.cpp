@@ -2,6 +2,8 @@
 
 #include <span>
 
+#include "base/json_pointer.h"
+
 namespace sapwood {
 namespace {
 
@@ -11,17 +13,6 @@ constexpr int kMaxVisitedSchemas = 256;
 std::span<const Json> items_of(const Json& value) {
   return value.is_array() ? std::span(value.as_array())
                           : std::span(&value, value.is_null() ? 0 : 1);
-}
-
-// Follows a reference like "#/$defs/color".
-const Json& resolve(const Json& root, std::string_view reference) {
-  const Json* schema = &root;
-  for (size_t slash = reference.find('/'); slash != std::string_view::npos;) {
-    reference.remove_prefix(slash + 1);
-    slash = reference.find('/');
-    schema = &(*schema)[reference.substr(0, slash)];
-  }
-  return *schema;
 }
 
 void add_type(const Json& type, ValueKinds& kinds) {
@@ -63,7 +54,7 @@ void add_schema(const Json& root, const Json& schema, int& visited, ValueKinds& 
     }
   }
   if (schema["$ref"].is_string()) {
-    add_schema(root, resolve(root, schema["$ref"].as_string()), visited, kinds);
+    add_schema(root, follow_reference(root, schema["$ref"].as_string()), visited, kinds);
   }
 }
 
@@ -72,7 +63,7 @@ void add_schema(const Json& root, const Json& schema, int& visited, ValueKinds& 
 ValueKinds kinds_of_parameter(const Json& parameters, std::string_view name) {
   const Json& reference = parameters["$ref"];
   const Json& object =
-      reference.is_string() ? resolve(parameters, reference.as_string()) : parameters;
+      reference.is_string() ? follow_reference(parameters, reference.as_string()) : parameters;
   const Json* schema = object["properties"].find(name);
   ValueKinds kinds;
   int visited = 0;

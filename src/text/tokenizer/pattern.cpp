@@ -1,12 +1,9 @@
 #include "text/tokenizer/pattern.h"
 
-#define PCRE2_CODE_UNIT_WIDTH 8
-#include <pcre2.h>
-
-#include <array>
 #include <limits>
 #include <optional>
 
+#include "base/pcre.h"
 #include "text/tokenizer/fields.h"
 #include "text/tokenizer/regex_dialect.h"
 #include "text/tokenizer/unicode.h"
@@ -15,8 +12,7 @@
 namespace sapwood::tokenization {
 namespace {
 
-template <class T>
-using Owned = std::unique_ptr<T, void (*)(T*)>;
+using pcre::Owned;
 
 // What one thread needs in order to match. Repeating a set takes no stack, but repeating a group
 // takes some bytes a character; they come from a mapping that is touched only as it is needed.
@@ -25,30 +21,22 @@ struct Matcher {
   static constexpr size_t kMaxStackBytes = 1 << 30;
 
   Matcher() {
-    SAPWOOD_CHECK(data && context);
     pcre2_set_match_limit(context.get(), std::numeric_limits<uint32_t>::max());
     pcre2_jit_stack_assign(context.get(), nullptr, stack.get());
   }
 
-  Owned<pcre2_match_data> data{pcre2_match_data_create(1, nullptr), pcre2_match_data_free};
-  Owned<pcre2_match_context> context{pcre2_match_context_create(nullptr), pcre2_match_context_free};
+  Owned<pcre2_match_data> data = pcre::make_match_data();
+  Owned<pcre2_match_context> context = pcre::make_match_context();
   Owned<pcre2_jit_stack> stack{pcre2_jit_stack_create(kFirstStackBytes, kMaxStackBytes, nullptr),
                                pcre2_jit_stack_free};
 };
 
 Owned<pcre2_code> compile(const std::string& pattern) {
-  int error = 0;
-  size_t error_offset = 0;
-  Owned<pcre2_code> code(
-      pcre2_compile(reinterpret_cast<PCRE2_SPTR>(pattern.data()), pattern.size(),
-                    PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE, &error, &error_offset, nullptr),
-      pcre2_code_free);
+  auto code = pcre::compile(pattern, PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE);
   if (!code) {
-    std::array<char, 256> message{};
-    pcre2_get_error_message(error, reinterpret_cast<PCRE2_UCHAR*>(message.data()), message.size());
-    throw StartupError("{}", message.data());
+    throw StartupError("{}", code.error().message);
   }
-  return code;
+  return *std::move(code);
 }
 
 }  // namespace
@@ -66,7 +54,7 @@ class Pattern::Regex {
     pcre2_match_data* const data = matcher.data.get();
     pcre2_match_context* const context = matcher.context.get();
     const size_t* const found = pcre2_get_ovector_pointer(data);
-    const auto* const subject = reinterpret_cast<PCRE2_SPTR>(text.data());
+    const auto* const subject = pcre::units_of(text);
     size_t offset = 0;
     while (match_(code_.get(), subject, text.size(), offset, PCRE2_NO_UTF_CHECK, data, context) >=
            0) {

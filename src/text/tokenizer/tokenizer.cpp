@@ -191,9 +191,7 @@ std::filesystem::path find_file(const std::filesystem::path& folder) {
 
 TokenizerFile parse_file(const std::filesystem::path& path, std::string_view text,
                          const Json& config) {
-  if (text.starts_with("version https://git-lfs")) {
-    throw StartupError("this is a Git LFS pointer; run `git lfs pull` to get the file itself");
-  }
+  refuse_lfs_pointer(text, "the file");
   if (text.size() > std::numeric_limits<int32_t>::max()) {
     throw StartupError("the file is larger than 2 GiB");
   }
