@@ -19,6 +19,7 @@ struct SpeculationChoices {
   std::optional<int> draft_tokens;
   CacheType cache_type{};  // auto: as the target's
   int longest_match = 18;
+  std::optional<int> ngram_branches;
 };
 
 }  // namespace sapwood
