@@ -9,6 +9,7 @@
 #include "base/strings.h"
 #include "format/weight_views.h"
 #include "layers/mixed_formats.h"
+#include "ops/parcels.h"
 
 namespace sapwood {
 
@@ -39,7 +40,9 @@ Builder Builder::adaptable() const {
 Builder Builder::for_stage() const {
   Builder shared = *this;
   if (!std::exchange(shared.spans_stage_, true)) {
-    shared.limits_.step_tokens *= mesh().attention_groups;
+    // A Ferry has as many places for each rank as the longest slice has tokens.
+    const int slice_tokens = ceil_div(limits_.step_tokens, mesh().attention_ranks());
+    shared.limits_.step_tokens = slice_tokens * mesh().tensor_ranks;
   }
   return shared;
 }
@@ -129,6 +132,13 @@ std::unique_ptr<ExpertsOp> Builder::bind_experts(const ExpertsSpec& spec, std::s
     assembly_.on_experts(spec, *op);
   }
   return labeled(std::move(op), std::move(label));
+}
+
+std::unique_ptr<ParcelOps> Builder::bind_parcels(ParcelSpec& spec) const {
+  if (spec.format.code == Element::kNone) {
+    spec.format.code = backend_.activation_dtype() == DType::kF32 ? Element::kF32 : Element::kBF16;
+  }
+  return labeled(backend_.bind_parcels(spec), format("parcels of {} bytes", spec.format.bytes()));
 }
 
 std::unique_ptr<HeadProductOp> Builder::bind_head_product(const MatrixSpec& spec,

@@ -36,6 +36,8 @@ class Builder {
   Builder for_draft(const Checkpoint* checkpoint) const;
   // The same place, which is a layer of the language model, with its projections open to adapters.
   Builder adaptable() const;
+  // Whether the projections here are.
+  bool is_adaptable() const { return layer_start_.has_value(); }
   // The same place, for weights that all ranks of a stage divide, and that take the tokens of all
   // its attention groups.
   Builder for_stage() const;
@@ -74,6 +76,8 @@ class Builder {
   std::unique_ptr<ActivationOp> bind_activation(const Activation& activation) const;
   std::unique_ptr<RouteOp> bind_route(const RouteSpec& spec, std::string label) const;
   std::unique_ptr<ExpertsOp> bind_experts(const ExpertsSpec& spec, std::string label) const;
+  // A format whose code is kNone gets that of the activation type.
+  std::unique_ptr<ParcelOps> bind_parcels(ParcelSpec& spec) const;
   std::unique_ptr<HeadProductOp> bind_head_product(const MatrixSpec& spec, std::string label) const;
   std::unique_ptr<LatentAttentionOp> bind_latent_attention(const LatentAttentionSpec& spec) const;
   std::unique_ptr<IndexerOp> bind_indexer(const IndexerSpec& spec) const;

@@ -1,6 +1,7 @@
 #include "layers/ferry.h"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "layers/joint_pass.h"
@@ -28,32 +29,59 @@ std::vector<Portion> find_slices(const Step& step) {
   return slices;
 }
 
+// A router that chooses within a few of its own groups also limits the groups of ranks.
+int most_groups(const RouteSpec& route, const ParcelSpec& spec) {
+  const int size = route.experts / route.groups;
+  int widest = 0;
+  for (int first = 0; first < route.experts; first += size) {
+    int width = 0;
+    for (int group = 0; group < spec.groups; ++group) {
+      const Portion held = spec.experts_of(group);
+      width += held.first < first + size && held.end() > first ? 1 : 0;
+    }
+    widest = std::max(widest, width);
+  }
+  return std::min({spec.groups, route.chosen, route.chosen_groups * widest});
+}
+
 }  // namespace
 
+Ferry::Ferry(const Builder& builder, int width) : Ferry(builder, width, {}, Element::kNone) {}
+
+// For a gather, all ranks are one group.
+Ferry::Ferry(const Builder& builder, int width, const RouteSpec& route, Element code)
+    : dispatch_(route.experts > 0 ? builder.mesh().traffic.dispatch : Dispatch::kGather) {
+  const int groups = dispatch_ == Dispatch::kGather ? 1 : builder.mesh().expert_groups;
+  waybill_.spec = {.format = {width, route.slots(), code},
+                   .experts = route.experts,
+                   .groups = groups,
+                   .group_ranks = builder.mesh().tensor_ranks / groups};
+  waybill_.most_groups = groups > 1 ? most_groups(route, waybill_.spec) : 1;
+  waybill_.ops = builder.bind_parcels(waybill_.spec);
+}
+
 Dispatch Ferry::choose_dispatch(const Step& step) const {
-  const Dispatch wanted = slots_ > 0 ? step.mesh().traffic.dispatch : Dispatch::kGather;
-  if (wanted != Dispatch::kByStep) {
-    return wanted;
+  if (dispatch_ != Dispatch::kByStep) {
+    return dispatch_;
   }
-  const bool has_prompts =
-      step.joint() != nullptr ? step.joint()->has_prompts : step.batch().shape.longest_row > 1;
+  const BatchShape& shape = step.batch().shape;
+  const bool has_prompts = step.joint() != nullptr ? step.joint()->has_prompts
+                                                   : shape.longest_row > 1 && !shape.tentative;
   return has_prompts ? Dispatch::kExactCounts : Dispatch::kFixedCapacity;
 }
 
 // Tokens beyond a fixed capacity take further trips. Both halves of a step make the same number, so
 // that the second never overtakes the first.
-void Ferry::deliver(Step& step, const Tokens& tokens, const Work& work, Tensor output,
+void Ferry::deliver(Step& step, const RoutedTokens& tokens, const Work& work, Tensor output,
                     bool accumulate) const {
-  for (int row = 0; !accumulate && !step.is_dry_run() && row < output.rows; ++row) {
-    std::fill_n(output.row<float>(row), output.columns, 0);
+  if (!accumulate && !step.is_dry_run()) {
+    waybill_.ops->clear(output);
   }
-  const Element plain = tokens.rows.dtype == DType::kF32 ? Element::kF32 : Element::kBF16;
-  const ParcelFormat format{output.columns, slots_, code_ != Element::kNone ? code_ : plain};
+  const JointPass* joint = step.joint();
   const Dispatch dispatch = choose_dispatch(step);
   const std::vector<Portion> slices = find_slices(step);
-  const int longest =
-      ceil_div(step.joint() != nullptr ? step.joint()->most_tokens : step.batch().shape.tokens,
-               step.mesh().attention_ranks());
+  const int longest = ceil_div(joint != nullptr ? joint->most_tokens : step.batch().shape.tokens,
+                               step.mesh().attention_ranks());
   const int capacity =
       dispatch == Dispatch::kFixedCapacity ? step.mesh().traffic.capacity_tokens : longest;
 
@@ -66,14 +94,19 @@ void Ferry::deliver(Step& step, const Tokens& tokens, const Work& work, Tensor o
     const int count = senders[step.mesh().rank];
     const int first = count > 0 ? slices[step.mesh().rank].first + done : 0;
 
-    RoundTrip trip(step, dispatch, format, homes_, std::move(senders));
-    const Tokens arrived = trip.dispatch(
-        {tokens.rows.row_range(first, count), routing_from(tokens.routing, first, slots_)});
-    if (arrived.rows.rows > 0 || step.is_dry_run()) {
+    RoundTrip trip(step, waybill_, dispatch, std::move(senders),
+                   std::min(capacity, longest - done));
+    const RoutedTokens arrived =
+        trip.dispatch({tokens.rows.row_range(first, count),
+                       tokens.routing.from(first, waybill_.spec.format.slots)});
+    if (arrived.rows.rows > 0) {
       work(arrived, trip.answers());
     }
     trip.combine(output.row_range(first, count));
     step.arena().rewind(kept_bytes);
+  }
+  if (joint != nullptr && joint->turns != nullptr) {
+    step.resume();
   }
 }
 

@@ -6,17 +6,16 @@
 #pragma once
 
 #include <functional>
-#include <utility>
 
+#include "layers/builder.h"
 #include "layers/round_trip.h"
 
 namespace sapwood {
 
 class Ferry {
  public:
-  using Tokens = RoundTrip::Tokens;
   // Writes this rank's answers to the tokens that came to it.
-  using Work = std::function<void(const Tokens& tokens, Tensor answers)>;
+  using Work = std::function<void(const RoutedTokens& tokens, Tensor answers)>;
 
   // If not, every rank of a stage has every token already.
   static bool serves_experts(const Mesh& mesh) {
@@ -25,21 +24,19 @@ class Ferry {
   }
 
   // For a dense network, which needs every token on every rank.
-  Ferry() = default;
+  Ferry(const Builder& builder, int width);
   // `code` is what rows are quantized to on their way, if anything.
-  Ferry(ExpertHomes homes, int slots, Element code)
-      : homes_(std::move(homes)), slots_(slots), code_(code) {}
+  Ferry(const Builder& builder, int width, const RouteSpec& route, Element code);
 
   // `output` is float32 [tokens, width].
-  void deliver(Step& step, const Tokens& tokens, const Work& work, Tensor output,
+  void deliver(Step& step, const RoutedTokens& tokens, const Work& work, Tensor output,
                bool accumulate) const;
 
  private:
   Dispatch choose_dispatch(const Step& step) const;
 
-  ExpertHomes homes_;
-  int slots_ = 0;
-  Element code_ = Element::kNone;
+  Dispatch dispatch_;
+  Waybill waybill_;
 };
 
 }  // namespace sapwood

@@ -1,4 +1,5 @@
 // What a pass through the model knows of those that run beside it, in the other attention groups.
+// A pass that has none of this takes theirs to have the same shape as its own.
 #pragma once
 
 #include <vector>
@@ -10,7 +11,7 @@ class Turns;
 struct JointPass {
   std::vector<int> tokens;   // by attention group; 0 for one that only runs a padding row
   int most_tokens = 0;       // of any group, in either half
-  bool has_prompts = false;  // a row of some group feeds several tokens
+  bool has_prompts = false;  // a row of some group feeds several tokens that are not drafts
   Turns* turns = nullptr;    // if it is one of two halves of a step
 };
 

@@ -45,7 +45,7 @@ Mlp::Mlp(const Builder& builder, const MlpSettings& settings)
   }
   if (builder.mesh().attention_groups > 1) {
     norm_ = builder.bind_norm(settings.width);
-    ferry_ = std::make_shared<Ferry>();
+    ferry_ = std::make_shared<Ferry>(builder, settings.width);
   }
 }
 
@@ -71,7 +71,7 @@ void PendingMlp::finish(Step& step, Tensor output, bool accumulate) const {
     down.deferred(rows_).finish(step, output, accumulate);
     return;
   }
-  const auto work = [&](const Ferry::Tokens& tokens, Tensor answers) {
+  const auto work = [&](const RoutedTokens& tokens, Tensor answers) {
     down.deferred(mlp_.inner_rows(step, {tokens.rows})).finish(step, answers, false);
   };
   mlp_.ferry_->deliver(step, {rows_}, work, output, accumulate);

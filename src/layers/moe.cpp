@@ -1,13 +1,10 @@
 #include "layers/moe.h"
 
-#include <algorithm>
-#include <numeric>
+#include <utility>
 
-#include "base/error.h"
 #include "base/strings.h"
 #include "layers/expert_weights.h"
 #include "layers/ferry.h"
-#include "ops/expert_placement.h"
 
 namespace sapwood {
 namespace {
@@ -50,6 +47,10 @@ std::unique_ptr<ExpertsOp> bind_experts(const Builder& builder, const MoeSetting
                                         Portion routed = {}, Portion inner = {}) {
   const int64_t inner_width = experts.front().down.columns();
   const bool biased = settings.biased_and_transposed;
+  // With all-to-all dispatch, even a rank that has every expert gets places that no token took.
+  const Mesh& mesh = builder.mesh();
+  const bool is_partial = routed.count > 0 && mesh.is_divided() &&
+                          (mesh.expert_groups > 1 || mesh.traffic.dispatch != Dispatch::kGather);
   SAPWOOD_CHECK(!biased || (settings.shared_width == 0 && settings.activation.gated()));
   return builder.bind_experts(
       {
@@ -60,34 +61,10 @@ std::unique_ptr<ExpertsOp> bind_experts(const Builder& builder, const MoeSetting
           .down_bias = biased ? load_down_bias(builder, settings, routed) : nullptr,
           .slots = slots,
           .max_tokens = builder.limits().step_tokens,
+          .first_expert = routed.first,
+          .layer_experts = is_partial ? settings.route.experts : 0,
       },
       format("{} experts {} -> {} -> {}", slots, settings.width, inner_width, settings.width));
-}
-
-ExpertHomes find_homes(const RouteSpec& route, const Mesh& mesh) {
-  ExpertHomes homes;
-  for (int group = 0; group < mesh.expert_groups; ++group) {
-    homes.groups.resize(Peer{group, mesh.expert_groups}.portion(route.experts).end(), group);
-  }
-  // A router that chooses within a few of its own groups also limits the ranks.
-  const int size = route.experts / route.groups;
-  int widest = 0;
-  for (int first = 0; first + size <= route.experts; first += size) {
-    widest = std::max(widest, homes.groups[first + size - 1] - homes.groups[first] + 1);
-  }
-  homes.most_groups = std::min({mesh.expert_groups, route.chosen, route.chosen_groups * widest});
-  return homes;
-}
-
-void place_experts(const Builder& builder, ExpertsOp& op, const ExpertHomes& homes, Portion own) {
-  auto* placement = dynamic_cast<ExpertPlacement*>(&op);
-  if (placement != nullptr) {
-    std::vector<int32_t> table(homes.nobody() + 1, ExpertPlacement::kElsewhere);
-    std::iota(table.begin() + own.first, table.begin() + own.end(), 0);
-    placement->place(std::move(table));
-  } else if (builder.has_comm()) {  // a plan may be for any device
-    throw StartupError("--ep-size is not supported on this device");
-  }
 }
 
 }  // namespace
@@ -95,7 +72,7 @@ void place_experts(const Builder& builder, ExpertsOp& op, const ExpertHomes& hom
 void PendingExperts::finish(Step& step, Tensor output, bool accumulate) const {
   const ExpertsOp& experts = *moe_.experts_;
   if (moe_.ferry_) {
-    const auto work = [&](const Ferry::Tokens& tokens, Tensor answers) {
+    const auto work = [&](const RoutedTokens& tokens, Tensor answers) {
       step.run(experts, ExpertsArguments{tokens.rows, {}, tokens.routing, answers});
     };
     moe_.ferry_->deliver(step, {input_.rows, routing_}, work, output, accumulate);
@@ -118,12 +95,8 @@ Moe::Moe(const Builder& builder, const MoeSettings& settings) {
   experts_ = bind_experts(builder.for_stage(), settings, std::move(together), route_spec_.slots(),
                           routed, inner);
   const bool tokens_travel = Ferry::serves_experts(mesh);
-  const ExpertHomes homes = find_homes(route_spec_, mesh);
-  if (tokens_travel || mesh.expert_groups > 1) {
-    place_experts(builder, *experts_, homes, routed);
-  }
   if (tokens_travel) {
-    ferry_ = std::make_shared<Ferry>(homes, route_spec_.slots(),
+    ferry_ = std::make_shared<Ferry>(builder, settings.width, route_spec_,
                                      mesh.traffic.quantizes_tokens ? input_code : Element::kNone);
   }
   if (tokens_travel || !apart.empty()) {

@@ -62,6 +62,13 @@ void Step::adapt(const LowRankSite& site, Tensor input, Tensor sums, Tensor gate
   }
 }
 
+void Step::resume() const {
+  resources_.ops.resume(batch_);
+  if (has_adapters()) {
+    resources_.low_rank->begin(batch_, resources_.adapters);
+  }
+}
+
 Comm* Step::comm(Team team) const {
   if (joint_ != nullptr && joint_->turns != nullptr) {
     joint_->turns->await_comm();

@@ -50,6 +50,7 @@ struct StepResources {
   const StepImages* images = nullptr;
   const LowRankOp* low_rank = nullptr;  // null unless adapters are served
   AdapterBank adapters{};               // of the step that is being enqueued
+  const JointPass* joint = nullptr;     // of the same step, if its groups differ in shape
   Comm* counter = nullptr;              // if set, takes the traffic of dry runs
 };
 
@@ -91,6 +92,8 @@ class Step {
   // Null unless the pass runs beside those of other attention groups, or is one of two halves.
   const JointPass* joint() const { return joint_; }
   void join(const JointPass& joint) { joint_ = &joint; }
+  // For a half that goes on with its layers after the other has run some of its own.
+  void resume() const;
   // Null in a dry run that counts no traffic, which skips the three calls below too.
   Comm* comm(Team team) const;
   void all_reduce(Team team, Tensor partial, Tensor output, bool accumulate) const;
@@ -122,7 +125,7 @@ class Step {
   Arena& arena_;
   Ledger* ledger_;
   int first_token_;
-  const JointPass* joint_ = nullptr;
+  const JointPass* joint_ = resources_.joint;
   std::vector<Tensor> angles_;  // by RotaryId
 };
 

@@ -27,9 +27,11 @@
 namespace sapwood {
 
 class LowRankOp;
+class ParcelOps;
 class SpeculationOp;
 class VisionOp;
 struct LowRankSpec;
+struct ParcelSpec;
 
 class CopyQueue;
 enum class CopyMethod : uint8_t;
@@ -134,6 +136,7 @@ class Backend {
   virtual std::unique_ptr<ActivationOp> bind_activation(const Activation& activation) = 0;
   virtual std::unique_ptr<RouteOp> bind_route(const RouteSpec& spec) = 0;
   virtual std::unique_ptr<ExpertsOp> bind_experts(const ExpertsSpec& spec) = 0;
+  virtual std::unique_ptr<ParcelOps> bind_parcels(const ParcelSpec& spec) = 0;
   // Loads the matrix too, as `load_matrix` does.
   virtual std::unique_ptr<HeadProductOp> bind_head_product(const MatrixSpec& spec) = 0;
   virtual std::unique_ptr<LatentAttentionOp> bind_latent_attention(

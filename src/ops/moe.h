@@ -43,6 +43,29 @@ class ActivationOp : public Op {
 struct Routing {
   int32_t* experts = nullptr;  // [tokens, slots]
   float* weights = nullptr;    // [tokens, slots]
+
+  // That of the tokens from `token` on.
+  constexpr Routing from(int token, int slots) const {
+    return {experts + int64_t{token} * slots, weights + int64_t{token} * slots};
+  }
+};
+
+inline constexpr int32_t kNoExpert = -1;
+
+// The run of a layer's experts that an op has. A slot with any other, or with kNoExpert, adds
+// nothing to the output.
+struct HeldExperts {
+  int first = 0;
+  int count = 0;
+  int layer_count = 0;  // 0: every slot has one of the op's own
+
+  constexpr bool is_partial() const { return layer_count > 0; }
+  // How many there are for a router to choose from.
+  constexpr int choices() const { return is_partial() ? layer_count : count; }
+  // Its index in the op, or kNoExpert.
+  constexpr int32_t find(int32_t expert) const {
+    return expert >= first && expert < first + count ? expert - first : int32_t{kNoExpert};
+  }
 };
 
 // Experts are ranked by score plus bias, and weighted by score alone. Of equals, the first wins.
@@ -95,7 +118,12 @@ struct ExpertsSpec {
   const float* down_bias = nullptr;        // [experts, width]
   int slots = 0;
   int max_tokens = 0;
+  int first_expert = 0;  // see HeldExperts
+  int layer_experts = 0;
 
+  HeldExperts held() const {
+    return {first_expert, static_cast<int>(experts.size()), layer_experts};
+  }
   int width() const { return static_cast<int>(experts.front().down.rows()); }
   int inner_width() const { return static_cast<int>(experts.front().down.columns()); }
 };

@@ -18,6 +18,9 @@ class StepOps : public Op {
  public:
   // Applies the page bindings, fills the batch's derived arrays, and stores each slot's new length.
   virtual void begin(const Batch& batch) const = 0;
+  // For a batch that has begun, and goes on after the ops of another: restores what `begin` left in
+  // the back end's own memory.
+  virtual void resume(const Batch& /*batch*/) const {}
 
   // Row i of `output` becomes row `indices[i]` of `input`, or row i if there are no indices.
   // `input` is float32; `output` is float32 or of the activation type.

@@ -87,15 +87,19 @@ class LargeQuantized : public CaseTest<LargeCase> {
     });
   }
 
-  void check_experts(const Activation& activation, bool plain_down) const {
+  void check_experts(const Activation& activation, bool plain_down, int first_expert = 0) const {
     constexpr int kExperts = 6;
     constexpr int kSlots = 3;
     constexpr int kWidth = 712;
     constexpr int kInner = 328;
     const std::vector<int32_t> chosen{0, 2, 5, 2, 1, 0, 5, 2, 3, 0, 2, 1, 2, 0, 5};
     expect_as_reference({1, 3, 30, 133, 333, 901}, [&](Device& device, int max_rows) {
-      ExpertsSpec spec{.activation = activation, .slots = kSlots, .max_tokens = max_rows};
-      for (uint64_t seed = 0; seed < 3 * kExperts; seed += 3) {
+      ExpertsSpec spec{.activation = activation,
+                       .slots = kSlots,
+                       .max_tokens = max_rows,
+                       .first_expert = first_expert,
+                       .layer_experts = first_expert > 0 ? kExperts : 0};
+      for (uint64_t seed = uint64_t{3} * first_expert; seed < 3 * kExperts; seed += 3) {
         ExpertWeights& expert = spec.experts.emplace_back();
         for (int part = 0; part < activation.projections(); ++part) {
           expert.projections.push_back(weight(kInner, kWidth, seed + part));
@@ -173,6 +177,10 @@ TEST_P(LargeQuantized, ExpertsMayHaveNoGate) {
 
 TEST_P(LargeQuantized, OneProductOfExpertsMayBePlain) {
   check_experts({}, true);
+}
+
+TEST_P(LargeQuantized, ExpertsThatAreElsewhereAddNothing) {
+  check_experts({}, /*plain_down=*/false, /*first_expert=*/3);
 }
 
 }  // namespace

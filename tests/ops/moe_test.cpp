@@ -145,6 +145,7 @@ struct ExpertsOptions {
   bool accumulate = true;
   // Enough for each kernel to be chosen, and for several passes on the CPU.
   std::vector<int> tokens = {1, 2, 5, 37, 300};
+  HeldExperts held{};  // if partial
 };
 
 struct ExpertsCase {
@@ -163,6 +164,8 @@ const std::vector<ExpertsCase> kExpertsCases = {
     {"wide_inside", 3, 2, 24, 1320, {.norm = false, .tokens = {1, 3, 70}}},
     {"clamped_with_bias", 6, 4, 264, 136, {kClamped, true, true, true, {1, 4, 37, 2100}}},
     {"relu2", 5, 3, 136, 264, {kRelu2, true, false, false, {1, 4, 37, 2100}}},
+    {"some_experts", 16, 3, 136, 72, {.accumulate = false, .held = {4, 5, 16}}},
+    {"only_unchosen_experts", 8, 2, 72, 40, {.tokens = {1, 300}, .held = {0, 1, 8}}},
 };
 
 // Tokens repeat after this many, so that the reference has few to compute.
@@ -192,14 +195,18 @@ Ids choose_experts(const ExpertsCase& test) {
 
 ExpertsSpec make_spec(const ExpertsCase& test, Device& device) {
   const ExpertsOptions& options = test.options;
-  ExpertsSpec spec{
-      .activation = options.activation, .slots = test.slots, .max_tokens = options.tokens.back()};
+  ExpertsSpec spec{.activation = options.activation,
+                   .slots = test.slots,
+                   .max_tokens = options.tokens.back(),
+                   .first_expert = options.held.first,
+                   .layer_experts = options.held.layer_count};
+  const int held = options.held.is_partial() ? options.held.count : test.experts;
   uint64_t seed = 10;
   const auto matrix = [&](int rows, int columns) {
     const float spread = std::sqrt(3.0F / static_cast<float>(columns));
     return WeightSource::from_noise("expert", {rows, columns}, {++seed, 0, spread});
   };
-  for (int index = 0; index < test.experts; ++index) {
+  for (int index = 0; index < held; ++index) {
     ExpertWeights& expert = spec.experts.emplace_back();
     while (expert.projections.size() < options.activation.projections()) {
       expert.projections.push_back(matrix(test.inner_width, test.width));

@@ -13,6 +13,7 @@
 #include "backend/cpu/recurrence.h"
 #include "backend/ref/host_backend.h"
 #include "backend/ref/host_limits.h"
+#include "backend/ref/parcels.h"
 #include "base/error.h"
 
 namespace sapwood::cpu {
@@ -78,6 +79,11 @@ class CpuBackend final : public ref::HostBackend {
   }
   std::unique_ptr<ExpertsOp> bind_experts(const ExpertsSpec& spec) override {
     return make_experts(*this, workers_, spec);
+  }
+  std::unique_ptr<ParcelOps> bind_parcels(const ParcelSpec& spec) override {
+    return ref::make_parcel_ops(spec, [this, spec](int rows, const auto& body) {
+      workers_.for_each_row(rows, spec.format.width, body);
+    });
   }
   std::unique_ptr<HeadProductOp> bind_head_product(const MatrixSpec& spec) override {
     return make_head_product(*this, workers_, spec);

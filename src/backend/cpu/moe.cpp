@@ -10,7 +10,6 @@
 #include "backend/cpu/packed_matrix.h"
 #include "backend/ref/moe.h"
 #include "base/strings.h"
-#include "ops/expert_placement.h"
 
 namespace sapwood::cpu {
 namespace {
@@ -61,7 +60,7 @@ struct Run {
 
 // Where a pair went.
 struct Place {
-  int run;  // or ExpertPlacement::kElsewhere
+  int run;  // or kNoExpert
   int row;  // within the run
 };
 
@@ -80,7 +79,7 @@ struct Stage {
   const float* bias = nullptr;
 };
 
-class Experts final : public ExpertsOp, public ExpertPlacement {
+class Experts final : public ExpertsOp {
  public:
   Experts(Backend& backend, Workers& workers, const ExpertsSpec& spec)
       : workers_(workers),
@@ -88,6 +87,7 @@ class Experts final : public ExpertsOp, public ExpertPlacement {
         fused_(spec.activation == Activation{} && spec.projection_bias == nullptr),
         inner_width_(spec.inner_width()),
         slots_(spec.slots),
+        held_(spec.held()),
         up_{.bias = spec.projection_bias},
         down_{.bias = spec.down_bias} {
     // Experts of a stage lie one after another, in the order in which threads stream them.
@@ -110,11 +110,8 @@ class Experts final : public ExpertsOp, public ExpertPlacement {
     const int pass_tokens = ceil_div(input.rows, std::max(ceil_div(input.rows, kPassTokens), 1));
     for (int first = 0; first < input.rows; first += pass_tokens) {
       const int tokens = std::min(pass_tokens, input.rows - first);
-      run_pass({input.row_range(first, tokens),
-                norm,
-                {routing.experts + first * slots_, routing.weights + first * slots_},
-                output.row_range(first, tokens),
-                accumulate});
+      run_pass({input.row_range(first, tokens), norm, routing.from(first, slots_),
+                output.row_range(first, tokens), accumulate});
     }
   }
 
@@ -170,9 +167,9 @@ class Experts final : public ExpertsOp, public ExpertPlacement {
     const int run_rows = max_run_rows();
     std::array<int, kMaxExperts> counts{};
     for (size_t pair = 0; pair < chosen.size(); ++pair) {
-      const int expert = held_as(chosen[pair]);
-      if (expert == kElsewhere) {
-        places[pair] = {kElsewhere, 0};
+      const int expert = held_.find(chosen[pair]);
+      if (expert == kNoExpert) {
+        places[pair] = {kNoExpert, 0};
         continue;
       }
       const int rank = counts[expert]++;
@@ -190,8 +187,8 @@ class Experts final : public ExpertsOp, public ExpertPlacement {
       }
     }
     for (size_t pair = 0; pair < chosen.size(); ++pair) {
-      if (places[pair].run != kElsewhere) {
-        places[pair].run += first_runs[held_as(chosen[pair])];
+      if (places[pair].run != kNoExpert) {
+        places[pair].run += first_runs[held_.find(chosen[pair])];
       }
     }
     return {runs, runs + count};
@@ -227,14 +224,14 @@ class Experts final : public ExpertsOp, public ExpertPlacement {
     const std::span<const Run> runs = sort(std::span(arguments.routing.experts, pairs), places);
 
     workers_.for_each_row(pairs, input.columns, [&](int pair) {
-      if (const auto [run, row] = places[pair]; run != kElsewhere) {
+      if (const auto [run, row] = places[pair]; run != kNoExpert) {
         pack(up_, runs[run], row, arguments.norm, input.row<float>(pair / slots_));
       }
     });
     multiply(up_, runs, pairs);
     workers_.for_each_row(pairs, inner_width_ * (fused_ ? 1 : kExponentialCost), [&](int pair) {
       const auto [run, row] = places[pair];
-      if (run == kElsewhere) {
+      if (run == kNoExpert) {
         return;
       }
       auto* inner = results_of(up_, runs[run]).row<float>(row);
@@ -256,7 +253,7 @@ class Experts final : public ExpertsOp, public ExpertPlacement {
       std::fill_n(output, width, 0);
     }
     for (int pair = token * slots_; pair < (token + 1) * slots_; ++pair) {
-      if (places[pair].run == kElsewhere) {
+      if (places[pair].run == kNoExpert) {
         continue;
       }
       const float weight = arguments.routing.weights[pair];
@@ -272,6 +269,7 @@ class Experts final : public ExpertsOp, public ExpertPlacement {
   bool fused_;  // the product applies the activation
   int inner_width_;
   int slots_;
+  HeldExperts held_;
   Stage up_;
   Stage down_;
 

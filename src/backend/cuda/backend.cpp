@@ -7,6 +7,7 @@
 #include "backend/cuda/latent.h"
 #include "backend/cuda/low_rank.h"
 #include "backend/cuda/moe.h"
+#include "backend/cuda/parcels.h"
 #include "backend/cuda/quantized.h"
 #include "backend/cuda/recurrence.h"
 #include "backend/cuda/vision.h"
@@ -119,6 +120,9 @@ class CudaBackend : public Backend {
   }
   std::unique_ptr<ExpertsOp> bind_experts(const ExpertsSpec& spec) override {
     return quantized_or_plain(bind_quantized_experts, cuda::bind_experts, spec);
+  }
+  std::unique_ptr<ParcelOps> bind_parcels(const ParcelSpec& spec) override {
+    return cuda::bind_parcels(context_, spec);
   }
   std::unique_ptr<HeadProductOp> bind_head_product(const MatrixSpec& spec) override {
     return quantized_or_plain(bind_quantized_head_product, cuda::bind_head_product, spec);

@@ -32,14 +32,15 @@ double read_microseconds(const ExpertProduct& product) {
 
 // How many different experts the tokens can be expected to choose.
 double experts_in_use(const ExpertLayer& layer, int tokens) {
-  const double missed = 1 - static_cast<double>(layer.slots) / layer.experts;
-  return layer.experts * (1 - std::pow(missed, tokens));
+  const double missed = 1 - static_cast<double>(layer.slots) / layer.held.choices();
+  return layer.held.count * (1 - std::pow(missed, tokens));
 }
 
 double grouped_microseconds(const Queue& queue, const ExpertLayer& layer, int tokens,
                             const Kernel& kernel) {
   const double experts = experts_in_use(layer, tokens);
-  const double pairs = static_cast<double>(tokens) * layer.slots;
+  const double pairs =
+      static_cast<double>(tokens) * layer.slots * layer.held.count / layer.held.choices();
   // An expert's last tile is half full on average.
   const double row_tiles = std::max(experts, pairs / kernel.size.rows + experts / 2);
   const bool sparse = pairs / experts <= kernel.size.rows / 2.0;
@@ -54,13 +55,17 @@ double grouped_microseconds(const Queue& queue, const ExpertLayer& layer, int to
   return total;
 }
 
+bool can_use_gemv(const Queue& queue, const ExpertLayer& layer, int tokens) {
+  return !layer.held.is_partial() && expert_gemv_fits(queue, layer, tokens);
+}
+
 std::optional<TileSize> cheapest_tile(const Queue& queue, const ExpertLayer& layer, int tokens) {
   const Kernel& large = queue.generation == 9 ? kHopper : kLarge;
   const double small_time = grouped_microseconds(queue, layer, tokens, kSmall);
   const double large_time = grouped_microseconds(queue, layer, tokens, large);
   const double gemv_time =
       tokens * layer.slots * (read_microseconds(layer.up) + read_microseconds(layer.down));
-  if (gemv_time <= std::min(small_time, large_time) && expert_gemv_fits(queue, layer, tokens)) {
+  if (gemv_time <= std::min(small_time, large_time) && can_use_gemv(queue, layer, tokens)) {
     return std::nullopt;
   }
   return small_time < large_time ? kSmall.size : large.size;
@@ -78,12 +83,14 @@ ExpertShape ExpertShape::of(const ExpertsSpec& spec, std::string weight_format) 
           spec.slots,
           spec.width(),
           spec.inner_width(),
-          spec.activation.gated()};
+          spec.activation.gated(),
+          spec.layer_experts};
 }
 
 std::string ExpertShape::key() const {
-  return sapwood::format("{}-{}of{}-{}x{}-{}", weight_format, slots, experts, width, inner_width,
-                         gated ? "gated" : "ungated");
+  const std::string part = layer_experts > 0 ? sapwood::format("-from{}", layer_experts) : "";
+  return sapwood::format("{}-{}of{}-{}x{}-{}{}", weight_format, slots, experts, width, inner_width,
+                         gated ? "gated" : "ungated", part);
 }
 
 ExpertTable::ExpertTable(Context& context, const ExpertShape& shape) : key_(shape.key()) {
@@ -121,7 +128,7 @@ std::vector<std::optional<TileSize>> TileChoice::usable(int tokens) const {
   if (queue.generation == 9) {
     sizes.emplace_back(kHopperTile);
   }
-  if (expert_gemv_fits(queue, layer_, tokens)) {
+  if (can_use_gemv(queue, layer_, tokens)) {
     sizes.emplace_back();
   }
   std::ranges::stable_partition(sizes, [cheapest = cheapest_tile(queue, layer_, tokens)](

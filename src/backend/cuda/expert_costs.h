@@ -19,6 +19,7 @@ struct ExpertShape {
   int width = 0;
   int inner_width = 0;
   bool gated = false;
+  int layer_experts = 0;  // as in ExpertsSpec
 
   static ExpertShape of(const ExpertsSpec& spec, std::string weight_format);
   std::string key() const;

@@ -52,7 +52,7 @@ class Experts : public ExpertsOp {
     layer_ = {
         .up = {stack(projections), spec.projection_bias, spec.inner_width(), true, spec.activation},
         .down = {stack(downs), spec.down_bias, spec.width()},
-        .experts = static_cast<int>(spec.experts.size()),
+        .held = spec.held(),
         .slots = spec.slots,
     };
     const SortedPairs most = sorted_pairs(spec.max_tokens, kSmallTile);
@@ -115,7 +115,7 @@ class Experts : public ExpertsOp {
   }
 
   SortedPairs sorted_pairs(int tokens, TileSize size) const {
-    return {.pairs = tokens * layer_.slots, .experts = layer_.experts, .tile_rows = size.rows};
+    return {.pairs = tokens * layer_.slots, .held = layer_.held, .tile_rows = size.rows};
   }
 
   Context& context_;

@@ -116,17 +116,16 @@ class Experts : public ExpertsOp {
  public:
   Experts(Context& context, const ExpertsSpec& spec)
       : context_(context),
-        experts_(static_cast<int>(spec.experts.size())),
+        held_(spec.held()),
         slots_(spec.slots),
         width_(spec.width()),
         inner_width_(spec.inner_width()),
-        up_(context, all_projections(spec), experts_,
+        up_(context, all_projections(spec), held_.count,
             {{}, spec.projection_bias, inner_width_, true, spec.activation}),
-        down_(context, all_downs(spec), experts_, {{}, spec.down_bias, width_}),
+        down_(context, all_downs(spec), held_.count, {{}, spec.down_bias, width_}),
         methods_(context, ExpertShape::of(spec, formats() + (can_round() ? ", 8-bit inputs" : "")),
                  [this](int tokens) { return usable_methods(tokens); }) {
-    const SortedPairs most{
-        .pairs = spec.max_tokens * slots_, .experts = experts_, .tile_rows = kFewRows};
+    const SortedPairs most{.pairs = spec.max_tokens * slots_, .held = held_, .tile_rows = kFewRows};
     outer_rows_.require(int64_t{2} * most.pairs * width_);
     inner_rows_.require(int64_t{2} * most.pairs * inner_width_);
     pair_rows_.require((1 + most.pairs) * sizeof(int32_t));
@@ -165,7 +164,7 @@ class Experts : public ExpertsOp {
         .tiles = row_tiles_.data<RowTile>(),
         .tile_count = pair_rows_.data<int32_t>(),
         .pairs = pairs,
-        .experts = experts_,
+        .held = held_,
         .tile_rows = method == Method::kFewRows ? kFewRows : largest.tile_rows};
     sort_pairs(queue, arguments.routing, sorted);
     if (method == Method::kRounded) {
@@ -191,19 +190,24 @@ class Experts : public ExpertsOp {
     return context_.queue().generation == 9 && up_.can_round() && down_.can_round();
   }
 
+  bool can_use_gemv(int tokens) const {
+    return !held_.is_partial() && up_.tiled() != nullptr && down_.tiled() != nullptr &&
+           tile_gemv_fits(context_.queue(), up_.tiled()->tiles, down_.tiled()->tiles, tokens,
+                          slots_);
+  }
+
   bool gemv_wins(int tokens) const {
     constexpr double kSortingBytes = 45e6;  // what could be read during the three more launches
-    if (up_.tiled() == nullptr || down_.tiled() == nullptr) {
+    if (!can_use_gemv(tokens)) {
       return false;
     }
     const TiledMatrix& up = up_.tiled()->tiles;
     const TiledMatrix& down = down_.tiled()->tiles;
     const double in_use =
-        experts_ * (1 - std::pow(1 - static_cast<double>(slots_) / experts_, tokens));
+        held_.count * (1 - std::pow(1 - static_cast<double>(slots_) / held_.count, tokens));
     const double read_again =
         (tokens * slots_ - in_use) * static_cast<double>(up.member_bytes() + down.member_bytes());
-    return read_again <= kSortingBytes &&
-           tile_gemv_fits(context_.queue(), up, down, tokens, slots_);
+    return read_again <= kSortingBytes;
   }
 
   std::vector<Method> usable_methods(int tokens) const {
@@ -214,9 +218,7 @@ class Experts : public ExpertsOp {
     if (can_round()) {
       methods.push_back(Method::kRounded);
     }
-    if (up_.tiled() != nullptr && down_.tiled() != nullptr &&
-        tile_gemv_fits(context_.queue(), up_.tiled()->tiles, down_.tiled()->tiles, tokens,
-                       slots_)) {
+    if (can_use_gemv(tokens)) {
       methods.push_back(Method::kGemv);
     }
     std::ranges::stable_partition(
@@ -228,7 +230,7 @@ class Experts : public ExpertsOp {
     if (gemv_wins(tokens)) {
       return Method::kGemv;
     }
-    const int mean_rows = tokens * slots_ / experts_;
+    const int mean_rows = tokens * slots_ / held_.choices();
     if (tokens <= kFewRows || mean_rows <= kFewRows / 3) {
       return Method::kFewRows;
     }
@@ -253,7 +255,7 @@ class Experts : public ExpertsOp {
   }
 
   Context& context_;
-  int experts_;
+  HeldExperts held_;
   int slots_;
   int width_;
   int inner_width_;

@@ -19,6 +19,11 @@ class DeviceStepOps : public StepOps {
                context_.decode_parts.data<DecodePart>());
   }
 
+  void resume(const Batch& batch) const override {
+    resume_step(context_.queue(), batch, split_tokens(batch.shape, context_.options.max_rows),
+                context_.decode_parts.data<DecodePart>());
+  }
+
   void gather(Tensor input, const int32_t* indices, Tensor output) const override {
     cuda::gather(context_.queue(), input, indices, output);
   }

@@ -6,6 +6,7 @@
 #include "backend/ref/low_rank.h"
 #include "backend/ref/moe.h"
 #include "backend/ref/ops.h"
+#include "backend/ref/parcels.h"
 #include "backend/ref/recurrence.h"
 
 namespace sapwood::ref {
@@ -49,6 +50,9 @@ class ReferenceBackend final : public HostBackend {
   std::unique_ptr<RouteOp> bind_route(const RouteSpec& spec) override { return make_route(spec); }
   std::unique_ptr<ExpertsOp> bind_experts(const ExpertsSpec& spec) override {
     return make_experts(*this, spec);
+  }
+  std::unique_ptr<ParcelOps> bind_parcels(const ParcelSpec& spec) override {
+    return make_parcel_ops(spec);
   }
   std::unique_ptr<HeadProductOp> bind_head_product(const MatrixSpec& spec) override {
     return make_head_product(*this, spec, options());

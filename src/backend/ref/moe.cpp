@@ -6,8 +6,6 @@
 #include <numeric>
 #include <span>
 
-#include "ops/expert_placement.h"
-
 namespace sapwood::ref {
 namespace {
 
@@ -90,10 +88,13 @@ class Route final : public RouteOp {
   RouteSpec spec_;
 };
 
-class Experts final : public ExpertsOp, public ExpertPlacement {
+class Experts final : public ExpertsOp {
  public:
   Experts(Backend& backend, const ExpertsSpec& spec)
-      : activation_(spec.activation), inner_width_(spec.inner_width()), slots_(spec.slots) {
+      : activation_(spec.activation),
+        inner_width_(spec.inner_width()),
+        slots_(spec.slots),
+        held_(spec.held()) {
     const auto bind = [&](const MatrixSpec& matrix, const float* biases) {
       const float* bias = biases != nullptr ? biases + experts_.size() * matrix.rows() : nullptr;
       return backend.bind_linear({backend.load_matrix(matrix), bias, /*max_rows=*/1});
@@ -111,8 +112,8 @@ class Experts final : public ExpertsOp, public ExpertPlacement {
     for (int token = 0; token < input.rows; ++token) {
       std::vector<double> sums(output.columns);
       for (int pair = token * slots_; pair < (token + 1) * slots_; ++pair) {
-        const int expert = held_as(routing.experts[pair]);
-        if (expert == kElsewhere) {
+        const int expert = held_.find(routing.experts[pair]);
+        if (expert == kNoExpert) {
           continue;
         }
         const std::vector<float> values =
@@ -150,6 +151,7 @@ class Experts final : public ExpertsOp, public ExpertPlacement {
   Activation activation_;
   int inner_width_;
   int slots_;
+  HeldExperts held_;
   std::vector<Expert> experts_;
 };
 

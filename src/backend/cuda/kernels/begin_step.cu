@@ -83,6 +83,14 @@ __global__ void __launch_bounds__(kThreads)
   __threadfence();
 }
 
+// It never releases early either.
+__global__ void __launch_bounds__(kThreads)
+    resume_step_kernel(const __grid_constant__ Batch batch, int split_tokens, DecodePart* parts) {
+  await_inputs();
+  plan_decoding(batch, split_tokens, parts);
+  __threadfence();
+}
+
 __global__ void rotary_angles_kernel(const int32_t* positions, const float* frequencies,
                                      float magnitude, DualChunk chunks, Tensor angles) {
   take_turn();
@@ -103,6 +111,12 @@ __global__ void rotary_angles_kernel(const int32_t* positions, const float* freq
 
 void begin_step(const Queue& queue, const Batch& batch, int split_tokens, DecodePart* parts) {
   launch(queue, begin_step_kernel, {dim3(1), kThreads}, batch, split_tokens, parts);
+}
+
+void resume_step(const Queue& queue, const Batch& batch, int split_tokens, DecodePart* parts) {
+  if (split_tokens > 0) {
+    launch(queue, resume_step_kernel, {dim3(1), kThreads}, batch, split_tokens, parts);
+  }
 }
 
 void rotary_angles(const Queue& queue, const Batch& batch, const float* frequencies,

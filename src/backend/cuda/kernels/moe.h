@@ -27,12 +27,12 @@ struct ExpertProduct {
 struct ExpertLayer {
   ExpertProduct up;
   ExpertProduct down;
-  int experts = 0;
+  HeldExperts held;
   int slots = 0;
 };
 
-// The whole op in two launches, reading an expert once for each token that has it. `inner` is room
-// for bfloat16 [pairs, inner width].
+// The whole op in two launches, reading an expert once for each token that has it. The op must hold
+// them all. `inner` is room for bfloat16 [pairs, inner width].
 bool expert_gemv_fits(const Queue& queue, const ExpertLayer& layer, int tokens);
 void expert_gemv(const Queue& queue, const ExpertLayer& layer, const ExpertsArguments& arguments,
                  Tensor inner);
@@ -47,15 +47,15 @@ struct alignas(16) RowTile {
 // Pairs in rows of their own, those of an expert side by side. The order varies from run to run,
 // but no result depends on it.
 struct SortedPairs {
-  int32_t* rows = nullptr;  // [pairs]
+  int32_t* rows = nullptr;  // [pairs] kNoExpert for one whose expert is not held
   RowTile* tiles = nullptr;
   int32_t* tile_count = nullptr;
   int pairs = 0;
-  int experts = 0;
+  HeldExperts held;
   int tile_rows = 0;  // at most
 
   constexpr int max_tiles() const {
-    return (pairs < experts ? pairs : experts) + pairs / tile_rows;
+    return (pairs < held.count ? pairs : held.count) + pairs / tile_rows;
   }
 };
 

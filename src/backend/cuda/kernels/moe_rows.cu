@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kSortThreads) sort_kernel(Routing routing, Sor
   __shared__ int cursors[RouteSpec::kMaxExperts + RouteSpec::kMaxSlots];  // counts at first
   __shared__ int taken_rows;
   __shared__ int taken_tiles;
-  for (int expert = threadIdx.x; expert < sorted.experts; expert += kSortThreads) {
+  for (int expert = threadIdx.x; expert < sorted.held.count; expert += kSortThreads) {
     cursors[expert] = 0;
   }
   if (threadIdx.x == 0) {
@@ -54,20 +54,24 @@ __global__ void __launch_bounds__(kSortThreads) sort_kernel(Routing routing, Sor
       int experts[kInFlight];
 #pragma unroll
       for (int index = 0, pair = first; index < kInFlight; ++index, pair += kSortThreads) {
-        experts[index] = pair < sorted.pairs ? routing.experts[pair] : -1;
+        experts[index] = pair < sorted.pairs ? routing.experts[pair] : 0;
       }
 #pragma unroll
       for (int index = 0, pair = first; index < kInFlight; ++index, pair += kSortThreads) {
-        if (experts[index] >= 0) {
-          visit(pair, &cursors[experts[index]]);
+        if (pair < sorted.pairs) {
+          visit(pair, sorted.held.find(experts[index]));
         }
       }
     }
     __syncthreads();
   };
 
-  for_each_pair([](int /*pair*/, int* count) { atomicAdd(count, 1); });
-  for (int expert = threadIdx.x; expert < sorted.experts; expert += kSortThreads) {
+  for_each_pair([&](int /*pair*/, int expert) {
+    if (expert != kNoExpert) {
+      atomicAdd(&cursors[expert], 1);
+    }
+  });
+  for (int expert = threadIdx.x; expert < sorted.held.count; expert += kSortThreads) {
     const int count = cursors[expert];
     const int first_row = cursors[expert] = atomicAdd(&taken_rows, count);
     int tile = atomicAdd(&taken_tiles, ceil_div(count, sorted.tile_rows));
@@ -79,7 +83,9 @@ __global__ void __launch_bounds__(kSortThreads) sort_kernel(Routing routing, Sor
   if (threadIdx.x == 0) {
     *sorted.tile_count = taken_tiles;
   }
-  for_each_pair([&](int pair, int* cursor) { sorted.rows[pair] = atomicAdd(cursor, 1); });
+  for_each_pair([&](int pair, int expert) {
+    sorted.rows[pair] = expert != kNoExpert ? atomicAdd(&cursors[expert], 1) : expert;
+  });
 }
 
 __global__ void dispatch_kernel(Tensor input, Norm norm, const int32_t* pair_rows, int slots,
@@ -110,7 +116,9 @@ __global__ void dispatch_kernel(Tensor input, Norm norm, const int32_t* pair_row
       values = vector_at<uint4>(row_of<Bf16>(input, blockIdx.x) + column);
     }
     for (int slot = 0; slot < slots; ++slot) {
-      vector_at<uint4>(row_of<Bf16>(rows, targets[slot]) + column) = values;
+      if (targets[slot] != kNoExpert) {
+        vector_at<uint4>(row_of<Bf16>(rows, targets[slot]) + column) = values;
+      }
     }
   }
 }
@@ -122,7 +130,8 @@ __global__ void combine_kernel(ExpertsArguments arguments, const int32_t* pair_r
   take_turn();
   if (threadIdx.x < slots) {
     sources[threadIdx.x] = pair_rows[blockIdx.x * slots + threadIdx.x];
-    weights[threadIdx.x] = arguments.routing.weights[blockIdx.x * slots + threadIdx.x];
+    const float weight = arguments.routing.weights[blockIdx.x * slots + threadIdx.x];
+    weights[threadIdx.x] = sources[threadIdx.x] != kNoExpert ? weight : 0;
   }
   __syncthreads();
   if (own_column() >= rows.columns) {
@@ -133,7 +142,9 @@ __global__ void combine_kernel(ExpertsArguments arguments, const int32_t* pair_r
   float4 sum{};
 #pragma unroll 4
   for (int slot = 0; slot < slots; ++slot) {
-    const uint2 values = vector_at<uint2>(row_of<Bf16>(rows, sources[slot]) + own_column());
+    const uint2 values = sources[slot] != kNoExpert
+                             ? vector_at<uint2>(row_of<Bf16>(rows, sources[slot]) + own_column())
+                             : uint2{};
     sum = sum + unpack_four(values) * weights[slot];
   }
   target = earlier + sum;

@@ -35,6 +35,8 @@ constexpr int split_tokens(const BatchShape& shape, int max_rows) {
 
 // Also plans decoding attention for all layers, in `parts`, for the first `split_tokens`.
 void begin_step(const Queue& queue, const Batch& batch, int split_tokens, DecodePart* parts);
+// Only plans.
+void resume_step(const Queue& queue, const Batch& batch, int split_tokens, DecodePart* parts);
 
 void rotary_angles(const Queue& queue, const Batch& batch, const float* frequencies,
                    float magnitude, const DualChunk& chunks, Tensor angles);

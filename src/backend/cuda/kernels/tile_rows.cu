@@ -150,7 +150,9 @@ __global__ void __launch_bounds__(kThreads)
       const uint4 codes{rounding.word(duos[0], duos[4]), rounding.word(duos[1], duos[5]),
                         rounding.word(duos[2], duos[6]), rounding.word(duos[3], duos[7])};
       for (int slot = 0; slot < slots; ++slot) {
-        vector_at<uint4>(output.codes + int64_t{target_row(slot)} * width + column) = codes;
+        if (const int64_t row = target_row(slot); row >= 0) {
+          vector_at<uint4>(output.codes + row * width + column) = codes;
+        }
       }
       step_scales[column / kStepColumns] = rounding.scale();
     }
@@ -159,8 +161,9 @@ __global__ void __launch_bounds__(kThreads)
   __syncthreads();
   for (int index = threadIdx.x; index < slots * output.steps; index += kThreads) {
     const int step = index % output.steps;
-    scales_of(output)[output.scale_index(target_row(index / output.steps), step)] =
-        step_scales[step] * factor;
+    if (const int row = target_row(index / output.steps); row >= 0) {
+      scales_of(output)[output.scale_index(row, step)] = step_scales[step] * factor;
+    }
   }
 }
 
