@@ -1,4 +1,4 @@
-// What a product offers if it can leave its output in the form that the next product multiplies,
+// What an op offers if it can leave its output in the form that the next product multiplies,
 // such as 8-bit codes, which saves a pass over it.
 #pragma once
 
@@ -16,7 +16,7 @@ class Handover {
   ~Handover() = default;
 };
 
-inline void offer_handover(LinearOp& producer, LinearOp& consumer) {
+inline void offer_handover(Op& producer, LinearOp& consumer) {
   if (auto* handover = dynamic_cast<Handover*>(&producer)) {
     handover->hand_over_to(consumer);
   }

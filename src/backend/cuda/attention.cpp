@@ -5,7 +5,9 @@
 #include <bit>
 
 #include "backend/cuda/context.h"
+#include "backend/cuda/rounding_product.h"
 #include "base/error.h"
+#include "ops/handover.h"
 
 namespace sapwood::cuda {
 namespace {
@@ -31,7 +33,7 @@ class Rotary : public RotaryOp {
   DualChunk chunks_;
 };
 
-class Attention : public AttentionOp {
+class Attention : public AttentionOp, public Handover {
  public:
   Attention(Context& context, const AttentionSpec& spec)
       : context_(context),
@@ -63,6 +65,18 @@ class Attention : public AttentionOp {
     return {{"keys", codec, page_bytes(), 1}, {"values", codec, page_bytes(), 1}};
   }
 
+  // A block of any kernel must hold whole steps of the product's input.
+  void hand_over_to(LinearOp& consumer) override {
+    auto* product = dynamic_cast<RoundingProduct*>(&consumer);
+    const int group_columns = spec_.query_heads / spec_.kv_heads * spec_.head_size;
+    if (product != nullptr && spec_.head_size >= 64 &&
+        std::has_single_bit(static_cast<unsigned>(spec_.head_size)) &&
+        group_columns % kStepColumns == 0) {
+      product->leave_rounding();
+      consumer_ = product;
+    }
+  }
+
   void run(const AttentionArguments& arguments) const override {
     SAPWOOD_CHECK(arguments.keys.page_bytes == page_bytes() &&
                   arguments.values.page_bytes == page_bytes());
@@ -78,6 +92,7 @@ class Attention : public AttentionOp {
         .qkv = arguments.qkv,
         .output = arguments.output,
         .codec = {code_, spec_},
+        .rounded = consumer_ ? consumer_->handed_rows(arguments.output.rows) : RoundedRows{},
     };
     const DecodeWorkspace workspace{context_.decode_parts.data<DecodePart>(),
                                     outputs_.data<float>(), log_masses_.data<float>(),
@@ -110,6 +125,7 @@ class Attention : public AttentionOp {
   CacheCode code_;
   bool uses_hopper_;
   bool splits_;  // if not, the flash kernel also takes the rows that feed one token
+  const RoundingProduct* consumer_ = nullptr;
   Scratch& outputs_ = context_.scratch["decode outputs"];
   Scratch& log_masses_ = context_.scratch["decode log masses"];
   Scratch& arrivals_ = context_.scratch["decode arrivals"];

@@ -4,6 +4,7 @@
 #include "backend/cuda/kernels/tile_product.h"
 #include "backend/cuda/product_costs.h"
 #include "backend/cuda/quantized.h"
+#include "backend/cuda/rounding_product.h"
 #include "backend/cuda/tiled_weights.h"
 #include "base/strings.h"
 #include "ops/handover.h"
@@ -30,7 +31,7 @@ class Embedding : public EmbeddingOp {
   float scale_;
 };
 
-class Linear : public LinearOp, public Handover {
+class Linear : public LinearOp, public Handover, public RoundingProduct {
  public:
   Linear(Context& context, Weights weights, const LinearSpec& spec)
       : context_(context),
@@ -57,8 +58,22 @@ class Linear : public LinearOp, public Handover {
     if (next != nullptr && weights_->tiles.gated && rounds_inputs() && next->rounds_inputs()) {
       consumer_ = next;
       next->producer_ = this;
-      handed_rows_.require(next->rounded_rows(handed_rows_, max_rows_).bytes());
+      next->leave_rounding();
     }
+  }
+
+  void leave_rounding() override {
+    leaves_rounding_ = rounds_inputs() && weights_->tiles.outputs % 8 == 0;
+    if (leaves_rounding_) {
+      handed_rows_.require(rounded_rows(handed_rows_, max_rows_).bytes());
+    }
+  }
+
+  RoundedRows handed_rows(int rows) const override {
+    const bool is_handed =
+        leaves_rounding_ &&
+        plan_product(context_.queue(), weights_->tiles, rows, true).kernel == TileKernel::kBytes;
+    return is_handed ? rounded_rows(handed_rows_, rows) : RoundedRows{};
   }
 
   void run(const LinearArguments& arguments) const override {
@@ -70,10 +85,11 @@ class Linear : public LinearOp, public Handover {
       return;
     }
     const int rows = product.input.rows;
-    RoundedRows rounded;
-    if (producer_ != nullptr && producer_->hands_over(arguments.input)) {
+    RoundedRows rounded = producer_ == nullptr || producer_->hands_over(arguments.input)
+                              ? handed_rows(rows)
+                              : RoundedRows{};
+    if (rounded) {
       SAPWOOD_CHECK(plan.kernel == TileKernel::kBytes);
-      rounded = rounded_rows(handed_rows_, rows);
     } else if (plan.kernel == TileKernel::kBytes) {
       rounded = rounded_rows(prepared_rows_, rows);
       round_inputs(queue, product.input, product.norm, nullptr, rounded);
@@ -123,10 +139,8 @@ class Linear : public LinearOp, public Handover {
       return false;
     }
     const auto [kernel, work] = plan_for(output);
-    const TiledMatrix& next = consumer_->weights_->tiles;
     return kernel == TileKernel::kBytes && work.tile_bands == 16 && work.splits == 1 &&
-           next.outputs % 8 == 0 &&
-           plan_product(context_.queue(), next, output.rows, true).kernel == kernel;
+           consumer_->handed_rows(output.rows);
   }
 
   // The same product, up to the sums of its splits.
@@ -149,8 +163,7 @@ class Linear : public LinearOp, public Handover {
     } else if (plan.kernel == TileKernel::kHopper) {
       hopper_tile_gemm(queue, product, plan.work);
     } else if (plan.work.splits == 1 && hands_over(product.output)) {
-      byte_gemm(queue, product, plan.work, input,
-                consumer_->rounded_rows(handed_rows_, input.rows));
+      byte_gemm(queue, product, plan.work, input, consumer_->handed_rows(input.rows));
     } else {
       byte_gemm(queue, product, plan.work, input);
     }
@@ -160,7 +173,8 @@ class Linear : public LinearOp, public Handover {
   Weights weights_;
   const float* bias_;
   int max_rows_;
-  const Linear* producer_ = nullptr;
+  bool leaves_rounding_ = false;
+  const Linear* producer_ = nullptr;  // a gate, which rounds only in some of its tiles
   const Linear* consumer_ = nullptr;
   Scratch& prepared_rows_ = context_.scratch["normalized rows"];
   Scratch& handed_rows_ = context_.scratch["rounded gate outputs"];

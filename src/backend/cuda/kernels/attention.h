@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/cuda/kernels/queue.h"
+#include "backend/cuda/kernels/rounded_rows.h"
 #include "backend/cuda/kernels/step.h"
 #include "format/cache_code.h"
 #include "ops/attention.h"
@@ -40,6 +41,7 @@ struct AttentionProblem {
   Tensor qkv;
   Tensor output;
   CacheCodec codec;
+  RoundedRows rounded;  // unless empty, written in place of `output`
 
   constexpr int group_size() const { return spec.query_heads / spec.kv_heads; }
 };

@@ -116,8 +116,7 @@ __device__ void merge_warps(const AttentionProblem& problem, const Share& share,
       continue;
     }
     if (share.part.count == 1) {
-      vector_at<uint4>(output_head(problem, share.part.row, head) + 8 * vector) =
-          merged.normalized().pack();
+      store_output(problem, share.part.row, head, 8 * vector, merged.normalized().pack());
       continue;
     }
     const int64_t place = blockIdx.y * spec.query_heads + head;
@@ -143,8 +142,7 @@ __device__ void merge_parts(const AttentionProblem& problem, const Share& share,
           &vector_at<float4>(workspace.outputs + place * spec.head_size + dimension);
       merged.add({__ldcg(piece), __ldcg(piece + 1)}, __ldcg(workspace.log_masses + place), 1);
     }
-    vector_at<uint4>(output_head(problem, share.part.row, head) + dimension) =
-        merged.normalized().pack();
+    store_output(problem, share.part.row, head, dimension, merged.normalized().pack());
   }
 }
 

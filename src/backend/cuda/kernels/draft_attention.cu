@@ -120,10 +120,10 @@ __device__ int place_of(int split, int query) {
   return ((blockIdx.z * gridDim.x + blockIdx.x) * gridDim.y + split) * kBlockHeads + query;
 }
 
-__device__ void store_output(const AttentionProblem& problem, const Share& share, int query,
-                             int dimension, const Merged& merged) {
-  Bf16* head = output_head(problem, share.token_of(problem, query), share.head_of(problem, query));
-  vector_at<uint4>(head + dimension) = merged.normalized().pack();
+__device__ void store_query(const AttentionProblem& problem, const Share& share, int query,
+                            int dimension, const Merged& merged) {
+  store_output(problem, share.token_of(problem, query), share.head_of(problem, query), dimension,
+               merged.normalized().pack());
 }
 
 // Merges the warps and the sink, into the output or else into this split's workspace.
@@ -142,7 +142,7 @@ __device__ void merge_warps(const AttentionProblem& problem, const Share& share,
     merged.add_warps(spec, shared, query, share.queries, dimension);
     merged.output = merged.output * spec.value_scale;
     if (share.splits == 1) {
-      store_output(problem, share, query, dimension, merged);
+      store_query(problem, share, query, dimension, merged);
       continue;
     }
     const int place = place_of(blockIdx.y, query);
@@ -166,7 +166,7 @@ __device__ void merge_splits(const AttentionProblem& problem, const Share& share
       const float4* piece = &vector_at<float4>(workspace.outputs + place * head_size + dimension);
       merged.add({__ldcg(piece), __ldcg(piece + 1)}, __ldcg(workspace.log_masses + place), 1);
     }
-    store_output(problem, share, query, dimension, merged);
+    store_query(problem, share, query, dimension, merged);
   }
 }
 

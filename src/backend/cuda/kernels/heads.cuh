@@ -8,6 +8,7 @@
 
 #include "backend/cuda/kernels/attention.h"
 #include "backend/cuda/kernels/primitives.cuh"
+#include "backend/cuda/kernels/rounding.cuh"
 
 namespace sapwood::cuda {
 
@@ -34,9 +35,15 @@ __device__ inline int cache_row(const AttentionProblem& problem, int slot, int k
   return ((page * problem.spec.kv_heads + kv_head) << problem.page_shift) + offset;
 }
 
-__device__ inline Bf16* output_head(const AttentionProblem& problem, int token, int head) {
-  return static_cast<Bf16*>(problem.output.data) + token * problem.output.stride +
-         head * problem.spec.head_size;
+// Stores eight dimensions. For a rounded output, a half warp must bring 128 adjacent columns.
+__device__ inline void store_output(const AttentionProblem& problem, int token, int head,
+                                    int dimension, uint4 values) {
+  const int column = head * problem.spec.head_size + dimension;
+  if (problem.rounded) {
+    round_step(problem.rounded, token, column, values);
+  } else {
+    vector_at<uint4>(row_of<Bf16>(problem.output, token) + column) = values;
+  }
 }
 
 __device__ inline int first_visible(const AttentionSpec& spec, int position) {

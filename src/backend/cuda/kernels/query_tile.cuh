@@ -255,8 +255,7 @@ __device__ void store_outputs(const AttentionProblem& problem, const QueryTile& 
        index += kWarpSize / kLanes) {
     const QueryTile::Query query = tile.query(first_query + index);
     if (query.head >= 0 && dimension < problem.spec.head_size) {
-      vector_at<uint4>(output_head(problem, query.token, query.head) + dimension) =
-          place(index, dimension);
+      store_output(problem, query.token, query.head, dimension, place(index, dimension));
     }
   }
 }

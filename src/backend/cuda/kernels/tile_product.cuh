@@ -1,13 +1,11 @@
 // What the products with tiles share: finding an item, fetching a tile, and finishing sums.
 #pragma once
 
-#include <cuda_fp8.h>
-
 #include "backend/cuda/kernels/gate.cuh"
 #include "backend/cuda/kernels/moe.cuh"
+#include "backend/cuda/kernels/rounding.cuh"
 #include "backend/cuda/kernels/tile_codec.cuh"
 #include "backend/cuda/kernels/tile_product.h"
-#include "format/e4m3.h"
 
 namespace sapwood::cuda {
 
@@ -184,40 +182,6 @@ __device__ inline void store_row_pair(const TileProduct& product, int64_t start,
     store(row, ungated_value(product, values.x));
     store(row + 1, ungated_value(product, values.y));
   }
-}
-
-// Rounds the inputs of one step of one row, given the largest magnitude among them.
-class Rounding {
- public:
-  __device__ Rounding(Element element, float largest) : is_integer_(element == Element::kI8) {
-    scale_ = fmaxf(largest, 1e-30F) * (is_integer_ ? 1.0F / 127 : 1 / kLargestE4M3);
-    factor_ = __fdividef(1, scale_);
-  }
-
-  __device__ float scale() const { return scale_; }
-
-  // The word of `ByteCodes` that holds these duos.
-  __device__ uint32_t word(float2 first, float2 second) const {
-    return __byte_perm(two_codes(first.x, second.x), two_codes(first.y, second.y), 0x5410);
-  }
-
- private:
-  __device__ uint32_t two_codes(float low, float high) const {
-    if (is_integer_) {
-      // The sum rounds to an integer, which lands in its last bits.
-      return __byte_perm(__float_as_uint(low * factor_ + 0x1.8p23F),
-                         __float_as_uint(high * factor_ + 0x1.8p23F), 0x40);
-    }
-    return __nv_cvt_float2_to_fp8x2({low * factor_, high * factor_}, __NV_SATFINITE, __NV_E4M3);
-  }
-
-  bool is_integer_;
-  float scale_;
-  float factor_;
-};
-
-__device__ inline float* scales_of(const RoundedRows& rows) {
-  return reinterpret_cast<float*>(rows.codes + rows.code_bytes());
 }
 
 }  // namespace sapwood::cuda

@@ -36,23 +36,6 @@ void tile_gemv(const Queue& queue, const TileProduct& up, const TileProduct& dow
 // Writes the input after its norm, in the weights' order, as bfloat16.
 void arrange_inputs(const Queue& queue, const TileProduct& product, Tensor output);
 
-// Inputs as E4M3 or I8 codes, with a scale for each step of each row.
-struct RoundedRows {
-  // A tile's scales are copied from a multiple of four rows on.
-  static constexpr int kCopiedScales = 128 + 4;
-
-  Element element = Element::kNone;
-  uint8_t* codes = nullptr;  // [rows][steps][128], ordered as in a tile; then scales [steps][rows]
-  int rows = 0;
-  int steps = 0;
-
-  constexpr int64_t code_bytes() const { return int64_t{rows} * steps * kStepColumns; }
-  constexpr int64_t scale_index(int row, int step) const {
-    return int64_t{step} * round_up(rows, 4) + row;
-  }
-  constexpr int64_t bytes() const { return code_bytes() + 4 * scale_index(kCopiedScales, steps); }
-};
-
 // Rounds each row of `input`, after its norm. With `pair_rows`, it goes to the rows of its pairs.
 void round_inputs(const Queue& queue, Tensor input, const Norm& norm, const int32_t* pair_rows,
                   const RoundedRows& output);

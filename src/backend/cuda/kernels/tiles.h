@@ -9,13 +9,13 @@
 #include <cstdint>
 
 #include "backend/cuda/kernels/queue.h"
+#include "backend/cuda/kernels/rounded_rows.h"
 #include "base/arithmetic.h"
 #include "format/quantized.h"
 
 namespace sapwood::cuda {
 
 inline constexpr int kBandRows = 16;
-inline constexpr int kStepColumns = 128;
 inline constexpr int kSliceColumns = 16;  // what one matrix instruction takes
 
 // Integers are centered on zero.
