@@ -35,6 +35,9 @@ struct QuantizedWeight {
   float input_scale = 0;  // with static inputs: input = code * input_scale
   // If not 0, a dynamic scale of the inputs need not cover more than this magnitude.
   float input_ceiling = 0;
+  // What transposing makes of an input order: stored row i gives output `output_order[i]`. Only a
+  // head product takes such a weight.
+  std::vector<int32_t> output_order;
 };
 
 // Memory for the fields of some rows. Reuse one to save allocations.

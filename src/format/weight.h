@@ -53,8 +53,8 @@ struct WeightSource {
   Shape shape;
   Reader read;
   std::optional<RandomFill> noise;  // what `read` gives, for a device that can draw it in place
-  // Null unless quantized. The parts of a matrix that reaches a back end agree in all but `read`,
-  // and so do a layer's experts: all their projections, and all their `down`s.
+  // Null unless quantized. The parts of a matrix that reaches a back end agree in all but `read`.
+  // So do the gates, the ups and the downs of an op's experts, except in their input orders.
   std::shared_ptr<const QuantizedWeight> quantized;
 };
 

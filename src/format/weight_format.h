@@ -43,9 +43,10 @@ struct Grid {
 // How the checkpoint's producer meant the inputs of a product to be rounded. A kernel may keep them
 // more precise than this, and may find scales itself where the checkpoint has a static one.
 struct InputFormat {
-  Element element = Element::kNone;  // or E4M3, I8, E2M1
-  int columns = Grid::kAll;          // of a token that share a scale
-  bool is_static = false;            // one scale for all tokens: the weight's `input_scale`
+  // E4M3, I8 or E2M1. With none, a back end chooses; BF16 keeps it from rounding any further.
+  Element element = Element::kNone;
+  int columns = Grid::kAll;  // of a token that share a scale
+  bool is_static = false;    // one scale for all tokens: the weight's `input_scale`
 
   bool operator==(const InputFormat&) const = default;
 };

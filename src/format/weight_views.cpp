@@ -276,6 +276,12 @@ WeightSource transposed(const WeightSource& matrix) {
   return view_of(matrix, {matrix.columns(), matrix.rows()}, read, 0);
 }
 
+WeightSource in_stored_order(const WeightSource& source) {
+  QuantizedWeight stored = *source.quantized;
+  stored.input_order.clear();
+  return WeightSource::from_quantized(source.name, source.shape, std::move(stored));
+}
+
 WeightSource dequantized(WeightSource source) {
   source.quantized = nullptr;
   return source;

@@ -28,6 +28,9 @@ WeightSource pick(const WeightSource& whole, std::vector<int> indices);
 // Of a small matrix: each read takes all of it.
 WeightSource transposed(const WeightSource& matrix);
 
+// A quantized weight with its columns as they are stored, whatever inputs they meet.
+WeightSource in_stored_order(const WeightSource& source);
+
 // The same values, with no codes.
 WeightSource dequantized(WeightSource source);
 

@@ -19,20 +19,22 @@ namespace sapwood {
 //   kSwiglu  g * sigmoid(slope * g) * (u + up_offset), with g = min(gate, limit) and
 //            u = clamp(up, -limit, limit)
 //   kRelu2   max(up, 0)^2, with no gate
+//   kGeluTanh  as the Gate of that name; not in experts
 struct Activation {
-  enum class Kind : uint8_t { kSwiglu, kRelu2 };
+  enum class Kind : uint8_t { kSwiglu, kRelu2, kGeluTanh };
 
   Kind kind = Kind::kSwiglu;
   float limit = std::numeric_limits<float>::infinity();
   float slope = 1;
   float up_offset = 0;
 
-  constexpr bool gated() const { return kind == Kind::kSwiglu; }
+  constexpr bool gated() const { return kind != Kind::kRelu2; }
   constexpr int projections() const { return gated() ? 2 : 1; }
   bool operator==(const Activation&) const = default;
 };
 
-// For dense networks whose activation is no `Gate`, which a product would apply itself.
+// For dense networks whose activation no product applies: it is no `Gate`, or the two projections
+// differ in format.
 class ActivationOp : public Op {
  public:
   // `input` is [rows, projections * width], the gate first. Both are of the activation type.
