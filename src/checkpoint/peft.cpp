@@ -7,6 +7,7 @@
 #include <cmath>
 #include <filesystem>
 #include <memory>
+#include <utility>
 
 #include "base/text_file.h"
 #include "checkpoint/hub.h"
@@ -20,8 +21,18 @@ namespace fs = std::filesystem;
 constexpr const char* kConfigName = "adapter_config.json";
 constexpr const char* kWeightsName = "adapter_model.safetensors";
 constexpr std::string_view kWrapper = "base_model.model.";
-constexpr std::string_view kDown = ".lora_A.weight";
-constexpr std::string_view kUp = ".lora_B.weight";
+// PEFT nests a wrapper for each parameter of a module that it adapts.
+constexpr std::string_view kWrapped = ".base_layer";
+
+// How the names of a module's two tensors end.
+struct FactorNames {
+  std::string_view down;
+  std::string_view up;
+};
+constexpr auto kFactorNames = std::to_array<FactorNames>(
+    {{".lora_A.weight", ".lora_B.weight"}, {".lora_embedding_A", ".lora_embedding_B"}});
+
+constexpr auto kEnds = std::to_array<std::string_view>({"embed_tokens", "embeddings", "lm_head"});
 
 // Settings that are read here, that concern only training, or that the tensors say as well.
 constexpr auto kUnderstood = std::to_array<std::string_view>({"peft_type",
@@ -38,6 +49,7 @@ constexpr auto kUnderstood = std::to_array<std::string_view>({"peft_type",
                                                               "use_rslora",
                                                               "lora_dropout",
                                                               "target_modules",
+                                                              "target_parameters",
                                                               "exclude_modules",
                                                               "layers_to_transform",
                                                               "layers_pattern",
@@ -108,18 +120,45 @@ double setting_for(const Json& config, std::string_view name, std::string_view p
   return value != nullptr ? value->as_number() : kDefault;
 }
 
-std::string name_in_layers(std::string_view module) {
+std::string name_in_model(std::string_view module) {
   std::string_view rest = module;
-  while (!rest.starts_with("layers.")) {
+  while (!rest.starts_with("layers.") && std::ranges::count(kEnds, rest) == 0) {
     const auto* trunk = std::ranges::find_if(
         kTrunks, [&](std::string_view known) { return rest.starts_with(known); });
     if (trunk == kTrunks.end()) {
-      throw StartupError("it adapts {}, and only the language model's layers can be adapted",
-                         module);
+      throw StartupError("it adapts {}, and only the language model can be adapted", module);
     }
     rest.remove_prefix(trunk->size());
   }
-  return std::string(rest);
+  return usual_module_name(std::string(rest));
+}
+
+bool targets_parameter(const Json& config, const std::string& parameter) {
+  const Json& targets = config["target_parameters"];
+  return targets.is_array() && std::ranges::any_of(targets.as_array(), [&](const Json& target) {
+           return target.is_string() && ('.' + parameter).ends_with('.' + target.as_string());
+         });
+}
+
+// The tensors of stacked experts do not name their parameter. The last one is wrapped outermost.
+std::string name_stacked_parameter(const Json& config, std::string module) {
+  int depth = 0;
+  for (; module.ends_with(kWrapped); ++depth) {
+    module.resize(module.size() - kWrapped.size());
+  }
+  for (const char* parameter : {".down_proj", ".up_proj", ".gate_up_proj"}) {
+    if (targets_parameter(config, module + parameter) && depth-- == 0) {
+      return module + parameter;
+    }
+  }
+  throw StartupError("it adapts {}, but target_parameters does not name that part of it", module);
+}
+
+// PEFT also saves the frozen weights of an embedding or head that it adapts.
+bool is_copy_of_base(std::string_view tensor) {
+  return std::ranges::any_of(kEnds, [&](std::string_view end) {
+    return tensor.ends_with(format(".{}{}.weight", end, kWrapped));
+  });
 }
 
 WeightSource find_factor(const std::shared_ptr<const File>& file, const StoredTensors& tensors,
@@ -139,9 +178,15 @@ WeightSource find_factor(const std::shared_ptr<const File>& file, const StoredTe
           }};
 }
 
-void scale_module(const Json& config, const std::string& name, PeftModule& module) {
+// `name` is what the patterns are matched with.
+void scale_module(const Json& config, const std::string& name, bool is_stacked,
+                  PeftModule& module) {
   const double rank = setting_for(config, "r", "rank_pattern", name);
-  if (module.rank() != rank || module.up.columns() != module.rank()) {
+  const int64_t rows = module.down.rows();
+  if (is_stacked && rank >= 1) {
+    module.members = std::max(static_cast<int>(static_cast<double>(rows) / rank), 1);
+  }
+  if (module.rank() != rank || rows % module.members != 0 || module.up.columns() != rows) {
     throw StartupError("{} has factors of {} and {}, but {} gives it rank {}", name,
                        format_shape(module.down.shape), format_shape(module.up.shape), kConfigName,
                        rank);
@@ -151,7 +196,35 @@ void scale_module(const Json& config, const std::string& name, PeftModule& modul
       static_cast<float>(alpha / (is_unset(config["use_rslora"]) ? rank : std::sqrt(rank)));
 }
 
+void add_module(const Json& config, const std::string& stem, PeftModule factors,
+                PeftAdapter& adapter) {
+  std::string module = stem.substr(stem.starts_with(kWrapper) ? kWrapper.size() : 0);
+  const bool is_stacked = module.ends_with(".experts") || module.ends_with(kWrapped);
+  if (is_stacked) {
+    module = name_stacked_parameter(config, module);
+  }
+  const std::string weight = module + ".weight";  // a router is adapted as a parameter
+  scale_module(config, targets_parameter(config, weight) ? weight : module, is_stacked, factors);
+  if (!adapter.emplace(name_in_model(module), std::move(factors)).second) {
+    throw StartupError("it adapts {} twice", name_in_model(module));
+  }
+}
+
 }  // namespace
+
+std::string usual_module_name(std::string name) {
+  constexpr std::string_view kBlock = ".block_sparse_moe.";
+  if (const size_t at = name.find(kBlock); at != std::string::npos) {
+    name.replace(at, kBlock.size(), ".mlp.");
+  }
+  for (const auto& [own, usual] :
+       {std::pair(".w1", ".gate_proj"), {".w2", ".down_proj"}, {".w3", ".up_proj"}}) {
+    if (name.ends_with(own)) {
+      name.replace(name.rfind('.'), std::string::npos, usual);
+    }
+  }
+  return name;
+}
 
 PeftAdapter open_peft_adapter(const std::string& path_or_id) {
   const fs::path folder = resolve_model({.path_or_id = path_or_id,
@@ -168,20 +241,23 @@ PeftAdapter open_peft_adapter(const std::string& path_or_id) {
   const StoredTensors tensors = read_safetensors_header(*file);
 
   PeftAdapter adapter;
-  for (const auto& [name, tensor] : tensors) {
-    if (!name.ends_with(kDown) && !name.ends_with(kUp)) {
+  for (const auto& entry : tensors) {
+    const std::string& name = entry.first;
+    if (is_copy_of_base(name)) {
+      continue;
+    }
+    const auto* ends = std::ranges::find_if(kFactorNames, [&](const FactorNames& each) {
+      return name.ends_with(each.down) || name.ends_with(each.up);
+    });
+    if (ends == kFactorNames.end()) {
       throw StartupError("it holds tensor {}, and only lora_A and lora_B weights are supported",
                          name);
     }
-    const std::string stem = name.substr(0, name.size() - kDown.size());
-    const std::string module = stem.substr(stem.starts_with(kWrapper) ? kWrapper.size() : 0);
-    PeftModule factors{find_factor(file, tensors, stem + std::string(kDown)),
-                       find_factor(file, tensors, stem + std::string(kUp))};
-    if (name.ends_with(kDown)) {
-      scale_module(config, module, factors);
-      if (!adapter.emplace(name_in_layers(module), std::move(factors)).second) {
-        throw StartupError("it adapts {} twice", name_in_layers(module));
-      }
+    const std::string stem = name.substr(0, name.size() - ends->down.size());
+    PeftModule factors{find_factor(file, tensors, stem + std::string(ends->down)),
+                       find_factor(file, tensors, stem + std::string(ends->up))};
+    if (name.ends_with(ends->down)) {
+      add_module(config, stem, std::move(factors), adapter);
     }
   }
   if (adapter.empty()) {

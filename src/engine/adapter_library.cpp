@@ -1,6 +1,7 @@
 #include "engine/adapter_library.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "base/json.h"
@@ -40,7 +41,7 @@ std::optional<AdaptationOptions> choose_adaptation(const AdapterOptions& options
     try {
       for (const auto& [name, module] : open_peft_adapter(source.path)) {
         chosen.max_rank = std::max(chosen.max_rank, module.rank());
-        chosen.targets.insert(target_of(name));
+        std::ranges::move(targets_of(name), std::inserter(chosen.targets, chosen.targets.end()));
       }
     } catch (const StartupError& error) {
       throw StartupError("{}", blame(source, error).message);
@@ -48,14 +49,11 @@ std::optional<AdaptationOptions> choose_adaptation(const AdapterOptions& options
   }
   chosen.max_rank = options.max_rank.value_or(chosen.max_rank);
   if (!options.targets.empty()) {
-    chosen.must_exist = true;
     chosen.targets.clear();
     for (const std::string& target : options.targets) {
       chosen.targets.insert(target_of(target));
     }
-    if (chosen.targets.contains("all")) {
-      chosen.targets.clear();
-    }
+    chosen.must_exist = !chosen.targets.contains(AdaptationOptions::kAll);
   }
   return chosen;
 }

@@ -105,6 +105,7 @@ class LocalExecutor final : public Executor {
   std::vector<DeviceCache> device_caches() override;
   DeviceAdapters* adapters() override { return adapters_.get(); }
   int64_t weight_bytes() const override { return memory_->weight_bytes(); }
+  uint64_t weight_checksum() override;
   void release_cache() override;
   void restore_cache(const std::vector<int>& pages) override;
 
@@ -340,6 +341,14 @@ int64_t LocalExecutor::cache_tokens() const {
     }
   }
   return pages * layout().page_tokens;
+}
+
+uint64_t LocalExecutor::weight_checksum() {
+  uint64_t sum = 0;
+  for (const Region region : backend_->weights()) {
+    sum = scramble(sum) + backend_->checksum(region);
+  }
+  return sum;
 }
 
 std::vector<DeviceCache> LocalExecutor::device_caches() {

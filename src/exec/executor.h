@@ -81,6 +81,8 @@ class Executor {
   // The caller has this prepare each plan, too. Null unless adapters are served.
   virtual DeviceAdapters* adapters() { return nullptr; }
   virtual int64_t weight_bytes() const { return 0; }
+  // Of the weights as they lie on the devices of this process. No step may be in flight.
+  virtual uint64_t weight_checksum() { return 0; }
 
   // Both need that no step is in flight. The first frees the pools and the graphs. The second takes
   // pools with these numbers of pages, or throws a StartupError.

@@ -132,13 +132,13 @@ void Runner::run(const StepSizes& sizes, const Upload& upload, const Download& d
   if (batch.shape.sampled_rows == 0) {
     return;
   }
-  const Tensor sampled = batch.shape.sampled_rows == batch.shape.tokens
-                             ? hidden
-                             : gather(hidden, batch.sampled_tokens, batch.shape.sampled_rows);
+  const bool samples_all = batch.shape.sampled_rows == batch.shape.tokens;
+  const Tensor sampled =
+      samples_all ? hidden : gather(hidden, batch.sampled_tokens, batch.shape.sampled_rows);
   if (sizes.state_width > 0) {
     model_.last_states(step, sampled, download.states);
   }
-  const Tensor logits = head(step, sampled);
+  const Tensor logits = head(step, sampled, samples_all ? nullptr : batch.sampled_tokens);
   if (!sizes.is_adjusted) {
     const trace::Span span("sample");
     resources_.ops.sample(batch, logits, download.tokens);
@@ -186,7 +186,8 @@ void Runner::score_prompts(Step& step, Tensor hidden, const StepSizes& sizes, co
                            const Download& download) const {
   for (int first = 0; first < sizes.scored_tokens; first += limits_.logit_rows) {
     const int count = std::min(limits_.logit_rows, sizes.scored_tokens - first);
-    const Tensor logits = head(step, gather(hidden, upload.scored_rows + first, count));
+    const int32_t* tokens = upload.scored_rows + first;
+    const Tensor logits = head(step, gather(hidden, tokens, count), tokens);
     Candidate* scores = download.prompt_scores + sizes.candidates(first);
     resources_.ops.score(logits, upload.scored_targets + first, sizes.top_count, scores);
     score_watched(logits, scores, sizes.scored_samples + first, sizes, upload, download);
@@ -199,10 +200,11 @@ Tensor Runner::gather(Tensor hidden, const int32_t* rows, int count) const {
   return gathered;
 }
 
-Tensor Runner::head(Step& step, Tensor hidden) const {
+Tensor Runner::head(Step& step, Tensor hidden, const int32_t* tokens) const {
   Tensor logits = logits_;
   logits.rows = hidden.rows;
   const int64_t kept_bytes = step.arena().used_bytes();
+  step.set_head_tokens(tokens);
   model_.head(step, hidden, logits);
   step.arena().rewind(kept_bytes);
   return logits;

@@ -60,7 +60,8 @@ class Runner {
   Arena activations() const { return activations_.arena(); }
   Tensor logits(int rows) const { return logits_.row_range(0, rows); }
   Batch batch_for(const BatchShape& shape, const Upload& upload) const;
-  Tensor head(Step& step, Tensor hidden) const;
+  // `tokens` is as in Step::head_tokens.
+  Tensor head(Step& step, Tensor hidden, const int32_t* tokens = nullptr) const;
   // The end of `finish`: scores the samples, and gives the result to any earlier stages.
   void conclude(const StepSizes& sizes, const Upload& upload, const Download& download) const;
 

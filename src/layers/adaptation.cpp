@@ -6,6 +6,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "checkpoint/peft.h"
 
 namespace sapwood {
 
@@ -17,28 +18,70 @@ std::string target_of(std::string_view module) {
   return std::string(name == "gate_proj" || name == "up_proj" ? "gate_up_proj" : name);
 }
 
+std::vector<std::string> targets_of(std::string_view module) {
+  const auto has = [&](std::string_view part) { return module.find(part) != module.npos; };
+  if (has(".experts.")) {
+    return {AdaptationOptions::kRoutedExperts};
+  }
+  if (has(".shared_expert.") || has(".shared_experts.")) {
+    return {AdaptationOptions::kSharedExperts, target_of(module)};
+  }
+  return {target_of(module)};
+}
+
 Adaptation::Adaptation(AdaptationOptions options, int alignment_columns)
     : options_(std::move(options)), alignment_columns_(alignment_columns) {}
 
-std::optional<LowRankSite> Adaptation::add(std::vector<Projection> parts, Gate gate) {
-  LowRankSite site{.first_term = static_cast<int>(projections_.size()),
-                   .inputs = parts.front().own_inputs.count,
-                   .gate = gate};
-  bool is_wanted = false;
-  for (const Projection& part : parts) {
-    if (site.parts == LowRankSite::kMaxParts || part.own_outputs.count % alignment_columns_ != 0) {
-      break;
-    }
-    site.starts[site.parts + 1] = site.starts[site.parts] + part.own_outputs.count;
-    site.parts += 1;
-    const std::string target = target_of(part.module);
-    possible_targets_.insert(target);
-    is_wanted |= options_.targets.empty() || options_.targets.contains(target);
+bool Adaptation::opts_in(const std::string& experts) {
+  if (alignment_columns_ > 1) {
+    return false;
+  }
+  possible_targets_.insert(experts);
+  return options_.targets.contains(experts);
+}
+
+bool Adaptation::wants(const Projection& part) {
+  const std::string target = target_of(part.module);
+  possible_targets_.insert(target);
+  const std::set<std::string>& targets = options_.targets;
+  return targets.empty() || targets.contains(AdaptationOptions::kAll) || targets.contains(target);
+}
+
+std::optional<LowRankSite> Adaptation::add(std::vector<Projection> parts, LowRankSite site) {
+  if (alignment_columns_ > 1) {
+    parts.erase(std::ranges::find_if(parts,
+                                     [&](const Projection& part) {
+                                       return site.kind != LowRankSite::Kind::kProduct ||
+                                              !part.module.starts_with("layers.") ||
+                                              part.own_outputs.count % alignment_columns_ != 0;
+                                     }),
+                parts.end());
+  }
+  site.first_term = static_cast<int>(projections_.size());
+  site.parts = std::min(static_cast<int>(parts.size()) / site.members, LowRankSite::kMaxParts);
+  parts.resize(int64_t{site.parts} * site.members);
+  bool is_wanted = site.is_routed();
+  for (Projection& part : parts) {
+    part.module = usual_module_name(part.module);
+    part.stacked.module = usual_module_name(part.stacked.module);
+    is_wanted |= !site.is_routed() && wants(part);
   }
   if (!is_wanted) {
     return std::nullopt;
   }
-  std::move(parts.begin(), parts.begin() + site.parts, std::back_inserter(projections_));
+  std::ranges::move(parts, std::back_inserter(projections_));
+  const auto own = std::ranges::find(projections_.begin() + site.first_term, projections_.end(),
+                                     false, &Projection::is_elsewhere);
+  if (own == projections_.end()) {
+    return std::nullopt;
+  }
+  site.inputs = own->own_inputs.count;
+  for (int part = 0; part < site.parts; ++part) {
+    site.starts[part + 1] = site.starts[part] + own[part].own_outputs.count;
+  }
+  if (site.kind == LowRankSite::Kind::kHeads) {  // visits count from this rank's first
+    site.first_term = static_cast<int>(own - projections_.begin());
+  }
   return sites_.emplace_back(site);
 }
 

@@ -9,6 +9,7 @@
 #include "base/strings.h"
 #include "format/weight_views.h"
 #include "layers/mixed_formats.h"
+#include "ops/open_experts.h"
 #include "ops/parcels.h"
 
 namespace sapwood {
@@ -32,7 +33,7 @@ Builder Builder::for_draft(const Checkpoint* checkpoint) const {
 Builder Builder::adaptable() const {
   Builder layer = *this;
   if (assembly_.adaptation != nullptr && !is_draft()) {  // a draft only guesses
-    layer.layer_start_ = prefix_.rfind("layers.");
+    layer.layer_start_ = std::min(prefix_.rfind("layers."), prefix_.size());
   }
   return layer;
 }
@@ -47,14 +48,22 @@ Builder Builder::for_stage() const {
   return shared;
 }
 
-std::optional<LowRankSite> Builder::adapt(std::vector<Projection> parts, Gate gate) const {
+std::optional<LowRankSite> Builder::adapt(std::vector<Projection> parts,
+                                          const LowRankSite& site) const {
   if (!layer_start_) {
     return std::nullopt;
   }
   for (Projection& part : parts) {
     part.module.insert(0, prefix_, *layer_start_);
+    if (!part.stacked.module.empty()) {
+      part.stacked.module.insert(0, prefix_, *layer_start_);
+    }
   }
-  return assembly_.adaptation->add(std::move(parts), gate);
+  return assembly_.adaptation->add(std::move(parts), site);
+}
+
+bool Builder::adapts(const std::string& experts) const {
+  return layer_start_ && assembly_.adaptation->opts_in(experts);
 }
 
 bool Builder::has(std::string_view name) const {
@@ -139,6 +148,11 @@ std::unique_ptr<ParcelOps> Builder::bind_parcels(ParcelSpec& spec) const {
     spec.format.code = backend_.activation_dtype() == DType::kF32 ? Element::kF32 : Element::kBF16;
   }
   return labeled(backend_.bind_parcels(spec), format("parcels of {} bytes", spec.format.bytes()));
+}
+
+std::unique_ptr<OpenExpertsOp> Builder::bind_open_experts(const ExpertsSpec& spec,
+                                                          std::string label) const {
+  return labeled(backend_.bind_open_experts(spec), std::move(label));
 }
 
 std::unique_ptr<HeadProductOp> Builder::bind_head_product(const MatrixSpec& spec,

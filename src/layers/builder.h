@@ -34,7 +34,8 @@ class Builder {
   Builder at(std::string_view child) const;
   // One for a draft model, whose planes get names of their own. Null: it is in this checkpoint.
   Builder for_draft(const Checkpoint* checkpoint) const;
-  // The same place, which is a layer of the language model, with its projections open to adapters.
+  // The same place, which is the language model or one of its layers, with its projections open to
+  // adapters.
   Builder adaptable() const;
   // Whether the projections here are.
   bool is_adaptable() const { return layer_start_.has_value(); }
@@ -76,6 +77,8 @@ class Builder {
   std::unique_ptr<ActivationOp> bind_activation(const Activation& activation) const;
   std::unique_ptr<RouteOp> bind_route(const RouteSpec& spec, std::string label) const;
   std::unique_ptr<ExpertsOp> bind_experts(const ExpertsSpec& spec, std::string label) const;
+  std::unique_ptr<OpenExpertsOp> bind_open_experts(const ExpertsSpec& spec,
+                                                   std::string label) const;
   // A format whose code is kNone gets that of the activation type.
   std::unique_ptr<ParcelOps> bind_parcels(ParcelSpec& spec) const;
   std::unique_ptr<HeadProductOp> bind_head_product(const MatrixSpec& spec, std::string label) const;
@@ -91,7 +94,9 @@ class Builder {
   RotaryId bind_rotary(const RotarySpec& spec) const;
 
   // Offers the parts of a product to adapters, by names relative to this place.
-  std::optional<LowRankSite> adapt(std::vector<Projection> parts, Gate gate) const;
+  std::optional<LowRankSite> adapt(std::vector<Projection> parts, const LowRankSite& site) const;
+  // See Adaptation::opts_in.
+  bool adapts(const std::string& experts) const;
 
   // Layers with equal retention share a group, and so their page ids.
   int cache_group(const Retention& retention) const;

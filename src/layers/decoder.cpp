@@ -55,6 +55,7 @@ Decoder::Decoder(const Builder& builder, const DecoderSettings& settings,
   }
   const std::string trunk = find_trunk(builder, settings.names);
   load_embedding_and_head(builder, format("{}{}.weight", trunk, settings.names.embedding));
+  adapt_ends(builder.adaptable());
   for (int layer = own_layers_.first; layer < own_layers_.end(); ++layer) {
     layers_.push_back(
         make_block(builder.at(format("{}layers.{}", trunk, layer)).adaptable(), layer));
@@ -118,10 +119,31 @@ void Decoder::load_embedding_and_head(const Builder& builder, const std::string&
       format("lm_head {} -> {}", settings_.width, scored_tokens_.count));
 }
 
-Tensor Decoder::embed(Step& step) const {
+void Decoder::adapt_ends(const Builder& builder) {
+  const int width = settings_.width;
+  const int vocabulary = settings_.vocabulary;
+  embedding_site_ = builder.adapt({{.module = settings_.names.embedding,
+                                    .inputs = vocabulary,
+                                    .module_outputs = width,
+                                    .outputs = width,
+                                    .scale = settings_.embedding_scale,
+                                    .own_outputs = embed_tokens_ ? embedded_columns_ : Portion{}}},
+                                  {.kind = LowRankSite::Kind::kTable});
+  const Projection head{.module = "lm_head",
+                        .inputs = width,
+                        .module_outputs = vocabulary,
+                        .outputs = vocabulary,
+                        .own_outputs = lm_head_ ? scored_tokens_ : Portion{}};
+  adapted_head_ = {builder, {head}};
+}
+
+Tensor Decoder::embed(Step& step, const std::optional<LowRankSite>& site) const {
   const Tensor embedded = step.floats(settings_.width);
-  step.run(*embed_tokens_, step.batch().tokens,
-           embedded.column_range(embedded_columns_.first, embedded_columns_.count));
+  const Tensor own = embedded.column_range(embedded_columns_.first, embedded_columns_.count);
+  step.run(*embed_tokens_, step.batch().tokens, own);
+  if (site) {
+    step.adapt({*site, Tensor::dense(step.batch().tokens, DType::kI32, own.rows, 1), own});
+  }
   step.all_gather(embedded, embedded_unit_);
   return embedded;
 }
@@ -137,7 +159,7 @@ Tensor Decoder::open_stream(Step& step, Tensor tapped) const {
     }
     return stream;
   }
-  const Tensor embedded = embed(step);
+  const Tensor embedded = embed(step, embedding_site_);
   step.insert_images(0, embedded);
   return mix_ ? mix_streams(step, copying_weights_, embedded, settings_.streams) : embedded;
 }
@@ -198,12 +220,14 @@ Tensor Decoder::mix_streams(Step& step, const float* weights, Tensor rows,
 }
 
 void Decoder::head(Step& step, Tensor hidden, Tensor logits) const {
-  project(step, {hidden, norm_}, logits);
+  project(step, {hidden, norm_}, logits, adapted_head_);
 }
 
-void Decoder::project(Step& step, const Normed& input, Tensor logits) const {
+void Decoder::project(Step& step, const Normed& input, Tensor logits,
+                      const AdaptedProduct& adapted) const {
   const Tensor own = logits.column_range(scored_tokens_.first, scored_tokens_.count);
-  step.run(*lm_head_, LinearArguments{.input = input.rows, .norm = input.norm, .output = own});
+  adapted.run(step, *lm_head_, {.input = input.rows, .norm = input.norm, .output = own},
+              step.head_tokens());
   step.all_gather(logits, /*unit=*/1);
   if (settings_.logit_cap > 0) {
     step.soft_cap(logits, settings_.logit_cap);

@@ -4,9 +4,11 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "layers/adapted.h"
 #include "layers/builder.h"
 #include "layers/model.h"
 #include "layers/norm.h"
@@ -53,12 +55,17 @@ class Decoder final : public Model {
   void head(Step& step, Tensor hidden, Tensor logits) const override;
   void last_states(Step& step, Tensor hidden, Tensor states) const override;
 
-  // For draft heads, which share both ends of their target.
+  // For draft heads, which share both ends of their target, but not its adapters.
   const DecoderSettings& settings() const { return settings_; }
-  Tensor embed(Step& step) const;
-  void project(Step& step, const Normed& input, Tensor logits) const;
+  Tensor embed(Step& step) const { return embed(step, std::nullopt); }
+  void project(Step& step, const Normed& input, Tensor logits) const {
+    project(step, input, logits, {});
+  }
 
  private:
+  void adapt_ends(const Builder& builder);
+  Tensor embed(Step& step, const std::optional<LowRankSite>& site) const;
+  void project(Step& step, const Normed& input, Tensor logits, const AdaptedProduct& adapted) const;
   void load_embedding_and_head(const Builder& builder, const std::string& embedding_name);
   bool is_last_stage() const { return stage_.index == stage_.peers - 1; }
   Tensor open_stream(Step& step, Tensor tapped) const;
@@ -79,6 +86,8 @@ class Decoder final : public Model {
   Norm norm_;
   std::unique_ptr<NormOp> norm_op_;  // the head applies the norm itself
   std::unique_ptr<LinearOp> lm_head_;
+  std::optional<LowRankSite> embedding_site_;
+  AdaptedProduct adapted_head_;
 
   // Only with several streams.
   std::unique_ptr<StreamMixOp> mix_;

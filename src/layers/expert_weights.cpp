@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "format/weight_views.h"
+#include "layers/adapted_experts.h"
 #include "layers/mixed_formats.h"
 
 namespace sapwood {
@@ -152,13 +153,16 @@ LayerExperts find_experts(const Builder& builder, const MoeSettings& settings) {
   if (settings.shared_width > 0) {
     const ExpertWeights shared =
         find_apart(builder.at(settings.names.shared), settings, settings.shared_width);
-    const std::vector<ExpertWeights> parts = mesh.is_divided()
-                                                 ? std::vector<ExpertWeights>()
-                                                 : parts_like(all.front(), shared, settings);
+    const bool stays_whole = mesh.is_divided() || adapts_routed_experts(builder) ||
+                             adapts_shared_expert(builder, settings);
+    const std::vector<ExpertWeights> parts =
+        stays_whole ? std::vector<ExpertWeights>() : parts_like(all.front(), shared, settings);
     own.together.insert(own.together.end(), parts.begin(), parts.end());
     if (parts.empty()) {
       const Peer peer = builder.peer();
-      own.apart = unified(std::vector{shard_inner(shared, input_unit(shared.down, peer), peer)});
+      const int shared_unit = input_unit(shared.down, peer);
+      own.apart = unified(std::vector{shard_inner(shared, shared_unit, peer)});
+      own.shared_inner = peer.portion(settings.shared_width, shared_unit);
     }
   }
   own.together = unified(std::move(own.together));

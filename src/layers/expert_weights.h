@@ -17,12 +17,13 @@ struct LayerExperts {
   // alone, so cutting a wide expert into narrow ones, the last padded with zeros, changes nothing.
   std::vector<ExpertWeights> together;
   // Or the shared one is here, whole, because it is in another format than the routed ones, or
-  // because ranks divide it.
+  // because ranks divide it, or adapters change experts.
   std::vector<ExpertWeights> apart;
   Portion routed;  // which of the layer's routed experts this rank has
   Portion inner;   // and which of their inner columns
   // E4M3 or E2M1, if the checkpoint means the routed ones' inputs to be rounded to that.
   Element input_code = Element::kNone;
+  Portion shared_inner{};  // its columns of a shared expert that is apart
 };
 
 LayerExperts find_experts(const Builder& builder, const MoeSettings& settings);

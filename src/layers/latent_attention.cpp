@@ -45,6 +45,19 @@ class LatentAttention::Stack {
     return columns;
   }
 
+  // The same for a module that all ranks have whole, which it also offers to adapters.
+  Columns add_whole(const Builder& builder, const std::string& module, const RowOrder& order,
+                    bool bias = false) {
+    offer({listed_projection(module, inputs_, order.rows())});
+    return add(builder.at(module), static_cast<int>(order.rows().size()), order,
+               Sharding::replicated(), bias);
+  }
+
+  // Tells adapters of the columns that are added next.
+  void offer(const std::vector<Projection>& parts) {
+    projections_.insert(projections_.end(), parts.begin(), parts.end());
+  }
+
   Columns add(WeightSource part) {
     const Columns columns{matrix_.rows(), static_cast<int>(part.rows())};
     matrix_.parts.push_back(std::move(part));
@@ -59,20 +72,23 @@ class LatentAttention::Stack {
     const LinearSpec spec{.matrix = builder.load(matrix_),
                           .bias = bias_.empty() ? nullptr : builder.load(bias_),
                           .max_rows = builder.limits().step_tokens};
-    return {builder.bind_linear(spec, format("{} {} -> {}", label, inputs_, outputs)), outputs};
+    return {builder.bind_linear(spec, format("{} {} -> {}", label, inputs_, outputs)),
+            outputs,
+            {builder, std::move(projections_)}};
   }
 
  private:
   int inputs_;
   MatrixSpec matrix_;
   std::vector<float> bias_;
+  std::vector<Projection> projections_;
 };
 
 Tensor LatentAttention::Product::operator()(Step& step, const Normed& input, bool as_floats) const {
   const int padded = round_up(outputs, kRowAlignment);
   const Tensor output =
       (as_floats ? step.floats(padded) : step.activations(padded)).column_range(0, outputs);
-  step.run(*op, LinearArguments{.input = input.rows, .norm = input.norm, .output = output});
+  adapted.run(step, *op, {.input = input.rows, .norm = input.norm, .output = output});
   return output;
 }
 
@@ -89,6 +105,7 @@ LatentAttention::LatentAttention(const Builder& builder, LatentAttentionSettings
   std::optional<IndexerSettings>& indexer = settings_.indexer;
   // A budget that no sequence outgrows leaves nothing out.
   if (indexer && !indexer->sparsity.leaves_out(builder.limits().context_tokens - 1)) {
+    excuse_indexer(builder, settings_);
     indexer.reset();
   }
   Stack down(settings_.width);
@@ -98,7 +115,7 @@ LatentAttention::LatentAttention(const Builder& builder, LatentAttentionSettings
   if (indexer) {
     selection_ = builder.selection(indexer->sparsity.most_attended(), indexer->shared);
     if (!indexer->shared) {
-      load_indexer(builder.at("indexer"), *indexer, down, up);
+      load_indexer(builder, *indexer, down, up);
     }
   }
   down.keep_inputs_precise();
@@ -107,14 +124,15 @@ LatentAttention::LatentAttention(const Builder& builder, LatentAttentionSettings
     up_ = up.bind(builder, "query projections");
   }
   load_head_products(builder);
+  head_sites_ = {builder, settings_};
 }
 
 // The content parts of all heads come first, and then their rotary parts.
 void LatentAttention::load_queries(const Builder& builder, Stack& down, Stack& up) {
   const int rank = settings_.query_rank;
   if (rank > 0) {
-    low_rank_queries_ = down.add(builder.at("q_a_proj"), rank, RowOrder().append(0, rank),
-                                 Sharding::replicated(), settings_.bias);
+    low_rank_queries_ =
+        down.add_whole(builder, "q_a_proj", RowOrder().append(0, rank), settings_.bias);
     query_norm_ = load_norm(builder.at("q_a_layernorm"), {rank, settings_.epsilon});
   }
   const int head_size = settings_.content_size + settings_.rotary_size();
@@ -126,9 +144,11 @@ void LatentAttention::load_queries(const Builder& builder, Stack& down, Stack& u
     order.append_rotary(head * head_size + settings_.content_size, settings_.rotary_size(),
                         settings_.interleaved);
   }
-  const Columns all = (rank > 0 ? up : down)
-                          .add(builder.at(rank > 0 ? "q_b_proj" : "q_proj"),
-                               settings_.heads * head_size, order, Sharding::by_outputs(head_size));
+  Stack& stack = rank > 0 ? up : down;
+  stack.offer(query_projections(builder, settings_));
+  const Columns all =
+      stack.add(builder.at(rank > 0 ? "q_b_proj" : "q_proj"), settings_.heads * head_size, order,
+                Sharding::by_outputs(head_size));
   content_queries_ = {all.first, heads_ * settings_.content_size};
   rotary_queries_ = {all.first + content_queries_.count, all.count - content_queries_.count};
 }
@@ -150,16 +170,16 @@ void LatentAttention::load_cache(const Builder& builder, Stack& down) {
   RowOrder order;
   order.append(0, spec.latent_size)
       .append_rotary(spec.latent_size, spec.rotary_size, settings_.interleaved);
-  rows_ = down.add(builder.at("kv_a_proj_with_mqa"), spec.row_size(), order, Sharding::replicated(),
-                   settings_.bias);
+  rows_ = down.add_whole(builder, "kv_a_proj_with_mqa", order, settings_.bias);
   op_ = builder.bind_latent_attention(spec);
   plane_ = builder.claim(group_, op_->plane(), /*heads=*/spec.sparsity || spec.stripe ? 0 : 1,
                          stripes_ ? PageCuts{stripes_->cut()} : PageCuts{});
 }
 
 // The model scales scores by positive constants. They change no choice, and are left out.
-void LatentAttention::load_indexer(const Builder& builder, const IndexerSettings& indexer,
+void LatentAttention::load_indexer(const Builder& layer, const IndexerSettings& indexer,
                                    Stack& down, Stack& up) {
+  const Builder builder = layer.at("indexer");
   const int size = indexer.head_size;
   const int rotary_size = settings_.rotary_size();
   const Sharding whole = Sharding::replicated();
@@ -180,15 +200,17 @@ void LatentAttention::load_indexer(const Builder& builder, const IndexerSettings
                    .sparsity = indexer.sparsity,
                    .key_norm = {key_vector("k_norm.weight"), kIndexKeyEpsilon},
                    .key_bias = key_vector("k_norm.bias")};
-  indexer_.queries = up.add(builder.at("wq_b"), spec.heads * size, order_of(spec.heads), whole);
-  indexer_.keys = down.add(builder.at("wk"), size, order_of(1), whole);
+  indexer_.queries = up.add_whole(layer, "indexer.wq_b", order_of(spec.heads));
+  indexer_.keys = down.add_whole(layer, "indexer.wk", order_of(1));
   if (spec.pools()) {
+    down.offer({{"indexer.index_kpool_compress_gate", settings_.width, size, size}});
     indexer_.gates =
         down.add(builder.weight("index_kpool_compress_gate", {size, settings_.width}, whole));
     spec.pool_bias = builder.load(
         builder.weight("index_kpool_compress_ape", {spec.sparsity.pool_tokens, size}, whole)
             .to_floats());
   }
+  down.offer({{"indexer.weights_proj", settings_.width, spec.heads, spec.heads}});
   indexer_.weights =
       down.add(builder.weight("weights_proj.weight", {spec.heads, settings_.width}, whole));
   indexer_.op = builder.bind_indexer(spec);
@@ -253,9 +275,9 @@ PendingProduct LatentAttention::operator()(Step& step, const Normed& input) cons
   }
   const Tensor latents = step.activations(heads_ * settings_.latent_size);
   const Tensor values = step.activations(heads_ * settings_.value_size);
-  step.run(*absorb_, content_queries_.of(up), latents);
+  head_sites_.absorb(step, *absorb_, content_queries_.of(up), latents);
   attend(step, {batch, group_, plane, step.own_rows(selection_), rotary_queries, latents});
-  step.run(*expand_, latents, values);
+  head_sites_.expand(step, *expand_, latents, values);
   return o_proj_.deferred(values);
 }
 

@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "layers/latent_adapters.h"
 #include "layers/linear.h"
 #include "layers/norm.h"
 #include "layers/rope.h"
@@ -55,6 +56,7 @@ class LatentAttention {
   struct Product {
     std::unique_ptr<LinearOp> op;
     int outputs = 0;
+    AdaptedProduct adapted;
 
     Tensor operator()(Step& step, const Normed& input, bool as_floats) const;
   };
@@ -92,6 +94,7 @@ class LatentAttention {
   std::unique_ptr<LatentAttentionOp> op_;
   std::optional<Stripes> stripes_;
   std::unique_ptr<HeadProductOp> expand_;
+  HeadSites head_sites_;
   Linear o_proj_;
 };
 

@@ -129,7 +129,7 @@ Linear::Linear(const Builder& builder, const LinearSettings& settings) {
       .parts = find_parts(builder, settings, "weight", {settings.inputs}, settings.sharding),
       .gate = settings.gate,
   };
-  site_ = builder.adapt(projections_of(settings, builder.peer()), settings.gate);
+  adapted_ = {builder, projections_of(settings, builder.peer()), settings.gate};
   bind(builder, matrix, settings.bias ? read_bias(builder, settings) : std::vector<float>(),
        settings.modules);
 }
@@ -148,7 +148,7 @@ Linear::Linear(const Builder& builder, const StackedModules& stored, int inputs,
   }
   std::vector<std::string> names(stored.modules.size());
   std::ranges::transform(stored.modules, names.begin(), &StackedModules::Module::name);
-  site_ = builder.adapt(projections_of(stored, inputs, builder.peer()), Gate::kNone);
+  adapted_ = {builder, projections_of(stored, inputs, builder.peer())};
   bind(builder, std::move(matrix), biases, names);
 }
 
@@ -156,9 +156,8 @@ void Linear::bind(const Builder& builder, MatrixSpec matrix, const std::vector<f
                   const std::vector<std::string>& modules) {
   inputs_ = matrix.inputs();
   outputs_ = matrix.outputs();
-  if (site_) {
+  if (adapted_.is_adapted()) {
     matrix.gate = Gate::kNone;
-    norm_ = builder.bind_norm(matrix.inputs());
   }
   op_ = builder.bind_linear(
       {
@@ -170,7 +169,7 @@ void Linear::bind(const Builder& builder, MatrixSpec matrix, const std::vector<f
 }
 
 void Linear::feed_only(Linear& next) {
-  if (!site_ && !next.site_) {
+  if (!adapted_.is_adapted() && !next.adapted_.is_adapted()) {
     offer_handover(*op_, *next.op_);
   }
 }
@@ -185,26 +184,8 @@ void Linear::write(Step& step, const Normed& input, Tensor output) const {
   run(step, {.input = input.rows, .norm = input.norm, .output = output});
 }
 
-// A site takes the same memory with or without adapters, since the dry run has none.
-void Linear::run(Step& step, LinearArguments arguments) const {
-  if (!site_) {
-    step.run(*op_, arguments);
-    return;
-  }
-  const int64_t kept_bytes = step.arena().used_bytes();
-  const Tensor normed = step.activations(arguments.norm ? site_->inputs : 0);
-  if (arguments.norm && step.has_adapters()) {
-    step.run(*norm_, std::exchange(arguments.norm, {}), std::exchange(arguments.input, normed),
-             normed, /*accumulate=*/false);
-  }
-  const bool is_gated = site_->gate != Gate::kNone;
-  const Tensor gated =
-      is_gated ? std::exchange(arguments.output, step.activations(2 * outputs_)) : Tensor();
-  step.run(*op_, arguments);
-  if (is_gated || step.has_adapters()) {
-    step.adapt(*site_, arguments.input, arguments.output, gated);
-  }
-  step.arena().rewind(kept_bytes);
+void Linear::run(Step& step, const LinearArguments& arguments) const {
+  adapted_.run(step, *op_, arguments);
 }
 
 }  // namespace sapwood

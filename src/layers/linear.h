@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "layers/adapted.h"
 #include "layers/builder.h"
 #include "layers/residual.h"
 #include "layers/step.h"
@@ -83,15 +84,14 @@ class Linear {
  private:
   friend PendingProduct;
 
-  void run(Step& step, LinearArguments arguments) const;
+  void run(Step& step, const LinearArguments& arguments) const;
   void bind(const Builder& builder, MatrixSpec matrix, const std::vector<float>& bias,
             const std::vector<std::string>& modules);
 
   std::unique_ptr<LinearOp> op_;
   int inputs_ = 0;
   int outputs_ = 0;
-  std::optional<LowRankSite> site_;  // if adapters may change it
-  std::unique_ptr<NormOp> norm_;     // with a site, whose terms need the normed rows too
+  AdaptedProduct adapted_;
 };
 
 }  // namespace sapwood

@@ -43,8 +43,8 @@ std::unique_ptr<LinearOp> bind_router(const Builder& builder, const MoeSettings&
 }
 
 std::unique_ptr<ExpertsOp> bind_experts(const Builder& builder, const MoeSettings& settings,
-                                        std::vector<ExpertWeights> experts, int slots,
-                                        Portion routed = {}, Portion inner = {}) {
+                                        AdaptedExperts& adapted, std::vector<ExpertWeights> experts,
+                                        int slots, Portion routed = {}, Portion inner = {}) {
   const int64_t inner_width = experts.front().down.columns();
   const bool biased = settings.biased_and_transposed;
   // With all-to-all dispatch, even a rank that has every expert gets places that no token took.
@@ -52,7 +52,8 @@ std::unique_ptr<ExpertsOp> bind_experts(const Builder& builder, const MoeSetting
   const bool is_partial = routed.count > 0 && mesh.is_divided() &&
                           (mesh.expert_groups > 1 || mesh.traffic.dispatch != Dispatch::kGather);
   SAPWOOD_CHECK(!biased || (settings.shared_width == 0 && settings.activation.gated()));
-  return builder.bind_experts(
+  return adapted.bind(
+      builder,
       {
           .experts = std::move(experts),
           .activation = settings.activation,
@@ -77,29 +78,33 @@ void PendingExperts::finish(Step& step, Tensor output, bool accumulate) const {
     };
     moe_.ferry_->deliver(step, {input_.rows, routing_}, work, output, accumulate);
   } else {
-    step.run(experts, ExpertsArguments{input_.rows, input_.norm, routing_, output, accumulate});
+    moe_.adapted_experts_.run(step, experts,
+                              {input_.rows, input_.norm, routing_, output, accumulate});
   }
   if (moe_.shared_) {
-    step.run(*moe_.shared_,
-             ExpertsArguments{input_.rows, input_.norm, shared_routing_, output, true});
+    moe_.adapted_shared_.run(step, *moe_.shared_,
+                             {input_.rows, input_.norm, shared_routing_, output, true});
   }
 }
 
 Moe::Moe(const Builder& builder, const MoeSettings& settings) {
   const Mesh& mesh = builder.mesh();
-  auto [together, apart, routed, inner, input_code] = find_experts(builder, settings);
+  auto [together, apart, routed, inner, input_code, shared_inner] = find_experts(builder, settings);
   route_spec_ = load_route(builder, settings, static_cast<int>(together.size()) - routed.count);
   router_ = bind_router(builder, settings);
+  adapted_router_ = {builder, router_projections(settings)};
+  adapted_experts_ = AdaptedExperts::routed(builder, settings, routed, inner);
+  adapted_shared_ = AdaptedExperts::shared(builder, settings, shared_inner);
   route_ = builder.bind_route(route_spec_,
                               format("route to {} of {}", route_spec_.chosen, route_spec_.experts));
-  experts_ = bind_experts(builder.for_stage(), settings, std::move(together), route_spec_.slots(),
-                          routed, inner);
+  experts_ = bind_experts(builder.for_stage(), settings, adapted_experts_, std::move(together),
+                          route_spec_.slots(), routed, inner);
   const bool tokens_travel = Ferry::serves_experts(mesh);
   if (tokens_travel) {
     ferry_ = std::make_shared<Ferry>(builder, settings.width, route_spec_,
                                      mesh.traffic.quantizes_tokens ? input_code : Element::kNone);
   }
-  if (tokens_travel || !apart.empty()) {
+  if (tokens_travel || !apart.empty() || adapted_experts_.is_adapted()) {
     norm_ = builder.bind_norm(settings.width);
   }
   if (!apart.empty()) {
@@ -107,7 +112,7 @@ Moe::Moe(const Builder& builder, const MoeSettings& settings) {
     const auto score =
         route_spec_.shared_gate ? RouteSpec::Score::kSigmoid : RouteSpec::Score::kSoftmax;
     shared_route_ = builder.bind_route({.experts = 1, .chosen = 1, .score = score}, "shared route");
-    shared_ = bind_experts(builder, settings, std::move(apart), 1);
+    shared_ = bind_experts(builder, settings, adapted_shared_, std::move(apart), 1);
   }
 }
 
@@ -120,7 +125,7 @@ PendingExperts Moe::operator()(Step& step, const Normed& input, const Normed& ro
     step.run(op, own_logits, routing);
     return routing;
   };
-  step.run(*router_, LinearArguments{.input = input.rows, .norm = input.norm, .output = logits});
+  adapted_router_.run(step, *router_, {.input = input.rows, .norm = input.norm, .output = logits});
   const Routing routing = route(*route_, logits, route_spec_.slots());
   // Tokens travel normed. And the routed experts add to the rows that a shared one would normalize.
   const Normed kept = norm_ ? Normed{rows.apply(step, *norm_)} : rows;

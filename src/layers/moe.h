@@ -4,6 +4,8 @@
 
 #include <memory>
 
+#include "layers/adapted.h"
+#include "layers/adapted_experts.h"
 #include "layers/builder.h"
 #include "layers/moe_settings.h"
 #include "layers/residual.h"
@@ -51,6 +53,10 @@ class Moe {
   // Only for a shared expert that is quantized or divided otherwise than the routed ones.
   std::unique_ptr<RouteOp> shared_route_;
   std::unique_ptr<ExpertsOp> shared_;
+
+  AdaptedProduct adapted_router_;
+  AdaptedExperts adapted_experts_;
+  AdaptedExperts adapted_shared_;
 };
 
 }  // namespace sapwood

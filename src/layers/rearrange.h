@@ -16,6 +16,7 @@ class RowOrder {
   RowOrder& append_rotary(int first, int count, bool interleaved);
 
   WeightSource pick(const WeightSource& source) const { return sapwood::pick(source, rows_); }
+  const std::vector<int>& rows() const { return rows_; }
 
  private:
   std::vector<int> rows_;

@@ -56,9 +56,18 @@ PlaneView Step::plane(ClaimId claim) const {
   return is_dry_run() ? PlaneView{} : resources_.planes[claim.value];
 }
 
-void Step::adapt(const LowRankSite& site, Tensor input, Tensor sums, Tensor gated) const {
-  if (!is_dry_run()) {
-    resources_.low_rank->run({batch_, resources_.adapters, site, input, sums, gated});
+// A site with a gate has work to do even in a step with no adapters.
+void Step::adapt(const LowRankOperands& operands, const std::function<void()>& product) const {
+  const bool runs = !is_dry_run() && (has_adapters() || operands.site.gate != Gate::kNone);
+  const LowRankArguments arguments{operands, batch_, resources_.adapters};
+  if (runs) {
+    resources_.low_rank->start(arguments);
+  }
+  if (product) {
+    product();
+  }
+  if (runs) {
+    resources_.low_rank->run(arguments);
   }
 }
 

@@ -85,8 +85,11 @@ class Step {
   }
 
   bool has_adapters() const { return static_cast<bool>(resources_.adapters); }
-  // See LowRankArguments.
-  void adapt(const LowRankSite& site, Tensor input, Tensor sums, Tensor gated) const;
+  // Adds the adapters' terms to what `product` writes, if there is one.
+  void adapt(const LowRankOperands& operands, const std::function<void()>& product = {}) const;
+  // Which of the step's tokens the head's rows are, in the back end's memory. Null: all, in order.
+  const int32_t* head_tokens() const { return head_tokens_; }
+  void set_head_tokens(const int32_t* tokens) { head_tokens_ = tokens; }
 
   const Mesh& mesh() const { return resources_.assembly.mesh; }
   // Null unless the pass runs beside those of other attention groups, or is one of two halves.
@@ -126,6 +129,7 @@ class Step {
   Ledger* ledger_;
   int first_token_;
   const JointPass* joint_ = resources_.joint;
+  const int32_t* head_tokens_ = nullptr;
   std::vector<Tensor> angles_;  // by RotaryId
 };
 

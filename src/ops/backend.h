@@ -14,6 +14,7 @@
 
 #include "format/cache_code.h"
 #include "ops/attention.h"
+#include "ops/checksum.h"
 #include "ops/encoder.h"
 #include "ops/latent.h"
 #include "ops/linear.h"
@@ -27,6 +28,7 @@
 namespace sapwood {
 
 class LowRankOp;
+class OpenExpertsOp;
 class ParcelOps;
 class SpeculationOp;
 class VisionOp;
@@ -112,6 +114,11 @@ class Backend {
   virtual std::unique_ptr<Fence> make_fence() = 0;
   virtual std::unique_ptr<CopyQueue> make_copy_queue(CopyMethod method) = 0;
 
+  // Waits for the queue, and returns the sum of the region's terms and its tail.
+  virtual uint64_t checksum(Region region) = 0;
+  // All matrices and floats that have been loaded, in the back end's own layouts.
+  virtual std::vector<Region> weights() const = 0;
+
   // Records the ops that `enqueue` runs, without running them, and returns what replays them. A
   // back end with no graphs returns `enqueue` itself, so what it captures must outlive the call.
   virtual std::function<void()> capture(std::function<void()> enqueue) = 0;
@@ -136,6 +143,7 @@ class Backend {
   virtual std::unique_ptr<ActivationOp> bind_activation(const Activation& activation) = 0;
   virtual std::unique_ptr<RouteOp> bind_route(const RouteSpec& spec) = 0;
   virtual std::unique_ptr<ExpertsOp> bind_experts(const ExpertsSpec& spec) = 0;
+  virtual std::unique_ptr<OpenExpertsOp> bind_open_experts(const ExpertsSpec& spec) = 0;
   virtual std::unique_ptr<ParcelOps> bind_parcels(const ParcelSpec& spec) = 0;
   // Loads the matrix too, as `load_matrix` does.
   virtual std::unique_ptr<HeadProductOp> bind_head_product(const MatrixSpec& spec) = 0;

@@ -9,6 +9,7 @@
 
 #include "ops/batch.h"
 #include "ops/linear.h"
+#include "ops/moe.h"
 
 namespace sapwood {
 
@@ -36,17 +37,40 @@ struct AdapterBank {
   constexpr explicit operator bool() const { return images != nullptr; }
 };
 
-// One product of the model, whose parts are projections of the same input.
+// One product of the model, whose parts are projections of the same input. It may have several
+// members, such as heads or experts, with terms of their own. A token then visits `visits` of them,
+// and its rows of inputs and sums hold those visits side by side.
 struct LowRankSite {
   static constexpr int kMaxParts = 8;
 
-  int first_term = 0;
+  enum class Kind : uint8_t {
+    kProduct,
+    kTable,        // the input is one int32: the place of the 1 in a row of zeros
+    kHeads,        // visit i is to member i
+    kExpertsUp,    // visits are routed and share one input, and their terms replace the sums
+    kExpertsDown,  // visits are routed, and their terms are weighted and added to the same sums
+  };
+
+  Kind kind = Kind::kProduct;
+  Gate gate = Gate::kNone;
+  int members = 1;
+  int visits = 1;
+  int first_term = 0;  // those of each member follow those of the one before
   int inputs = 0;
   int parts = 0;
   int starts[kMaxParts + 1] = {};  // the first column of each part, then the end of the last
-  Gate gate = Gate::kNone;
 
   constexpr int outputs(int part) const { return starts[part + 1] - starts[part]; }
+  constexpr bool is_routed() const {
+    return kind == Kind::kExpertsUp || kind == Kind::kExpertsDown;
+  }
+  constexpr int term(int member, int part) const { return first_term + member * parts + part; }
+  constexpr int first_input(int visit) const {
+    return kind == Kind::kExpertsUp ? 0 : visit * inputs;
+  }
+  constexpr int first_sum(int visit) const {
+    return kind == Kind::kExpertsDown ? 0 : visit * starts[parts];
+  }
 };
 
 struct LowRankSpec {
@@ -56,13 +80,18 @@ struct LowRankSpec {
 };
 
 // A term enters before the gate, so a site with a gate has it applied here and not by its product.
-struct LowRankArguments {
+struct LowRankOperands {
+  LowRankSite site;
+  Tensor input;    // of the activation type
+  Tensor sums;     // what the product wrote: float32, or of the activation type as a gate needs
+  Tensor gated{};  // with a gate, gets the result, and `sums` is then left in any state
+  const int32_t* tokens = nullptr;  // which of the batch's each row is; null: all, in order
+  Routing routing{};                // of a site that is routed
+};
+
+struct LowRankArguments : LowRankOperands {
   const Batch& batch;
   AdapterBank bank;
-  LowRankSite site;
-  Tensor input;  // [tokens, inputs] of the activation type
-  Tensor sums;   // what the product wrote: float32, or of the activation type as a gate needs
-  Tensor gated;  // with a gate, gets the result, and `sums` is then left in any state
 };
 
 class LowRankOp : public Op {
@@ -70,6 +99,9 @@ class LowRankOp : public Op {
   // Comes once in each step that has a bank, after StepOps::begin.
   virtual void begin(const Batch& /*batch*/, const AdapterBank& /*bank*/) const {}
 
+  // Each site takes both calls, with the same arguments. The product comes between them, so that a
+  // back end may run beside it what needs only the input.
+  virtual void start(const LowRankArguments& /*arguments*/) const {}
   virtual void run(const LowRankArguments& arguments) const = 0;
 };
 

@@ -56,6 +56,16 @@ class CpuBackend final : public ref::HostBackend {
     return buffer;
   }
 
+  uint64_t checksum(Region region) override {
+    constexpr int64_t kTaskWords = 1 << 17;
+    const int64_t words = std::ssize(region) / 8;
+    std::atomic<uint64_t> sum = checksum_tail(region.data(), std::ssize(region));
+    workers_.pool.run(static_cast<int>(ceil_div(words, kTaskWords)), [&](int task, int /*thread*/) {
+      sum += sum_terms(region, task * kTaskWords, std::min((task + 1) * kTaskWords, words));
+    });
+    return sum;
+  }
+
   std::shared_ptr<const Matrix> load_matrix(const MatrixSpec& spec) override {
     pending_.push_back({make_matrix(spec, options().dtype, workers_.kernels, integers_), spec});
     return pending_.back().matrix;
@@ -78,7 +88,10 @@ class CpuBackend final : public ref::HostBackend {
     return make_route(workers_, spec);
   }
   std::unique_ptr<ExpertsOp> bind_experts(const ExpertsSpec& spec) override {
-    return make_experts(*this, workers_, spec);
+    return make_experts(*this, workers_, spec, /*is_open=*/false);
+  }
+  std::unique_ptr<OpenExpertsOp> bind_open_experts(const ExpertsSpec& spec) override {
+    return make_experts(*this, workers_, spec, /*is_open=*/true);
   }
   std::unique_ptr<ParcelOps> bind_parcels(const ParcelSpec& spec) override {
     return ref::make_parcel_ops(spec, [this, spec](int rows, const auto& body) {
@@ -147,7 +160,7 @@ class CpuBackend final : public ref::HostBackend {
                          format_bytes(bytes), dtype_name(options().dtype),
                          format_bytes(free_bytes));
     }
-    const Buffer weights = allocate(bytes);
+    const Buffer weights = allocate_weights(bytes);
     std::byte* next = weights.get();
     for (const PendingMatrix& pending : pending_) {
       pending.matrix->place(Buffer(weights, next));

@@ -20,45 +20,63 @@ class LowRank final : public LowRankOp {
 
   void run(const LowRankArguments& arguments) const override {
     const LowRankSite& site = arguments.site;
-    const int tokens = arguments.input.rows;
     if (arguments.bank) {
       const int blocks = max_rank_ / kLowRankRows;
-      for_each(tokens, site.parts * blocks, [&](int token, int piece) {
-        shrink(arguments, token, piece / blocks, piece % blocks * kLowRankRows);
+      for_each(arguments, site.parts * blocks, [&](Visit visit, int piece) {
+        shrink(visit, piece / blocks, piece % blocks * kLowRankRows);
       });
     }
-    for_each(tokens, ceil_div(site.starts[site.gate == Gate::kNone ? site.parts : 1], kTaskColumns),
-             [&](int token, int piece) { finish(arguments, token, piece * kTaskColumns); });
+    const int columns = site.starts[site.gate == Gate::kNone ? site.parts : 1];
+    for_each(arguments, ceil_div(columns, kTaskColumns),
+             [&](Visit visit, int piece) { finish(visit, piece * kTaskColumns); });
   }
 
  private:
+  struct Visit {
+    ref::HostTerm term(int part) const { return {arguments, row, index, part}; }
+
+    const LowRankArguments& arguments;
+    int row;
+    int index;
+  };
+
+  // One task has all visits of a row, in order, because they may add to the same sums.
   template <class Body>
-  void for_each(int tokens, int pieces, const Body& body) const {
-    workers_.pool.run(ceil_div(tokens, kTaskTokens) * pieces, [&](int task, int /*thread*/) {
+  void for_each(const LowRankArguments& arguments, int pieces, const Body& body) const {
+    const int rows = arguments.input.rows;
+    workers_.pool.run(ceil_div(rows, kTaskTokens) * pieces, [&](int task, int /*thread*/) {
       const int first = task / pieces * kTaskTokens;
-      for (int token = first; token < std::min(tokens, first + kTaskTokens); ++token) {
-        body(token, task % pieces);
+      for (int index = 0; index < arguments.site.visits; ++index) {
+        for (int row = first; row < std::min(rows, first + kTaskTokens); ++row) {
+          body(Visit{arguments, row, index}, task % pieces);
+        }
       }
     });
   }
 
-  float* shrunk(const LowRankSite& site, int token, int part) const {
+  float* shrunk(Visit visit, int part) const {
+    const LowRankSite& site = visit.arguments.site;
     return reinterpret_cast<float*>(workers_.shared.memory.get()) +
-           (int64_t{token} * site.parts + part) * max_rank_;
+           ((int64_t{visit.row} * site.visits + visit.index) * site.parts + part) * max_rank_;
   }
 
-  void shrink(const LowRankArguments& arguments, int token, int part, int first_row) const {
-    const ref::HostTerm term(arguments, token, part);
-    if (first_row < term.rank) {
-      const int inputs = arguments.site.inputs;
-      float* sums = shrunk(arguments.site, token, part) + first_row;
-      std::fill_n(sums, kLowRankRows, 0.0F);
-      add_row_products(term.down + int64_t{first_row} * inputs, kLowRankRows,
-                       arguments.input.row<float>(token), inputs, 1, sums);
+  void shrink(Visit visit, int part, int first_row) const {
+    const ref::HostTerm term = visit.term(part);
+    if (first_row >= term.rank) {
+      return;
+    }
+    float* sums = shrunk(visit, part) + first_row;
+    for (int row = 0; row < kLowRankRows; ++row) {
+      sums[row] = term.entry != nullptr ? term.look_up(first_row + row) : 0;
+    }
+    if (term.input != nullptr) {
+      add_row_products(term.down + int64_t{first_row} * term.inputs, kLowRankRows, term.input,
+                       term.inputs, 1, sums);
     }
   }
 
-  void finish(const LowRankArguments& arguments, int token, int column) const {
+  void finish(Visit visit, int column) const {
+    const LowRankArguments& arguments = visit.arguments;
     const LowRankSite& site = arguments.site;
     if (site.gate == Gate::kNone) {
       // Each part is cut at multiples of kLowRankRows, which its padding relies on.
@@ -66,25 +84,31 @@ class LowRank final : public LowRankOp {
         const auto cut = [&](int at) {
           return round_up(std::max(at - site.starts[part], 0), kLowRankRows);
         };
-        expand(arguments, token, part, cut(column), cut(column + kTaskColumns));
+        expand(visit, part, cut(column), cut(column + kTaskColumns));
       }
       return;
     }
-    expand(arguments, token, 0, column, column + kTaskColumns);
-    expand(arguments, token, 1, column, column + kTaskColumns);
-    const float* gates = arguments.sums.row<float>(token) + column;
+    expand(visit, 0, column, column + kTaskColumns);
+    expand(visit, 1, column, column + kTaskColumns);
+    const float* gates = arguments.sums.row<float>(visit.row) + column;
     apply_gate(site.gate, gates, gates + site.starts[1],
                std::min(kTaskColumns, site.outputs(0) - column),
-               arguments.gated.row<float>(token) + column);
+               arguments.gated.row<float>(visit.row) + column);
   }
 
-  void expand(const LowRankArguments& arguments, int token, int part, int first, int end) const {
-    const LowRankSite& site = arguments.site;
+  void expand(Visit visit, int part, int first, int end) const {
+    const LowRankSite& site = visit.arguments.site;
     const int count = std::min(end, site.outputs(part)) - first;
-    if (const ref::HostTerm term(arguments, token, part); count > 0 && term.rank > 0) {
-      add_row_products(term.up + int64_t{first} * term.rank, count, shrunk(site, token, part),
-                       term.rank, term.scale,
-                       arguments.sums.row<float>(token) + site.starts[part] + first);
+    if (count <= 0) {
+      return;
+    }
+    const ref::HostTerm term = visit.term(part);
+    if (site.kind == LowRankSite::Kind::kExpertsUp) {
+      std::fill_n(term.sums + first, count, 0.0F);
+    }
+    if (term.rank > 0) {
+      add_row_products(term.up + int64_t{first} * term.rank, count, shrunk(visit, part), term.rank,
+                       term.scale, term.sums + first);
     }
   }
 
@@ -97,7 +121,8 @@ class LowRank final : public LowRankOp {
 std::unique_ptr<LowRankOp> make_low_rank(Workers& workers, const LowRankSpec& spec,
                                          int max_tokens) {
   for (const LowRankSite& site : spec.sites) {
-    workers.shared.reserve(int64_t{max_tokens} * site.parts * spec.max_rank * sizeof(float));
+    workers.shared.reserve(int64_t{max_tokens} * site.visits * site.parts * spec.max_rank *
+                           sizeof(float));
   }
   return std::make_unique<LowRank>(workers, spec.max_rank);
 }

@@ -79,12 +79,12 @@ struct Stage {
   const float* bias = nullptr;
 };
 
-class Experts final : public ExpertsOp {
+class Experts final : public OpenExpertsOp {
  public:
-  Experts(Backend& backend, Workers& workers, const ExpertsSpec& spec)
+  Experts(Backend& backend, Workers& workers, const ExpertsSpec& spec, bool is_open)
       : workers_(workers),
         activation_(spec.activation),
-        fused_(spec.activation == Activation{} && spec.projection_bias == nullptr),
+        fused_(!is_open && spec.activation == Activation{} && spec.projection_bias == nullptr),
         inner_width_(spec.inner_width()),
         slots_(spec.slots),
         held_(spec.held()),
@@ -105,13 +105,15 @@ class Experts final : public ExpertsOp {
     return sapwood::format("{}, sorted by expert", up_.matrix(0).kernels());
   }
 
-  void run(const ExpertsArguments& arguments) const override {
+  void run_open(const ExpertsArguments& arguments, const ExpertOpening& opening) const override {
     const auto& [input, norm, routing, output, accumulate] = arguments;
     const int pass_tokens = ceil_div(input.rows, std::max(ceil_div(input.rows, kPassTokens), 1));
     for (int first = 0; first < input.rows; first += pass_tokens) {
       const int tokens = std::min(pass_tokens, input.rows - first);
+      const auto own = [&](Tensor rows) { return opening ? rows.row_range(first, tokens) : rows; };
       run_pass({input.row_range(first, tokens), norm, routing.from(first, slots_),
-                output.row_range(first, tokens), accumulate});
+                output.row_range(first, tokens), accumulate},
+               {own(opening.terms), own(opening.inner)});
     }
   }
 
@@ -216,7 +218,7 @@ class Experts final : public ExpertsOp {
     });
   }
 
-  void run_pass(const ExpertsArguments& arguments) const {
+  void run_pass(const ExpertsArguments& arguments, const ExpertOpening& opening) const {
     const Tensor& input = arguments.input;
     const int pairs = input.rows * slots_;
     SAPWOOD_CHECK(pairs <= max_pairs_ && input.columns == up_.matrix(0).inputs());
@@ -236,7 +238,7 @@ class Experts final : public ExpertsOp {
       }
       auto* inner = results_of(up_, runs[run]).row<float>(row);
       if (!fused_) {
-        ref::activate_row(activation_, inner, inner_width_, inner);
+        ref::activate_pair(activation_, opening, slots_, pair, inner, inner_width_);
       }
       pack(down_, runs[run], row, {}, inner);
     });
@@ -290,9 +292,9 @@ std::unique_ptr<RouteOp> make_route(Workers& workers, const RouteSpec& spec) {
   return std::make_unique<Route>(workers, spec);
 }
 
-std::unique_ptr<ExpertsOp> make_experts(Backend& backend, Workers& workers,
-                                        const ExpertsSpec& spec) {
-  return std::make_unique<Experts>(backend, workers, spec);
+std::unique_ptr<OpenExpertsOp> make_experts(Backend& backend, Workers& workers,
+                                            const ExpertsSpec& spec, bool is_open) {
+  return std::make_unique<Experts>(backend, workers, spec, is_open);
 }
 
 }  // namespace sapwood::cpu

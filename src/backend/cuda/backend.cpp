@@ -3,6 +3,7 @@
 #include "backend/cuda/context.h"
 #include "backend/cuda/copy_queue.h"
 #include "backend/cuda/encoder.h"
+#include "backend/cuda/kernels/checksum.h"
 #include "backend/cuda/kernels/rows.h"
 #include "backend/cuda/latent.h"
 #include "backend/cuda/low_rank.h"
@@ -79,6 +80,14 @@ class CudaBackend : public Backend {
     return cuda::make_copy_queue(context_.device, method);
   }
 
+  uint64_t checksum(Region region) override {
+    if (!checksums_) {
+      checksums_ = context_.device.allocate_pinned(kMaxChecksumBlocks * sizeof(uint64_t));
+    }
+    return cuda::checksum(context_.queue(), region, reinterpret_cast<uint64_t*>(checksums_.get()));
+  }
+  std::vector<Region> weights() const override { return context_.device.weights(); }
+
   std::function<void()> capture(std::function<void()> enqueue) override {
     cudaStream_t stream = context_.queue().stream;
     check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "starting a capture");
@@ -123,6 +132,9 @@ class CudaBackend : public Backend {
   }
   std::unique_ptr<ParcelOps> bind_parcels(const ParcelSpec& spec) override {
     return cuda::bind_parcels(context_, spec);
+  }
+  std::unique_ptr<OpenExpertsOp> bind_open_experts(const ExpertsSpec& spec) override {
+    return cuda::bind_open_experts(context_, spec);
   }
   std::unique_ptr<HeadProductOp> bind_head_product(const MatrixSpec& spec) override {
     return quantized_or_plain(bind_quantized_head_product, cuda::bind_head_product, spec);
@@ -171,6 +183,7 @@ class CudaBackend : public Backend {
   }
 
   Context context_;
+  Buffer checksums_;
 };
 
 }  // namespace

@@ -156,8 +156,27 @@ Buffer Device::allocate_pinned(int64_t bytes) const {
 }
 
 Buffer Device::allocate_piece(int64_t bytes) {
-  constexpr int64_t kSlabBytes = 64 << 20;
   weight_bytes_ += bytes;
+  return note_weight(cut_piece(bytes), bytes);
+}
+
+Buffer Device::note_weight(Buffer buffer, int64_t bytes) {
+  weights_.push_back({buffer, bytes});
+  return buffer;
+}
+
+std::vector<Region> Device::weights() const {
+  std::vector<Region> regions;
+  for (const Weight& weight : weights_) {
+    if (const Buffer memory = weight.memory.lock()) {
+      regions.emplace_back(memory.get(), weight.bytes);
+    }
+  }
+  return regions;
+}
+
+Buffer Device::cut_piece(int64_t bytes) {
+  constexpr int64_t kSlabBytes = 64 << 20;
   bytes = round_up(bytes, 256);
   if (bytes > slab_room_bytes_) {
     if (bytes > kSlabBytes / 4) {
@@ -179,7 +198,7 @@ Buffer Device::allocate_matrix(int64_t bytes, MatrixKind kind) {
   }
   bytes_to_offload -= bytes;
   offloaded_bytes_ += bytes;
-  return allocate_pinned(bytes);
+  return note_weight(allocate_pinned(bytes), bytes);
 }
 
 }  // namespace sapwood::cuda

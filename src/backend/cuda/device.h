@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "backend/cuda/gpus.h"
 #include "backend/cuda/kernels/queue.h"
@@ -33,6 +34,7 @@ class Device {
 
   DeviceMemory memory() const;
   int64_t weight_bytes() const { return weight_bytes_; }  // of all pieces
+  std::vector<Region> weights() const;  // the pieces and matrices that are still held
 
   Buffer allocate(int64_t bytes);  // not zeroed
   Buffer allocate_zeroed(int64_t bytes);
@@ -46,7 +48,14 @@ class Device {
   Buffer allocate_matrix(int64_t bytes, MatrixKind kind);
 
  private:
+  struct Weight {
+    std::weak_ptr<std::byte> memory;
+    int64_t bytes = 0;
+  };
+
   GpuModel open() const;
+  Buffer cut_piece(int64_t bytes);
+  Buffer note_weight(Buffer buffer, int64_t bytes);
 
   int index_;
   bool only_plans_;
@@ -54,6 +63,7 @@ class Device {
   std::shared_ptr<int64_t> allocated_bytes_ =
       std::make_shared<int64_t>(0);  // buffers may outlive us
   int64_t weight_bytes_ = 0;
+  std::vector<Weight> weights_;
   Buffer slab_;
   int64_t slab_room_bytes_ = 0;
   int64_t expert_bytes_to_offload_;

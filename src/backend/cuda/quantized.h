@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/cuda/context.h"
+#include "ops/open_experts.h"
 
 namespace sapwood::cuda {
 
@@ -13,5 +14,8 @@ std::unique_ptr<LinearOp> bind_quantized_linear(Context& context, const LinearSp
 std::unique_ptr<HeadProductOp> bind_quantized_head_product(Context& context,
                                                            const MatrixSpec& spec);
 std::unique_ptr<ExpertsOp> bind_quantized_experts(Context& context, const ExpertsSpec& spec);
+
+// These take plain weights too.
+std::unique_ptr<OpenExpertsOp> bind_open_experts(Context& context, const ExpertsSpec& spec);
 
 }  // namespace sapwood::cuda

@@ -2,8 +2,10 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <optional>
 
 #include "backend/cuda/expert_costs.h"
+#include "backend/cuda/kernels/open_experts.h"
 #include "backend/cuda/kernels/tile_product.h"
 #include "backend/cuda/quantized.h"
 #include "backend/cuda/tiled_weights.h"
@@ -112,16 +114,22 @@ class MethodChoice final : public ExpertTable {
   Usable usable_;
 };
 
-class Experts : public ExpertsOp {
+// Open experts leave their projections side by side, and activate them in a pass of its own.
+ExpertProduct first_product(const ExpertsSpec& spec, bool is_open) {
+  const int outputs = spec.inner_width() * (is_open ? spec.activation.projections() : 1);
+  return {{}, spec.projection_bias, outputs, !is_open, spec.activation};
+}
+
+class Experts : public OpenExpertsOp {
  public:
-  Experts(Context& context, const ExpertsSpec& spec)
+  Experts(Context& context, const ExpertsSpec& spec, bool is_open)
       : context_(context),
+        open_activation_(is_open ? std::optional(spec.activation) : std::nullopt),
         held_(spec.held()),
         slots_(spec.slots),
         width_(spec.width()),
         inner_width_(spec.inner_width()),
-        up_(context, all_projections(spec), held_.count,
-            {{}, spec.projection_bias, inner_width_, true, spec.activation}),
+        up_(context, all_projections(spec), held_.count, first_product(spec, is_open)),
         down_(context, all_downs(spec), held_.count, {{}, spec.down_bias, width_}),
         methods_(context, ExpertShape::of(spec, formats() + (can_round() ? ", 8-bit inputs" : "")),
                  [this](int tokens) { return usable_methods(tokens); }) {
@@ -130,6 +138,9 @@ class Experts : public ExpertsOp {
     inner_rows_.require(int64_t{2} * most.pairs * inner_width_);
     pair_rows_.require((1 + most.pairs) * sizeof(int32_t));
     row_tiles_.require(most.max_tiles() * sizeof(RowTile));
+    if (is_open) {
+      projected_rows_.require(int64_t{2} * most.pairs * first_product(spec, is_open).outputs);
+    }
     if (can_round()) {
       outer_rows_.require(up_.rounded_rows(outer_rows_, most.pairs).bytes());
       rounded_inner_rows_.require(down_.rounded_rows(rounded_inner_rows_, most.pairs).bytes());
@@ -145,7 +156,7 @@ class Experts : public ExpertsOp {
 
   Tunable* tunable() override { return &methods_; }
 
-  void run(const ExpertsArguments& arguments) const override {
+  void run_open(const ExpertsArguments& arguments, const ExpertOpening& opening) const override {
     const Queue& queue = context_.queue();
     const int pairs = arguments.input.rows * slots_;
     const Tensor inner = Tensor::dense(inner_rows_.data(), DType::kBF16, pairs, inner_width_);
@@ -171,7 +182,7 @@ class Experts : public ExpertsOp {
       multiply_rounded(arguments, sorted, inner, outer);
     } else {
       dispatch(queue, arguments, sorted, outer);
-      up_.multiply(queue, sorted, outer, inner);
+      multiply_up(sorted, outer, inner, opening);
       down_.multiply(queue, sorted, inner, outer);
     }
     combine(queue, arguments, sorted, outer);
@@ -187,11 +198,13 @@ class Experts : public ExpertsOp {
   }
 
   bool can_round() const {
-    return context_.queue().generation == 9 && up_.can_round() && down_.can_round();
+    return !open_activation_ && context_.queue().generation == 9 && up_.can_round() &&
+           down_.can_round();
   }
 
   bool can_use_gemv(int tokens) const {
-    return !held_.is_partial() && up_.tiled() != nullptr && down_.tiled() != nullptr &&
+    return !open_activation_ && !held_.is_partial() && up_.tiled() != nullptr &&
+           down_.tiled() != nullptr &&
            tile_gemv_fits(context_.queue(), up_.tiled()->tiles, down_.tiled()->tiles, tokens,
                           slots_);
   }
@@ -237,6 +250,19 @@ class Experts : public ExpertsOp {
     return can_round() ? Method::kRounded : Method::kManyRows;
   }
 
+  void multiply_up(const SortedPairs& sorted, Tensor outer, Tensor inner,
+                   const ExpertOpening& opening) const {
+    const Queue& queue = context_.queue();
+    if (!open_activation_) {
+      up_.multiply(queue, sorted, outer, inner);
+      return;
+    }
+    const Tensor projected = Tensor::dense(projected_rows_.data(), DType::kBF16, inner.rows,
+                                           open_activation_->projections() * inner_width_);
+    up_.multiply(queue, sorted, outer, projected);
+    activate_pairs(queue, {*open_activation_, opening, sorted.rows, slots_, projected, inner});
+  }
+
   // Dispatch rounds the inputs, and a gate the inner rows.
   void multiply_rounded(const ExpertsArguments& arguments, const SortedPairs& sorted, Tensor inner,
                         Tensor outer) const {
@@ -255,6 +281,7 @@ class Experts : public ExpertsOp {
   }
 
   Context& context_;
+  std::optional<Activation> open_activation_;
   HeldExperts held_;
   int slots_;
   int width_;
@@ -264,6 +291,7 @@ class Experts : public ExpertsOp {
   MethodChoice methods_;
   Scratch& outer_rows_ = context_.scratch["experts' outer rows"];
   Scratch& inner_rows_ = context_.scratch["experts' inner rows"];
+  Scratch& projected_rows_ = context_.scratch["gate pairs"];
   Scratch& rounded_inner_rows_ = context_.scratch["rounded gate outputs"];
   Scratch& pair_rows_ = context_.scratch["experts' sorted pairs"];  // after the count of tiles
   Scratch& row_tiles_ = context_.scratch["experts' row tiles"];
@@ -276,7 +304,11 @@ std::unique_ptr<ExpertsOp> bind_quantized_experts(Context& context, const Expert
   if (!first.projections.front().quantized && !first.down.quantized) {
     return nullptr;
   }
-  return std::make_unique<Experts>(context, spec);
+  return std::make_unique<Experts>(context, spec, /*is_open=*/false);
+}
+
+std::unique_ptr<OpenExpertsOp> bind_open_experts(Context& context, const ExpertsSpec& spec) {
+  return std::make_unique<Experts>(context, spec, /*is_open=*/true);
 }
 
 }  // namespace sapwood::cuda

@@ -98,7 +98,12 @@ Buffer allocate_tiles(Device& device, TiledMatrix& matrix, MatrixKind kind) {
   const int64_t bands = int64_t{matrix.members} * matrix.bands();
   const int64_t tiles = bands * matrix.steps();
   const int64_t row_scale_bytes = format.has_row_scales() ? 4 * bands * kBandRows : 0;
-  Buffer memory = device.allocate_matrix(tiles * format.tile_bytes() + row_scale_bytes, kind);
+  const int64_t bytes = tiles * format.tile_bytes() + row_scale_bytes;
+  Buffer memory = device.allocate_matrix(bytes, kind);
+  if (!device.only_plans()) {  // no load writes the padding, and checksums include it
+    check(cudaMemsetAsync(memory.get(), 0, bytes, device.queue().stream), "clearing weights");
+    check(cudaStreamSynchronize(device.queue().stream), "clearing weights");
+  }
   matrix.codes = reinterpret_cast<uint8_t*>(memory.get());
   matrix.scales = matrix.codes + tiles * format.code_bytes();
   if (format.has_row_scales()) {

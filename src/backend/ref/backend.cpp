@@ -31,7 +31,7 @@ class ReferenceBackend final : public HostBackend {
   std::shared_ptr<const Matrix> load_matrix(const MatrixSpec& spec) override {
     const DType dtype = options().dtype;
     return ref::load_matrix(options().only_plans() ? unread(spec, dtype) : spec, dtype,
-                            allocate(matrix_bytes(spec, dtype)));
+                            allocate_weights(matrix_bytes(spec, dtype)));
   }
 
   std::unique_ptr<EmbeddingOp> bind_embedding(const EmbeddingSpec& spec) override {
@@ -53,6 +53,9 @@ class ReferenceBackend final : public HostBackend {
   }
   std::unique_ptr<ParcelOps> bind_parcels(const ParcelSpec& spec) override {
     return make_parcel_ops(spec);
+  }
+  std::unique_ptr<OpenExpertsOp> bind_open_experts(const ExpertsSpec& spec) override {
+    return make_experts(*this, spec);
   }
   std::unique_ptr<HeadProductOp> bind_head_product(const MatrixSpec& spec) override {
     return make_head_product(*this, spec, options());

@@ -113,7 +113,30 @@ std::unique_ptr<CopyQueue> HostBackend::make_copy_queue(CopyMethod /*method*/) {
 
 const float* HostBackend::load_floats(std::span<const float> values) {
   *allocated_bytes_ += static_cast<int64_t>(values.size_bytes());
-  return floats_.emplace_back(values.begin(), values.end()).data();
+  const std::vector<float>& kept = floats_.emplace_back(values.begin(), values.end());
+  weights_.push_back(std::as_bytes(std::span(kept)));
+  return kept.data();
+}
+
+Buffer HostBackend::allocate_weights(int64_t bytes) {
+  const Buffer& buffer = weight_buffers_.emplace_back(allocate(bytes));
+  weights_.emplace_back(buffer.get(), bytes);
+  return buffer;
+}
+
+uint64_t HostBackend::checksum(Region region) {
+  return sum_terms(region, 0, std::ssize(region) / 8) +
+         checksum_tail(region.data(), std::ssize(region));
+}
+
+uint64_t HostBackend::sum_terms(Region region, int64_t first, int64_t end) {
+  uint64_t sum = 0;
+  for (int64_t index = first; index < end; ++index) {
+    uint64_t word = 0;
+    std::memcpy(&word, region.data() + 8 * index, sizeof(word));
+    sum += checksum_term(word, index);
+  }
+  return sum;
 }
 
 std::unique_ptr<RotaryOp> HostBackend::bind_rotary(const RotarySpec& spec) {

@@ -31,6 +31,9 @@ class HostBackend : public Backend {
   std::unique_ptr<CopyQueue> make_copy_queue(CopyMethod method) final;
   std::function<void()> capture(std::function<void()> enqueue) final { return enqueue; }
 
+  uint64_t checksum(Region region) override;
+  std::vector<Region> weights() const final { return weights_; }
+
   const float* load_floats(std::span<const float> values) final;
 
   std::unique_ptr<RotaryOp> bind_rotary(const RotarySpec& spec) final;
@@ -43,6 +46,9 @@ class HostBackend : public Backend {
   const BackendOptions& options() const { return options_; }
   // Tells `memory` that some of what is allocated holds no weights.
   void note_workspace(MemoryUse workspace) { workspaces_.push_back(std::move(workspace)); }
+  Buffer allocate_weights(int64_t bytes);
+  // Of the region's whole words from `first` up to `end`.
+  static uint64_t sum_terms(Region region, int64_t first, int64_t end);
 
  private:
   BackendOptions options_;
@@ -51,6 +57,8 @@ class HostBackend : public Backend {
   // Shared with the buffers, which may outlive the back end.
   std::shared_ptr<std::atomic<int64_t>> allocated_bytes_;
   std::deque<std::vector<float>> floats_;
+  std::vector<Region> weights_;
+  std::vector<Buffer> weight_buffers_;
 };
 
 }  // namespace sapwood::ref

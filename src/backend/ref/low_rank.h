@@ -7,10 +7,17 @@
 
 namespace sapwood::ref {
 
-// A token's term for one part of a site, on a host.
+// The term of one visit of a row, for one part of a site, on a host.
 struct HostTerm {
-  HostTerm(const LowRankArguments& arguments, int token, int part);
+  HostTerm(const LowRankArguments& arguments, int row, int visit, int part);
 
+  // What `down` gives at this rank for a site that is a table.
+  float look_up(int index) const { return down[int64_t{index} * inputs + *entry]; }
+
+  const float* input = nullptr;
+  const int32_t* entry = nullptr;  // in its place, for a table
+  int inputs = 0;
+  float* sums = nullptr;
   const float* down = nullptr;
   const float* up = nullptr;
   int rank = 0;

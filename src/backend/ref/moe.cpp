@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
 #include <numeric>
 #include <span>
 
@@ -88,7 +89,7 @@ class Route final : public RouteOp {
   RouteSpec spec_;
 };
 
-class Experts final : public ExpertsOp {
+class Experts final : public OpenExpertsOp {
  public:
   Experts(Backend& backend, const ExpertsSpec& spec)
       : activation_(spec.activation),
@@ -107,7 +108,7 @@ class Experts final : public ExpertsOp {
 
   std::string kernels() const override { return "scalar"; }
 
-  void run(const ExpertsArguments& arguments) const override {
+  void run_open(const ExpertsArguments& arguments, const ExpertOpening& opening) const override {
     const auto& [input, norm, routing, output, accumulate] = arguments;
     for (int token = 0; token < input.rows; ++token) {
       std::vector<double> sums(output.columns);
@@ -117,7 +118,7 @@ class Experts final : public ExpertsOp {
           continue;
         }
         const std::vector<float> values =
-            run_expert(experts_.at(expert), input.row_range(token, 1), norm);
+            run_expert(experts_.at(expert), input.row_range(token, 1), norm, opening, pair);
         for (int column = 0; column < output.columns; ++column) {
           sums[column] += double{routing.weights[pair]} * values[column];
         }
@@ -135,16 +136,17 @@ class Experts final : public ExpertsOp {
     std::unique_ptr<LinearOp> down;
   };
 
-  std::vector<float> run_expert(const Expert& expert, Tensor row, const Norm& norm) const {
+  std::vector<float> run_expert(const Expert& expert, Tensor row, const Norm& norm,
+                                const ExpertOpening& opening, int pair) const {
     const auto as_row = [](std::vector<float>& values) {
       return Tensor::dense(values.data(), DType::kF32, 1, static_cast<int>(values.size()));
     };
     std::vector<float> projected(activation_.projections() * inner_width_);
-    std::vector<float> inner(inner_width_);
     std::vector<float> result(row.columns);
     expert.projections->run({.input = row, .norm = norm, .output = as_row(projected)});
-    activate_row(activation_, projected.data(), inner_width_, inner.data());
-    expert.down->run({.input = as_row(inner), .output = as_row(result)});
+    activate_pair(activation_, opening, slots_, pair, projected.data(), inner_width_);
+    projected.resize(inner_width_);
+    expert.down->run({.input = as_row(projected), .output = as_row(result)});
     return result;
   }
 
@@ -166,6 +168,20 @@ void activate_row(const Activation& activation, const float* input, int width, f
     const float gate = std::min(input[column], activation.limit);
     const float up = std::clamp(input[width + column], -activation.limit, activation.limit);
     output[column] = gate * sigmoid(activation.slope * gate) * (up + activation.up_offset);
+  }
+}
+
+void activate_pair(const Activation& activation, const ExpertOpening& opening, int slots, int pair,
+                   float* values, int width) {
+  const int token = pair / slots;
+  const int projected = activation.projections() * width;
+  if (opening) {
+    std::transform(values, values + projected,
+                   opening.terms.row<float>(token) + pair % slots * projected, values, std::plus());
+  }
+  activate_row(activation, values, width, values);
+  if (opening) {
+    std::copy_n(values, width, opening.inner.row<float>(token) + pair % slots * width);
   }
 }
 
@@ -205,7 +221,7 @@ std::unique_ptr<RouteOp> make_route(const RouteSpec& spec) {
   return std::make_unique<Route>(spec);
 }
 
-std::unique_ptr<ExpertsOp> make_experts(Backend& backend, const ExpertsSpec& spec) {
+std::unique_ptr<OpenExpertsOp> make_experts(Backend& backend, const ExpertsSpec& spec) {
   return std::make_unique<Experts>(backend, spec);
 }
 

@@ -28,7 +28,8 @@ int64_t lay_out(const AdapterShape& shape, Extent extent, std::vector<LowRankTer
     const int inputs = extent == Extent::kOwn ? projection.own_inputs.count : projection.inputs;
     const int outputs = extent == Extent::kOwn ? projection.own_outputs.count : projection.outputs;
     LowRankTerm& term = terms[index];
-    term.rank = round_up(term.rank, LowRankTerm::kRankStep);
+    const bool is_held = extent == Extent::kWhole || !projection.is_elsewhere();
+    term.rank = is_held ? round_up(term.rank, LowRankTerm::kRankStep) : 0;
     const int64_t rank_bytes = int64_t{term.rank} * element_bytes(shape.dtype);
     term.down_offset = bytes;
     term.up_offset = bytes + round_up(rank_bytes * inputs, kAlignmentBytes);
@@ -37,20 +38,38 @@ int64_t lay_out(const AdapterShape& shape, Extent extent, std::vector<LowRankTer
   return bytes;
 }
 
+// A projection as the module of this name holds it.
+Projection seen_from(const std::string& name, Projection projection) {
+  Projection::Stacked& stacked = projection.stacked;
+  if (name != stacked.module) {
+    stacked = {.members = 1};
+    return projection;
+  }
+  projection.module_outputs = stacked.parts * projection.outputs;
+  projection.first_row = stacked.part * (stacked.interleaved ? 1 : projection.outputs);
+  projection.runs = stacked.interleaved ? projection.outputs : 1;
+  return projection;
+}
+
 const std::vector<int>& check_module(const std::string& name, const PeftModule& module,
                                      const AdapterShape& shape, const TermsByModule& terms) {
   const auto found = terms.find(name);
   if (found == terms.end()) {
     throw StartupError(
-        "it adapts {}, which the model lacks, --lora-target-modules leaves out, or is not "
+        "it adapts {}, which the model lacks, --lora-target-modules leaves out (as {}), or is not "
         "supported",
-        name);
+        name, targets_of(name).front());
   }
-  const Projection& projection = shape.projections[found->second.front()];
-  if (module.down.columns() != projection.inputs || module.up.rows() != projection.module_outputs) {
+  const Projection projection = seen_from(name, shape.projections[found->second.front()]);
+  if (module.down.columns() != projection.module_inputs() ||
+      module.up.rows() != projection.module_outputs) {
     throw StartupError("its {} has {} inputs and {} outputs, but the model's has {} and {}", name,
-                       module.down.columns(), module.up.rows(), projection.inputs,
+                       module.down.columns(), module.up.rows(), projection.module_inputs(),
                        projection.module_outputs);
+  }
+  if (module.members != projection.stacked.members) {
+    throw StartupError("its {} is for {} experts, but the model has {}", name, module.members,
+                       projection.stacked.members);
   }
   if (module.rank() > shape.max_rank) {
     throw StartupError("its {} has rank {}, but --max-lora-rank is {}", name, module.rank(),
@@ -58,6 +77,57 @@ const std::vector<int>& check_module(const std::string& name, const PeftModule& 
   }
   return found->second;
 }
+
+std::vector<float> transpose(std::span<const float> values, int64_t rows) {
+  const int64_t columns = std::ssize(values) / rows;
+  std::vector<float> turned(values.size());
+  for (int64_t index = 0; index < std::ssize(values); ++index) {
+    turned[index % columns * rows + index / columns] = values[index];
+  }
+  return turned;
+}
+
+// The values of a module, which give each of its projections two factors.
+struct Factors {
+  // [count, rank]
+  std::vector<float> rows_of_up(const Projection& projection, int count) const {
+    std::vector<float> rows(int64_t{count} * rank);
+    float* next = rows.data();
+    for (int row = 0; row < count; ++row) {
+      const float* values =
+          &up[int64_t{projection.module_row(row)} * rank * members + projection.stacked.member];
+      for (int index = 0; index < rank; ++index) {
+        *next++ = values[index * members];
+      }
+    }
+    return rows;
+  }
+
+  void write(const Projection& projection, const LowRankTerm& term, DType dtype,
+             std::byte* image) const {
+    const size_t count = down.size() / members;
+    const std::span own_down = std::span(down).subspan(projection.stacked.member * count, count);
+    std::vector<float> rows;
+    if (projection.transposed) {
+      narrow(transpose(rows_of_up(projection, projection.inputs), projection.inputs), dtype,
+             image + term.down_offset);
+      rows = transpose(own_down, rank);
+    } else {
+      narrow(own_down, dtype, image + term.down_offset);
+      rows = rows_of_up(projection, projection.outputs);
+    }
+    const int64_t row_bytes = int64_t{term.rank} * element_bytes(dtype);
+    for (int64_t output = 0; output < projection.outputs; ++output) {
+      narrow(std::span(rows).subspan(output * rank, rank), dtype,
+             image + term.up_offset + output * row_bytes);
+    }
+  }
+
+  std::vector<float> down;
+  std::vector<float> up;
+  int rank = 0;
+  int members = 0;
+};
 
 std::vector<float> read_finite(const WeightSource& factor) {
   std::vector<float> values = factor.to_floats();
@@ -122,10 +192,15 @@ Adapter::Adapter(const PeftAdapter& modules, const AdapterShape& shape, bool is_
   TermsByModule terms_of;
   for (int index = 0; index < std::ssize(terms); ++index) {
     terms_of[shape.projections[index].module].push_back(index);
+    terms_of[shape.projections[index].stacked.module].push_back(index);
   }
   for (const auto& [name, module] : modules) {
     for (const int index : check_module(name, module, shape, terms_of)) {
-      terms[index] = {.rank = module.rank(), .scale = module.scale};
+      const Projection& projection = shape.projections[index];
+      if (terms[index].rank > 0) {
+        throw StartupError("it adapts {} twice", projection.module);
+      }
+      terms[index] = {.rank = module.rank(), .scale = module.scale * projection.scale};
     }
   }
   image.resize(lay_out(shape, Extent::kWhole, terms));
@@ -133,19 +208,12 @@ Adapter::Adapter(const PeftAdapter& modules, const AdapterShape& shape, bool is_
 
   Digest hash{};
   for (const auto& [name, module] : modules) {
-    const std::vector<float> down = read_finite(module.down);
-    const std::vector<float> up = read_finite(module.up);
-    hash = extend_hash(hash, name, module, down, up);
-    const size_t rank = module.rank();
+    const Factors factors{read_finite(module.down), read_finite(module.up), module.rank(),
+                          module.members};
+    hash = extend_hash(hash, name, module, factors.down, factors.up);
     for (const int index : terms_of[name]) {
-      const Projection& projection = shape.projections[index];
-      const LowRankTerm& term = terms[index];
-      narrow(down, shape.dtype, &image[term.down_offset]);
-      const int64_t row_bytes = int64_t{term.rank} * element_bytes(shape.dtype);
-      for (int output = 0; output < projection.outputs; ++output) {
-        narrow({&up[projection.module_row(output) * rank], rank}, shape.dtype,
-               &image[term.up_offset + output * row_bytes]);
-      }
+      factors.write(seen_from(name, shape.projections[index]), terms[index], shape.dtype,
+                    image.data());
     }
   }
   for (const uint8_t byte : hash) {

@@ -104,6 +104,7 @@ class Leader final : public Executor, private DeviceAdapters {
   std::vector<DeviceCache> device_caches() override { SAPWOOD_UNREACHABLE(); }  // tiers are refused
   DeviceAdapters* adapters() override { return first_->adapters() != nullptr ? this : nullptr; }
   int64_t weight_bytes() const override { return room_.weight_bytes; }
+  uint64_t weight_checksum() override { return is_here_ ? first_->weight_checksum() : 0; }
 
   void release_cache() override {
     together(followers_.begin(Verb::kRelease), [&] { first_->release_cache(); });

@@ -60,6 +60,16 @@ class MeshExecutor final : public Executor, private DeviceAdapters {
     return caches;
   }
 
+  uint64_t weight_checksum() override {
+    std::vector<uint64_t> sums(ranks_.size());
+    threads_.run([&](int rank) { sums[rank] = ranks_[rank]->weight_checksum(); });
+    uint64_t sum = 0;
+    for (const uint64_t each : sums) {
+      sum = scramble(sum) + each;
+    }
+    return sum;
+  }
+
   void release_cache() override {
     threads_.run([&](int rank) { ranks_[rank]->release_cache(); });
   }
