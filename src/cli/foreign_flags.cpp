@@ -20,7 +20,7 @@ constexpr IgnoredFlags kIgnored[] = {
      Arity::kNone, kOwnGraphs},
     {"cuda-graph-max-bs-prefill", Arity::kOne, kOwnGraphs},
     {"cuda-graph-bs", Arity::kMany, kOwnGraphs},
-    {"tokenizer-mode tokenizer-worker-num nccl-port gpu-id-step "
+    {"tokenizer-mode tokenizer-worker-num nccl-port "
      "log-level-http num-continuous-decode-steps",
      Arity::kOne, kOwnPlumbing},
     {"disable-custom-all-reduce enable-p2p-check enable-nccl-nvls enable-symm-mem "

@@ -63,7 +63,7 @@ FlagGroup mesh_flags(Settings& settings) {
   const auto choice = std::make_shared<DispatchChoice>();
   return {"Ranks", {
     {"tp-size tensor-parallel-size", bind::integer(mesh.tensor_ranks, 1, kMaxRanks),
-     "Ranks that divide every layer. More than one needs the CPU, as do all of these sizes."},
+     "Ranks that divide every layer."},
     {"pp-size pipeline-parallel-size", bind::integer(mesh.stages, 1, kMaxRanks),
      "Stages, each of which has --tp-size ranks and a run of the layers."},
     {"pp-micro-batch-tokens", bind::integer(mesh.micro_batch_tokens, 4, 1 << 20),
@@ -118,6 +118,12 @@ FlagGroup mesh_flags(Settings& settings) {
      "Where the first of them listens for the others."},
     {"dist-timeout", bind::number(mesh.hosts.timeout_seconds, 0.1, 86'400),
      "Seconds of silence after which a process counts as dead, and all end."},
+    {"gpu-id-step", bind::integer(mesh.gpu_step, 0, 1023),
+     "From one rank's GPU to the next one's, after --base-gpu-id. With 0, all share that GPU."},
+    {"gpu-link",
+     bind::choice(mesh.gpu_link,
+                  {{"auto", GpuLink::kAuto}, {"nccl", GpuLink::kNccl}, {"peer", GpuLink::kPeer}}),
+     "What carries tensors between ranks on GPUs. Auto is NCCL, or peer if ranks share a GPU."},
     {"numa-node", integer_list(mesh.hosts.numa_nodes, 1023),
      "The NUMA node of each rank of this process, to which its threads and memory are bound."},
   }};

@@ -143,9 +143,6 @@ void run_plan(const Settings& settings) {
   ModelDescription model = describe_model(Config::read(folder, options.config_overrides));
   open_image_processor(options.images, folder, model);
   const CapacityPlan plan = plan_capacity(options, model, settings.plan.device);
-  if (plan.setup.device == Device::kCuda && plan.setup.executor.mesh.devices() > 1) {
-    log_warning("this is only a calculation: a server cannot run on several GPUs");
-  }
   const Json report = make_report(options.source.model_path, plan);
   print(settings.plan.json ? report.dump() + '\n' : format_report(report));
 }

@@ -77,7 +77,7 @@ FlagGroup device_flags(Settings& settings) {
                                   {"ref", Device::kRef}}),
      "The back end. Auto is the GPU if one can be used, else the CPU; ref is the slow reference."},
     {"base-gpu-id", bind::integer(engine.device_index, 0, 1023),
-     "Which of the visible GPUs to use."},
+     "Which of the visible GPUs to use, or the first rank's."},
     {"cpu-offload-gb", bind::number(engine.offload_gib, 0, kMaxGib),
      "GiB of the weights to keep in host memory, routed experts first. The GPU reads them there."},
     {"threads", bind::integer(engine.threads, 0, 4096),

@@ -10,6 +10,7 @@
 #include "engine/capacity.h"
 #include "engine/crews.h"
 #include "engine/images.h"
+#include "engine/mesh_setup.h"
 #include "engine/model_identity.h"
 #include "engine/speculation.h"
 #include "engine/tiered_cache.h"
@@ -111,7 +112,11 @@ ModelFiles ModelFiles::open(const EngineOptions& options) {
                      .revision = options.source.revision,
                      .needs_weights = options.load_format != LoadFormat::kDummy,
                      .check_before_weights = check});
-  return folder == checked.folder ? checked : read(options, folder);
+  ModelFiles files = folder == checked.folder ? checked : read(options, folder);
+  if (!files.setup && !files.is_encoder() && mesh_of(options.mesh).devices() > 1) {
+    files.setup = choose_fitting_setup(options, files.description);
+  }
+  return files;
 }
 
 ModelFiles ModelFiles::open_update(EngineOptions options) {
@@ -141,7 +146,7 @@ ComputeParts ComputeParts::load(const EngineOptions& options, const ModelFiles& 
                                 int crew, const std::function<void()>& wake) {
   const std::shared_ptr<const Checkpoint> weights = files.open_weights(options);
   if (files.is_encoder()) {
-    return load_encoder(options, files, *weights);
+    return load_encoder(options, files, *weights, crew);
   }
   Setup setup = files.setup ? *files.setup : choose_fitting_setup(options, files.description);
   const Checkpoint* draft_weights = open_draft_weights(options, setup.executor.speculation);

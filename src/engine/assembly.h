@@ -41,7 +41,7 @@ struct ModelFiles {
   ModelDescription description;
   GenerationConfig generation;
   Json config;                 // with the overrides
-  std::optional<Setup> setup;  // if it had to be chosen ahead of a download
+  std::optional<Setup> setup;  // if it had to be chosen ahead of a download, or of several ranks
   std::shared_ptr<const media::ImageProcessor> images{};
   std::shared_ptr<const Embedder> embedder{};  // null for a model that generates
 
@@ -62,7 +62,7 @@ struct ComputeParts {
   static ComputeParts load(const EngineOptions& options, const ModelFiles& files, Crews& crews,
                            int crew, const std::function<void()>& wake);
   static ComputeParts load_encoder(const EngineOptions& options, const ModelFiles& files,
-                                   const Checkpoint& weights);
+                                   const Checkpoint& weights, int replica);
 
   std::unique_ptr<Executor> executor;
   std::shared_ptr<TieredCache> tiers;  // null if the cache is on the device alone

@@ -27,12 +27,7 @@ Setup choose_setup_for(const PlannedDevice& device, EngineOptions options, int c
     throw StartupError("--gpu cannot go with --device {}", backend_for(options.device).name);
   }
   options.device = Device::kCuda;
-  // No server runs on several GPUs, but a rank of one can be counted.
-  const Mesh mesh = choose_mesh(options, /*on_gpu=*/false);
-  options.mesh = {};
-  Setup setup = choose_setup(options, context_tokens, [](int /*device_index*/) { return Ok{}; });
-  setup.executor.mesh = mesh;
-  return setup;
+  return choose_setup(options, context_tokens, [](int /*device_index*/) { return Ok{}; });
 }
 
 Footprint count(const Setup& setup, const ModelFactory& build, const Checkpoint& weights,
@@ -80,6 +75,9 @@ std::vector<std::string> remedies(const Setup& setup, const Footprint& footprint
   if (setup.device == Device::kCuda && footprint.weight_bytes > moved_bytes) {
     remedies.push_back(format("pass --cpu-offload-gb {} or more",
                               ceil_div(footprint.memory.offloaded_bytes + moved_bytes, kGib)));
+  }
+  if (setup.device == Device::kCuda && setup.executor.backend.device_ranks == 1) {
+    remedies.emplace_back("divide it between more GPUs with --tp-size or --pp-size");
   }
   remedies.emplace_back("use a smaller model");
   return remedies;
@@ -147,15 +145,20 @@ Setup choose_fitting_setup(const EngineOptions& options, const ModelDescription&
   if (const std::string obstacle = plan.obstacle(); !obstacle.empty()) {
     throw StartupError("{}", obstacle);
   }
-  const int64_t offloaded_bytes = plan.footprint.memory.offloaded_bytes;
+  const bool on_gpu = plan.setup.device == Device::kCuda;
+  const Mesh& mesh = plan.setup.executor.mesh;
+  if (on_gpu) {
+    check_gpu_modes(mesh);
+  }
+  const int64_t offloaded_bytes =
+      plan.footprint.memory.offloaded_bytes * (mesh.devices() / plan.setup.executor.machines);
   if (const int64_t free_bytes = ref::host_memory().free_bytes; offloaded_bytes > free_bytes) {
     throw StartupError("--cpu-offload-gb needs {} of host memory, but only {} is free",
                        format_bytes(offloaded_bytes), format_bytes(free_bytes));
   }
-  const bool on_gpu = plan.setup.device == Device::kCuda;
   check_tiers(options, undivided_layout(options, model, plan), plan.footprint.limits.pages,
-              on_gpu ? ref::host_memory().free_bytes - offloaded_bytes
-                     : spare_beside_ranks(plan.footprint.memory, plan.setup.executor.mesh));
+              on_gpu ? (ref::host_memory().free_bytes - offloaded_bytes) / mesh.schedulers()
+                     : spare_beside_ranks(plan.footprint.memory, mesh));
   return plan.setup;
 }
 

@@ -1,6 +1,7 @@
 #include "engine/crews.h"
 
 #include "engine/backends.h"
+#include "engine/gpu_ranks.h"
 #include "engine/mesh_setup.h"
 #include "engine/model_identity.h"
 #include "engine/speculation.h"
@@ -30,13 +31,17 @@ std::string identify(const ModelSupply& model) {
 
 }  // namespace
 
-Crews::Crews(const EngineOptions& options) : Crews(options, nullptr, nullptr) {}
+Crews::Crews(const EngineOptions& options, const ModelFiles& files) : Crews(options, files, nullptr, nullptr) {}
 
-Crews::Crews(const EngineOptions& options, Network* network, OpenRequests* open)
+Crews::Crews(const EngineOptions& options, const ModelFiles& files, Network* network, OpenRequests* open)
     : options_(options),
       network_(network),
       open_(open),
-      ranks_(mesh_of(options.mesh), choose_numa_nodes(options.mesh), network) {}
+      ranks_(mesh_of(options.mesh), choose_numa_nodes(options.mesh), network) {
+  if (files.setup && files.setup->device == Device::kCuda) {
+    link_gpus(options, *files.setup, network, ranks_);
+  }
+}
 
 std::unique_ptr<Executor> Crews::load(int crew, const ModelSupply& model, bool with_cache) {
   const RankRecipe recipe = recipe_of(model, with_cache);

@@ -22,9 +22,10 @@ struct ModelSupply {
 // Safe to use from many threads. It must outlive the executors. Loading throws a StartupError.
 class Crews {
  public:
-  explicit Crews(const EngineOptions& options);
+  // All hosts make theirs at once, since that links their GPUs.
+  Crews(const EngineOptions& options, const ModelFiles& files);
   // With other hosts, whose failure ends the requests in `open`.
-  Crews(const EngineOptions& options, Network* network, OpenRequests* open);
+  Crews(const EngineOptions& options, const ModelFiles& files, Network* network, OpenRequests* open);
 
   const Ranks& ranks() const { return ranks_; }
   OpenRequests* open_requests() const { return open_; }  // null if there is one host

@@ -4,16 +4,18 @@
 #include "backend/cuda/backend.h"
 #include "engine/assembly.h"
 #include "engine/backends.h"
+#include "engine/gpu_ranks.h"
 #include "engine/mesh_setup.h"
 #include "engine/readout.h"
 
 namespace sapwood {
 
 ComputeParts ComputeParts::load_encoder(const EngineOptions& options, const ModelFiles& files,
-                                        const Checkpoint& weights) {
+                                        const Checkpoint& weights, int replica) {
   const Embedder& embedder = *files.embedder;
   Setup setup = choose_setup(options, embedder.model.context_tokens, cuda::probe);
   BackendOptions& limits = setup.executor.backend;
+  limits.device_index = gpu_of(options, replica);
   limits.offloaded_dense_bytes = setup.offload_bytes;
   ComputeParts parts;
   parts.encoder = {.step_rows = limits.max_rows,

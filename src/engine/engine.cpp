@@ -212,8 +212,8 @@ std::unique_ptr<Engine> Engine::start(const EngineOptions& options) {
     throw StartupError("only `sapwood serve` runs on several nodes");
   }
   const ModelFiles files = ModelFiles::open(options);
-  choose_mesh(options, /*on_gpu=*/false);  // the ranks are made before the device is chosen
-  return start_engine(options, files, std::make_shared<Crews>(options));
+  choose_mesh(options);  // a mistake should not wait for a download
+  return start_engine(options, files, std::make_shared<Crews>(options, files));
 }
 
 std::unique_ptr<Engine> start_engine(const EngineOptions& options, const ModelFiles& files,

@@ -56,11 +56,11 @@ bool have_equal_pages(const CacheLayout& one, const CacheLayout& other) {
   });
 }
 
-// `ranks` like this one share its memory.
+// On a host, `ranks` like this one share the memory. A GPU tells each rank its own part.
 bool has_room_for_another(const Backend& backend, int ranks) {
   const DeviceMemory memory = backend.memory();
-  const int64_t free_bytes = backend.is_host() ? ref::host_memory().free_bytes : memory.free_bytes;
-  return free_bytes > ranks * memory.allocated_bytes + (backend.is_host() ? 0 : kSpareBytes);
+  return backend.is_host() ? ref::host_memory().free_bytes > ranks * memory.allocated_bytes
+                           : memory.free_bytes > memory.allocated_bytes + kSpareBytes;
 }
 
 class EngineWeights final : public LiveWeights {

@@ -109,17 +109,22 @@ Mesh mesh_of(const MeshOptions& options) {
   return mesh.at(mesh.replica_ranks() - 1);
 }
 
-Mesh choose_mesh(const EngineOptions& options, bool on_gpu) {
+Mesh choose_mesh(const EngineOptions& options) {
   const Mesh mesh = mesh_of(options.mesh);
   const Modes modes(mesh);
-  if (on_gpu) {
-    refuse({modes.tensor, modes.stages, modes.replicas}, "a GPU; pass --device cpu");
-  }
   check_experts(options, mesh);
   check_stripes(options, mesh);
   check_hosts(options.mesh.hosts, mesh);
   check_features(options, modes);
   return mesh;
+}
+
+void check_gpu_modes(const Mesh& mesh) {
+  const Modes modes(mesh);
+  const Mode all_to_all{mesh.traffic.dispatch != Dispatch::kGather, "--moe-a2a-backend"};
+  refuse({modes.groups, modes.halves, all_to_all}, "a GPU; pass --device cpu");
+
+  refuse({modes.stripes}, "a GPU; pass --device cpu");
 }
 
 void check_images(const Mesh& mesh) {

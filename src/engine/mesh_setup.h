@@ -11,7 +11,10 @@ namespace sapwood {
 Mesh mesh_of(const MeshOptions& options);
 
 // The same, or a StartupError.
-Mesh choose_mesh(const EngineOptions& options, bool on_gpu);
+Mesh choose_mesh(const EngineOptions& options);
+
+// For a server on GPUs. Throws a StartupError.
+void check_gpu_modes(const Mesh& mesh);
 
 // For a model that sees images. Throws a StartupError.
 void check_images(const Mesh& mesh);

@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "base/log.h"
+#include "engine/gpu_ranks.h"
 #include "engine/mesh_setup.h"
 #include "exec/joint_runner.h"
 
@@ -119,12 +120,12 @@ Setup choose_setup(const EngineOptions& options, int model_context_tokens, const
   const int context_tokens = choose_context(options, model_context_tokens);
   const Device device = choose_device(options, probe);
   const bool on_gpu = device == Device::kCuda;
-  const Mesh mesh = choose_mesh(options, on_gpu);
+  const Mesh mesh = choose_mesh(options);
   const BatchDefaults& defaults = on_gpu ? kGpuDefaults : kHostDefaults;
   const int step_tokens = choose_step_tokens(options, defaults);
   const int slots = choose_slots(options, defaults, step_tokens);
   const bool overlaps = !options.disable_overlap && (on_gpu || options.overlap_on_host);
-  return {
+  Setup setup{
       .device = device,
       .offload_bytes = choose_offload_bytes(options, on_gpu),
       .executor =
@@ -154,6 +155,10 @@ Setup choose_setup(const EngineOptions& options, int model_context_tokens, const
                     .chunked_prefill = chunks_prompts(options),
                     .conservativeness = static_cast<float>(options.conservativeness)},
   };
+  if (on_gpu) {
+    place_on_gpus(options, probe, setup.executor);
+  }
+  return setup;
 }
 
 }  // namespace sapwood

@@ -4,7 +4,7 @@ if(NOT SAPWOOD_HAS_CUDA)
   return()
 endif()
 
-# Only the static runtime is linked. It opens the driver, and blas.cpp opens cuBLASLt, at run time.
+# Only the static runtime is linked. It opens the driver, and we open cuBLASLt and NCCL, at run time.
 find_library(SAPWOOD_CUDART libcudart_static.a REQUIRED
   HINTS ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES} ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT}/lib)
 cmake_path(GET SAPWOOD_CUDART PARENT_PATH toolkit_libraries)

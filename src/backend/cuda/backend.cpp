@@ -6,11 +6,13 @@
 #include "backend/cuda/kernels/checksum.h"
 #include "backend/cuda/kernels/rows.h"
 #include "backend/cuda/latent.h"
+#include "backend/cuda/links.h"
 #include "backend/cuda/low_rank.h"
 #include "backend/cuda/moe.h"
 #include "backend/cuda/parcels.h"
 #include "backend/cuda/quantized.h"
 #include "backend/cuda/recurrence.h"
+#include "backend/cuda/team_comm.h"
 #include "backend/cuda/vision.h"
 #include "ops/speculation/tasks.h"
 
@@ -24,25 +26,26 @@ class EventFence : public Fence {
  public:
   explicit EventFence(const Device& device) : device_(device) {
     device.select();
-    check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "creating an event");
+    event_ = make_event();
   }
-  EventFence(const EventFence&) = delete;
-  EventFence& operator=(const EventFence&) = delete;
-  ~EventFence() override { cudaEventDestroy(event_); }
 
   void place() override {
-    check(cudaEventRecord(event_, device_.queue().stream), "placing a fence");
+    check(cudaEventRecord(event_.get(), device_.queue().stream), "placing a fence");
   }
-  void wait() override { check(cudaEventSynchronize(event_), "running a step"); }
+  void wait() override { check(cudaEventSynchronize(event_.get()), "running a step"); }
 
  private:
   const Device& device_;
-  cudaEvent_t event_ = nullptr;
+  Event event_;
 };
 
 class CudaBackend : public Backend {
  public:
-  explicit CudaBackend(const BackendOptions& options) : context_(options) {}
+  explicit CudaBackend(const BackendOptions& options) : context_(options) {
+    if (options.links_by_nccl && options.only_plans()) {
+      context_.scratch["allowance for NCCL"].require(kNcclBytes);
+    }
+  }
 
   std::string description() const override { return context_.device.name(); }
   bool is_host() const override { return false; }
@@ -89,18 +92,12 @@ class CudaBackend : public Backend {
   std::vector<Region> weights() const override { return context_.device.weights(); }
 
   std::function<void()> capture(std::function<void()> enqueue) override {
-    cudaStream_t stream = context_.queue().stream;
-    check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed), "starting a capture");
-    enqueue();
-    cudaGraph_t graph = nullptr;
-    check(cudaStreamEndCapture(stream, &graph), "ending a capture");
-    cudaGraphExec_t executable = nullptr;
-    check(cudaGraphInstantiate(&executable, graph), "building a graph");
-    cudaGraphDestroy(graph);
-    return [this, owned = std::shared_ptr<CUgraphExec_st>(executable, cudaGraphExecDestroy)] {
-      check(cudaGraphLaunch(owned.get(), context_.queue().stream), "launching a graph");
-    };
+    return sequencer_.capture(enqueue);
   }
+  std::function<void()> aside(const std::function<void()>& enqueue) override {
+    return sequencer_.aside(enqueue);
+  }
+  Comm& bind(CudaLink& link) { return *(comm_ = link.make_comm(sequencer_)); }
 
   const float* load_floats(std::span<const float> values) override {
     return context_.load_floats(values);
@@ -184,9 +181,15 @@ class CudaBackend : public Backend {
 
   Context context_;
   Buffer checksums_;
+  Sequencer sequencer_{context_.device};
+  std::unique_ptr<Comm> comm_;
 };
 
 }  // namespace
+
+Comm& CudaLink::bind(Backend& backend) {
+  return static_cast<CudaBackend&>(backend).bind(*this);
+}
 
 Status probe(int device_index) {
   int count = 0;

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <utility>
 
+#include "backend/cuda/links.h"
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/fatal.h"
@@ -50,9 +51,25 @@ void allow_shared_memory(const void* kernel, int bytes) {
   }
 }
 
+void select_gpu(int index) {
+  thread_local int selected = -1;
+  if (selected != index) {
+    check(cudaSetDevice(index), "selecting the GPU");
+    selected = index;
+  }
+}
+
+int64_t free_bytes(int gpu) {
+  select_gpu(gpu);
+  GpuModel model;
+  measure_memory(model);
+  return model.free_bytes;
+}
+
 Device::Device(const BackendOptions& options)
     : index_(options.device_index),
       only_plans_(options.only_plans()),
+      is_shared_(options.device_ranks > 1),
       model_(only_plans_ && options.planned_device != BackendOptions::kLocalDevice
                  ? find_gpu_model(options.planned_device)
                  : open()),
@@ -65,6 +82,11 @@ Device::Device(const BackendOptions& options)
     model_.free_bytes += options.planned_memory_bytes - model_.total_bytes;
     model_.total_bytes = options.planned_memory_bytes;
   }
+  if (options.device_free_bytes > 0) {
+    model_.free_bytes = options.device_free_bytes;
+  }
+  model_.total_bytes /= options.device_ranks;
+  model_.free_bytes /= options.device_ranks;
 }
 
 Device::~Device() {
@@ -77,6 +99,7 @@ GpuModel Device::open() const {
   if (const cudaError_t status = cudaSetDevice(index_); status != cudaSuccess) {
     throw StartupError("cannot use GPU {}: {}", index_, cudaGetErrorString(status));
   }
+  select_gpu(index_);  // which remembers it
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index_), "reading the GPU's properties");
   GpuModel model{
@@ -89,10 +112,8 @@ GpuModel Device::open() const {
 }
 
 void Device::select() const {
-  thread_local int selected = -1;
-  if (selected != index_ && !only_plans_) {
-    check(cudaSetDevice(index_), "selecting the GPU");
-    selected = index_;
+  if (!only_plans_) {
+    select_gpu(index_);
   }
 }
 
@@ -104,7 +125,7 @@ const Queue& Device::queue() const {
 DeviceMemory Device::memory() const {
   GpuModel now{.total_bytes = model_.total_bytes,
                .free_bytes = model_.free_bytes - *allocated_bytes_};
-  if (!only_plans_) {
+  if (!only_plans_ && !is_shared_) {
     select();
     measure_memory(now);
   }

@@ -18,6 +18,9 @@ namespace sapwood::cuda {
 // A step reads all of a dense matrix, but only the experts that its tokens choose.
 enum class MatrixKind : uint8_t { kDense, kExperts };
 
+// Directs the calling thread's CUDA calls to this GPU.
+void select_gpu(int index);
+
 class Device {
  public:
   explicit Device(const BackendOptions& options);
@@ -31,7 +34,10 @@ class Device {
   // Both direct the calling thread's CUDA calls to this GPU.
   void select() const;
   const Queue& queue() const;
+  // The queue's work goes here, until the caller gives it its own stream back.
+  void use_stream(cudaStream_t stream) { model_.queue.stream = stream; }
 
+  // Of this rank's part, if several share the GPU.
   DeviceMemory memory() const;
   int64_t weight_bytes() const { return weight_bytes_; }  // of all pieces
   std::vector<Region> weights() const;  // the pieces and matrices that are still held
@@ -59,6 +65,7 @@ class Device {
 
   int index_;
   bool only_plans_;
+  bool is_shared_;
   GpuModel model_;  // its free bytes are those before the first allocation
   std::shared_ptr<int64_t> allocated_bytes_ =
       std::make_shared<int64_t>(0);  // buffers may outlive us

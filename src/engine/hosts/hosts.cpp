@@ -8,7 +8,6 @@
 #include "base/log.h"
 #include "base/version.h"
 #include "engine/backends.h"
-#include "engine/capacity.h"
 #include "engine/crews.h"
 #include "engine/hosts/transports.h"
 #include "engine/mesh_setup.h"
@@ -29,7 +28,8 @@ std::string describe_kernels(const Setup& setup) {
   options.planned_device = BackendOptions::kLocalDevice;
   options.threads = 1;
   const std::string description = backend_for(setup.device).make(options)->description();
-  return description.substr(description.rfind(' ') + 1);
+  return setup.device == Device::kCuda ? description
+                                       : description.substr(description.rfind(' ') + 1);
 }
 
 // What decides how ranks run a plan and what they send each other, by the name that a user knows.
@@ -42,7 +42,7 @@ Json shared_settings(const Setup& setup) {
   return Json::object({
       {"the version of Sapwood", version()},
       {"--device", backend_for(setup.device).name},
-      {"the instruction set", mesh.replica_ranks() > 1 ? describe_kernels(setup) : ""},
+      {setup.device == Device::kCuda ? "the model of GPU" : "the instruction set", mesh.replica_ranks() > 1 ? describe_kernels(setup) : ""},
       {"--tp-size", mesh.tensor_ranks},
       {"--pp-size", mesh.stages},
       {"--dp-size", mesh.replicas},
@@ -63,6 +63,7 @@ Json shared_settings(const Setup& setup) {
       {"--context-length", backend.context_tokens},
       {"--enable-deterministic-inference", backend.deterministic},
       {"--enable-cpu-graph", executor.graphs_on_host ? executor.max_graph_rows : 0},
+      {"--cuda-graph-max-bs", setup.device == Device::kCuda ? executor.max_graph_rows : 0},
       {"--speculative-*", Json::array({draft.largest.depth, draft.largest.breadth,
                                        draft.largest.width, draft.adapts, draft.longest_match})},
       {"--max-lora-rank", lora.max_rank},
@@ -86,11 +87,8 @@ class JoinedHosts final : public Hosts {
       if (files_.is_encoder()) {
         throw StartupError("an encoder runs in one process");
       }
-      if (!files_.setup) {
-        files_.setup = choose_fitting_setup(options_, files_.description);
-      }
-      crews_ = std::make_shared<Crews>(options_, &network_, &open_);
       compare_settings();
+      crews_ = std::make_shared<Crews>(options_, files_, &network_, &open_);
     });
   }
 
@@ -167,13 +165,14 @@ HostOptions find_hosts(HostOptions options) {
     options.index = mpirun_says("OMPI_COMM_WORLD_RANK", 0);
     options.by_mpi = true;
     options.machine_hosts = mpirun_says("OMPI_COMM_WORLD_LOCAL_SIZE", 1);
+    options.machine_index = mpirun_says("OMPI_COMM_WORLD_LOCAL_RANK", 0);
   }
   return options;
 }
 
 std::unique_ptr<Hosts> Hosts::join(const EngineOptions& options) {
   const HostOptions& hosts = options.mesh.hosts;
-  choose_mesh(options, /*on_gpu=*/false);  // a mistake should not wait for the others
+  choose_mesh(options);  // a mistake should not wait for the others
   if (!hosts.by_mpi && hosts.meeting_address.empty()) {
     throw StartupError("--nnodes above 1 needs --dist-init-addr");
   }

@@ -33,6 +33,8 @@ class Follower {
     } else if (order.verb == Verb::kResume) {
       message.fill(std::as_writable_bytes(post.masks));
       post.executor->resume();
+      end_launch(post);
+    } else if (order.verb == Verb::kCollect) {
       send_result(post);
     } else if (order.verb == Verb::kDrop) {
       posts_.erase(order.executor);
@@ -90,11 +92,17 @@ class Follower {
                   post.masks.empty() ? std::vector<DraftedToken>() : executor.masked_trees()});
     }
     if (post.masks.empty()) {
-      send_result(post);
+      end_launch(post);
     }
   }
 
   // On the CPU, a step has run by now.
+  void end_launch(Post& post) const {
+    if (post.executor->backend().is_host()) {
+      send_result(post);
+    }
+  }
+
   void send_result(Post& post) const {
     StepResult result = post.executor->collect();
     if (!is_speaker_) {

@@ -75,7 +75,6 @@ class Leader final : public Executor, private DeviceAdapters {
          const WeightsOrigin& origin)
       : network_(network),
         followers_(network, crew, ranks.hosts_of(crew), origin.serial),
-        pads_steps_(recipe.options.graphs_on_host),
         adapter_shelf_(recipe.options.adaptation ? recipe.options.adaptation->device_adapters : 0) {
     std::string identity;
     const auto order = followers_.begin(Verb::kLoad, LoadOrder{origin.source, recipe.with_cache});
@@ -93,7 +92,9 @@ class Leader final : public Executor, private DeviceAdapters {
                            followers_.hosts()[index]);
       }
     }
-    find_room(reports);
+    if (!find_room(reports)) {
+      level_caches(*this);
+    }
   }
 
   const Backend& backend() const override { return first_->backend(); }
@@ -152,6 +153,9 @@ class Leader final : public Executor, private DeviceAdapters {
   }
 
   StepResult collect() override {
+    if (!backend().is_host()) {
+      followers_.send(followers_.begin(Verb::kCollect));
+    }
     std::optional<StepResult> result = is_here_ ? std::optional(first_->collect()) : std::nullopt;
     for (const int host : followers_.hosts()) {
       auto theirs = followers_.receive<StepResult>(host, Topic::Kind::kResults);
@@ -196,11 +200,14 @@ class Leader final : public Executor, private DeviceAdapters {
     return reports;
   }
 
-  void find_room(const std::vector<Report>& reports) {
+  // Returns whether all have the same.
+  bool find_room(const std::vector<Report>& reports) {
+    bool is_level = true;
     room_ = is_here_ ? CommonRoom::of(*first_) : reports.front().room;
     for (const Report& report : reports) {
-      room_.narrow_to(report.room, pads_steps_);
+      is_level &= room_.narrow_to(report.room);
     }
+    return is_level;
   }
 
   void write_pictures(wire::Writer& order) {
@@ -228,7 +235,6 @@ class Leader final : public Executor, private DeviceAdapters {
   Followers followers_;
   std::unique_ptr<Executor> first_;  // the ranks that are here, or else a stand-in
   bool is_here_ = false;
-  bool pads_steps_;
   CommonRoom room_;
 
   // For the next launch.

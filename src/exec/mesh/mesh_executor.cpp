@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/error.h"
 #include "exec/adapters/device_adapters.h"
 #include "exec/mesh/numa.h"
 #include "exec/mesh/rank_threads.h"
@@ -16,14 +15,19 @@ std::unique_ptr<Backend> take_seat(const Seat& seat, const RankRecipe& recipe) {
   if (seat.numa_node != nullptr) {
     seat.numa_node->enter();
   }
-  return recipe.make_backend(recipe.options.backend);
+  BackendOptions options = recipe.options.backend;
+  if (seat.gpu != nullptr) {
+    options.device_index = seat.gpu->index;
+    options.device_free_bytes = seat.gpu->free_bytes;
+  }
+  return recipe.make_backend(options);
 }
 
 std::unique_ptr<Executor> load_rank(std::unique_ptr<Backend> backend, const Seat& seat,
                                     const RankRecipe& recipe) {
   ExecutorOptions options = recipe.options;
   options.mesh = seat.mesh;
-  options.comm = seat.comm;
+  options.comm = seat.gpu != nullptr && seat.gpu->link ? &seat.gpu->link->bind(*backend) : seat.comm;
   const auto load = recipe.with_cache ? Executor::load : Executor::load_without_cache;
   return load(std::move(backend), recipe.checkpoint, recipe.build, options);
 }
@@ -31,18 +35,18 @@ std::unique_ptr<Executor> load_rank(std::unique_ptr<Backend> backend, const Seat
 class MeshExecutor final : public Executor, private DeviceAdapters {
  public:
   MeshExecutor(std::span<const Seat> seats, const RankRecipe& recipe)
-      : pads_steps_(recipe.options.graphs_on_host),
-        ranks_(seats.size()),
+      : ranks_(seats.size()),
         masks_(seats.size()),
         threads_(static_cast<int>(seats.size())) {
     // Each back end notes how much memory is free, which must be before any takes some.
     std::vector<std::unique_ptr<Backend>> backends(ranks_.size());
     threads_.run([&](int rank) { backends[rank] = take_seat(seats[rank], recipe); });
-    SAPWOOD_CHECK(backends.front()->is_host());
     threads_.run([&](int rank) {
       ranks_[rank] = load_rank(std::move(backends[rank]), seats[rank], recipe);
     });
-    find_room();
+    if (!find_room()) {
+      level_caches(*this);
+    }
   }
 
   const Backend& backend() const override { return first().backend(); }
@@ -119,14 +123,16 @@ class MeshExecutor final : public Executor, private DeviceAdapters {
     }
   }
 
-  void find_room() {
+  // Returns whether all have the same.
+  bool find_room() {
     room_ = CommonRoom::of(first());
+    bool is_level = true;
     for (const std::unique_ptr<Executor>& rank : ranks_) {
-      room_.narrow_to(CommonRoom::of(*rank), pads_steps_);
+      is_level &= room_.narrow_to(CommonRoom::of(*rank));
     }
+    return is_level;
   }
 
-  bool pads_steps_;
   std::vector<std::unique_ptr<Executor>> ranks_;
   std::vector<std::span<uint32_t>> masks_;  // by rank, of the last step
   CommonRoom room_;
@@ -139,18 +145,21 @@ CommonRoom CommonRoom::of(const Executor& executor) {
   return {executor.limits(), executor.cache_tokens(), executor.weight_bytes()};
 }
 
-void CommonRoom::narrow_to(const CommonRoom& other, bool pads_steps) {
-  const int slots = std::min(limits.slots, other.limits.slots);
-  if (limits.slots != other.limits.slots && pads_steps) {
-    throw StartupError(
-        "ranks would pad their steps differently; lower --max-running-requests to {}", slots);
-  }
-  limits.slots = slots;
+bool CommonRoom::narrow_to(const CommonRoom& other) {
+  const bool is_level = limits.pages == other.limits.pages;
+  limits.slots = std::min(limits.slots, other.limits.slots);
   for (size_t group = 0; group < limits.pages.size(); ++group) {
     limits.pages[group] = std::min(limits.pages[group], other.limits.pages[group]);
   }
   cache_tokens = std::min(cache_tokens, other.cache_tokens);
   weight_bytes = std::max(weight_bytes, other.weight_bytes);
+  return is_level;
+}
+
+void level_caches(Executor& ranks) {
+  const std::vector<int> pages = ranks.limits().pages;
+  ranks.release_cache();
+  ranks.restore_cache(pages);
 }
 
 std::unique_ptr<Executor> load_ranks(std::span<const Seat> seats, const RankRecipe& recipe) {

@@ -8,6 +8,7 @@
 #include <span>
 
 #include "exec/executor.h"
+#include "ops/link.h"
 
 namespace sapwood {
 
@@ -24,26 +25,37 @@ struct RankRecipe {
   bool with_cache = true;  // if not, as Executor::load_without_cache
 };
 
+struct GpuPlace {
+  int index = 0;
+  int64_t free_bytes = 0;        // as BackendOptions::device_free_bytes
+  std::unique_ptr<Link> link{};  // null if the replica is one rank
+};
+
 // What sets one apart.
 struct Seat {
   Mesh mesh;
-  Comm* comm = nullptr;
+  Comm* comm = nullptr;  // for host memory
   const NumaNode* numa_node = nullptr;
+  const GpuPlace* gpu = nullptr;
 };
 
 // What every one of some ranks can hold. With uneven parts of the weights, they differ.
 struct CommonRoom {
   static CommonRoom of(const Executor& executor);
 
-  // Throws a StartupError if ranks that pad their steps would do so differently.
-  void narrow_to(const CommonRoom& other, bool pads_steps);
+  // Returns whether both had the same pages.
+  bool narrow_to(const CommonRoom& other);
 
   StepLimits limits;
   int64_t cache_tokens = 0;
   int64_t weight_bytes = 0;  // of the rank that has most
 };
 
-// As Executor::load, which is all that it does for a single rank. Several must be on the CPU.
+// Gives all ranks of an executor the pools of the one with the least room, so that they pad their
+// steps alike, and with the same spare page.
+void level_caches(Executor& ranks);
+
+// As Executor::load, which is all that it does for a single rank.
 std::unique_ptr<Executor> load_ranks(std::span<const Seat> seats, const RankRecipe& recipe);
 
 }  // namespace sapwood

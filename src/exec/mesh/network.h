@@ -68,6 +68,7 @@ class Network {
 
   // Ends this process and all others, with status 1.
   [[noreturn]] void fail(const std::string& reason);
+  bool has_failed() const { return has_failed_; }
 
  private:
   struct Queue {

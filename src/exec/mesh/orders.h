@@ -4,12 +4,14 @@
 //   kLoad     a LoadOrder                                     a Report
 //   kLaunch   a StepPlan, its pictures and its adapters       a Halt, from the speaker
 //   kResume   the masks
+//   kCollect
 //   kRelease                                                  a Report
 //   kRestore  the numbers of pages                            a Report
 //   kDrop                                                     a Report
 //
-// Each step that ends is answered by its StepResult. The speaker is the crew's first host; from the
-// others, a result has only its tokens.
+// Each step is answered by its StepResult: on a CPU when it ends, and on a GPU, where the next may be
+// launched first, at kCollect. The speaker is the crew's first host; from the others, a result has
+// only its tokens.
 #pragma once
 
 #include <algorithm>
@@ -26,7 +28,7 @@
 namespace sapwood {
 
 struct Order {
-  enum class Verb : int32_t { kLoad, kLaunch, kResume, kRelease, kRestore, kDrop };
+  enum class Verb : int32_t { kLoad, kLaunch, kResume, kCollect, kRelease, kRestore, kDrop };
 
   Verb verb = Verb::kLoad;
   int32_t executor = 0;  // a crew has two while its weights are replaced

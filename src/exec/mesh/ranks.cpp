@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "exec/mesh/network_comm.h"
+#include "exec/mesh/rank_threads.h"
 #include "exec/mesh/thread_comm.h"
 
 namespace sapwood {
@@ -31,6 +32,18 @@ Ranks::Ranks(const Mesh& mesh, std::vector<NumaNode> numa_nodes, Network* networ
       comms_[own] = owned_comms_.back().get();
     }
   }
+}
+
+void Ranks::take_gpus(const std::function<GpuPlace(int host_rank, const Seat&)>& take) {
+  std::vector<GpuPlace> gpus(host_ranks_);
+  RankThreads(host_ranks_).run([&](int rank) { gpus[rank] = take(rank, seat_of(rank)); });
+  gpus_ = std::move(gpus);
+}
+
+Seat Ranks::seat_of(int host_rank) const {
+  return {mesh_.at((first_rank_ + host_rank) % mesh_.replica_ranks()), comms_[host_rank],
+          numa_nodes_.empty() ? nullptr : &numa_nodes_[host_rank],
+          gpus_.empty() ? nullptr : &gpus_[host_rank]};
 }
 
 std::vector<int> Ranks::ranks_of(int crew) const {
@@ -61,8 +74,7 @@ std::unique_ptr<Executor> Ranks::load_here(int crew, const RankRecipe& recipe) c
   std::vector<Seat> seats;
   for (const int rank : ranks_of(crew)) {
     if (const int own = rank - first_rank_; own >= 0 && own < host_ranks_) {
-      seats.push_back({mesh_.at(rank % mesh_.replica_ranks()), comms_[own],
-                       numa_nodes_.empty() ? nullptr : &numa_nodes_[own]});
+      seats.push_back(seat_of(own));
     }
   }
   return seats.empty() ? nullptr : load_ranks(seats, recipe);

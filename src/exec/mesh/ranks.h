@@ -4,6 +4,7 @@
 // are numbered replica after replica, and so are ranks, of which each host holds an equal run.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -19,6 +20,9 @@ class Ranks {
   // `numa_nodes` has one for each rank of this host, or none. With no network, all ranks are here.
   Ranks(const Mesh& mesh, std::vector<NumaNode> numa_nodes, Network* network);
 
+  // Calls `take` for all ranks of this host at once, before any is loaded.
+  void take_gpus(const std::function<GpuPlace(int host_rank, const Seat&)>& take);
+
   Mesh first_of(int crew) const;
   std::vector<int> hosts_of(int crew) const;  // in order
 
@@ -27,6 +31,7 @@ class Ranks {
 
  private:
   std::vector<int> ranks_of(int crew) const;
+  Seat seat_of(int host_rank) const;
 
   Mesh mesh_;
   int host_ranks_;
@@ -34,6 +39,7 @@ class Ranks {
   std::vector<NumaNode> numa_nodes_;
   std::vector<std::unique_ptr<Comm>> owned_comms_;
   std::vector<Comm*> comms_;  // by rank of this host
+  std::vector<GpuPlace> gpus_;  // likewise, or none
 };
 
 }  // namespace sapwood

@@ -86,7 +86,7 @@ class ThreadComm final : public Comm {
       }
     }
     for (int to = 0; to < std::ssize(sent); ++to) {
-      meeting_->offer(peer_.index, to).wait(&sent[to]);
+      await_change(meeting_->offer(peer_.index, to), &sent[to]);
     }
   }
 
@@ -106,7 +106,7 @@ class ThreadComm final : public Comm {
 
  private:
   static void take(std::atomic<const Tensor*>& offer, const Tensor& into) {
-    offer.wait(nullptr);
+    await_change(offer, nullptr);
     const Tensor& message = *offer;
     SAPWOOD_CHECK(message.bytes() <= into.bytes());
     std::memcpy(into.data, message.data, message.bytes());
