@@ -28,12 +28,12 @@ def find_binary() -> Path:
 
 
 def environment() -> dict[str, str]:
-    """Ours, with the way to pip's cuBLAS and to this system's certificates."""
+    """Ours, with the way to pip's cuBLAS and NCCL, and to this system's certificates."""
     variables = dict(os.environ)
-    cublas = PACKAGE.parent / "nvidia/cu13/lib"
-    if cublas.is_dir():
-        folders = [variables.get("LD_LIBRARY_PATH"), str(cublas)]
-        variables["LD_LIBRARY_PATH"] = ":".join(filter(None, folders))
+    for libraries in (PACKAGE.parent / "nvidia" / name / "lib" for name in ("cu13", "nccl")):
+        if libraries.is_dir():
+            folders = [variables.get("LD_LIBRARY_PATH"), str(libraries)]
+            variables["LD_LIBRARY_PATH"] = ":".join(filter(None, folders))
     certificates = next(filter(os.path.exists, CERTIFICATE_FILES), CERTIFICATE_FILES[0])
     if certificates != CERTIFICATE_FILES[0] and not any(map(variables.get, CERTIFICATE_VARIABLES)):
         variables["SSL_CERT_FILE"] = certificates

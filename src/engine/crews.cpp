@@ -31,9 +31,11 @@ std::string identify(const ModelSupply& model) {
 
 }  // namespace
 
-Crews::Crews(const EngineOptions& options, const ModelFiles& files) : Crews(options, files, nullptr, nullptr) {}
+Crews::Crews(const EngineOptions& options, const ModelFiles& files)
+    : Crews(options, files, nullptr, nullptr) {}
 
-Crews::Crews(const EngineOptions& options, const ModelFiles& files, Network* network, OpenRequests* open)
+Crews::Crews(const EngineOptions& options, const ModelFiles& files, Network* network,
+             OpenRequests* open)
     : options_(options),
       network_(network),
       open_(open),

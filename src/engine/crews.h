@@ -25,7 +25,8 @@ class Crews {
   // All hosts make theirs at once, since that links their GPUs.
   Crews(const EngineOptions& options, const ModelFiles& files);
   // With other hosts, whose failure ends the requests in `open`.
-  Crews(const EngineOptions& options, const ModelFiles& files, Network* network, OpenRequests* open);
+  Crews(const EngineOptions& options, const ModelFiles& files, Network* network,
+        OpenRequests* open);
 
   const Ranks& ranks() const { return ranks_; }
   OpenRequests* open_requests() const { return open_; }  // null if there is one host

@@ -16,7 +16,8 @@ TOP = 3
 RAGGED = (130, 1, 17, 64, 2)  # five rows, so that a graph's batch is padded
 
 EXACT = [("ref", "float32"), ("cpu", "float32")]
-ROUNDED = [("cpu", "bfloat16"), ("cuda", "bfloat16")]
+GPU = ("cuda", "bfloat16")
+ROUNDED = [("cpu", "bfloat16"), GPU]
 
 transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)
@@ -44,6 +45,7 @@ def launch(folder, target, *flags):
     device, dtype = target
     require(device)
     limits = ["--max-total-tokens", 4096]  # leaves the GPU to the tests that run alongside
+    limits += server.SHARED_GPU if device == "cuda" else []
     return server.launch(folder, "--device", device, "--dtype", dtype, *limits, *flags)
 
 

@@ -15,6 +15,7 @@ from support import server
 from support.stores import is_isolated
 
 SMALL = "--device", "cpu", "--dtype", "float32", "--threads", 1, "--max-total-tokens", 4096
+ON_GPU = "--device", "cuda", "--dtype", "bfloat16", *server.SHARED_GPU
 ENDLESS = dict(input_ids=[5, 6], sampling_params=dict(max_new_tokens=2000, ignore_eos=True))
 
 # For a model with experts and one key-value head: the processes, and the mesh.
@@ -33,6 +34,18 @@ def flags_of_node(index, count, port):
     return "--nnodes", count, "--node-rank", index, "--dist-init-addr", f"127.0.0.1:{port}"
 
 
+def nccl_host(index):
+    """NCCL lets ranks share a GPU if it takes them for different hosts, and then uses sockets."""
+    names = (
+        "SOCKET_IFNAME=lo",
+        "RAS_ENABLE=0",
+        "IB_DISABLE=1",
+        "NET_PLUGIN=none",
+        f"HOSTID=n{index}",
+    )
+    return dict(f"NCCL_{name}".split("=") for name in names)
+
+
 def await_health(*servers):
     for running in servers:
         server.eventually(lambda own=running: own.process.poll() is not None or own.healthy())
@@ -44,26 +57,28 @@ def exit_statuses(servers):
 
 
 @contextmanager
-def spawn_nodes(model, flags_by_node, launchers=None):
+def spawn_nodes(model, flags_by_node, launchers=None, on_gpu=False):
     """Yields Servers that have only been started, and get SIGKILL when the block ends."""
     port, count = server.free_port(), len(flags_by_node)
     with ExitStack() as stack:
         servers = []
         for index, own in enumerate(flags_by_node):
-            flags = *SMALL, *flags_of_node(index, count, port), *own
+            flags = *SMALL, *(ON_GPU if on_gpu else ()), *flags_of_node(index, count, port), *own
             launcher = launchers[index] if launchers else ()
-            servers.append(stack.enter_context(server.spawn(model, flags, launcher=launcher)))
+            servers.append(
+                stack.enter_context(server.spawn(model, flags, nccl_host(index), launcher))
+            )
         yield servers
 
 
 @contextmanager
-def nodes(count, model, *flags):
+def nodes(count, model, *flags, on_gpu=False):
     """Yields the first of some healthy Servers. SIGTERM must then end all with status 0."""
     if count == 1:
-        with server.launch(model, *SMALL, *flags) as running:
+        with server.launch(model, *SMALL, *(ON_GPU if on_gpu else ()), *flags) as running:
             yield running
         return
-    with spawn_nodes(model, [flags] * count) as servers:
+    with spawn_nodes(model, [flags] * count, on_gpu=on_gpu) as servers:
         await_health(*servers)
         yield servers[0]
         for running in reversed(servers):

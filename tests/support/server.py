@@ -22,6 +22,8 @@ import pytest
 
 BINARY = Path(os.environ.get("SAPWOOD") or Path(__file__).parents[2] / "build/sapwood").resolve()
 PATIENCE_SECONDS = 120
+# All ranks of a process take one GPU, unless the variable spreads them over several.
+SHARED_GPU = ["--gpu-id-step", os.environ.get("SAPWOOD_GPU_ID_STEP", "0")]
 
 long = pytest.mark.skipif("SAPWOOD_LONG" not in os.environ, reason="set SAPWOOD_LONG to run it")
 

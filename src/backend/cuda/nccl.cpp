@@ -17,9 +17,7 @@ namespace {
 std::vector<std::string> folder_patterns() {
   const std::string packages = "/lib/python3*/site-packages/nvidia/nccl/lib";
   const char* environment = std::getenv("VIRTUAL_ENV");
-  return {SAPWOOD_CUDA_LIBRARIES,
-          SAPWOOD_CUDA_LIBRARIES "/../../nccl/lib",
-          "/usr/local/cuda/lib64",
+  return {SAPWOOD_CUDA_LIBRARIES, SAPWOOD_CUDA_LIBRARIES "/../../nccl/lib", "/usr/local/cuda/lib64",
           (environment != nullptr ? environment : "/usr/local") + packages};
 }
 

@@ -1,5 +1,6 @@
-// The link between ranks with a GPU each, in one process or in several. Its calls lie within graphs.
-// NCCL moves only dense memory, so a gather passes through scratch, as does a sum in rank order.
+// The link between ranks with a GPU each, in one process or in several. Its calls lie within
+// graphs. NCCL moves only dense memory, so a gather passes through scratch, as does a sum in rank
+// order.
 #include <algorithm>
 #include <vector>
 

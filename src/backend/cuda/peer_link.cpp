@@ -188,7 +188,8 @@ std::unique_ptr<Comm> PeerLink::make_comm(Sequencer& sequencer) {
 std::unique_ptr<Link> make_peer_link(const LinkEnd& end, std::span<const int> gpus) {
   select_gpu(end.gpu);
   for (const int other : gpus) {
-    const cudaError_t status = other == end.gpu ? cudaSuccess : cudaDeviceEnablePeerAccess(other, 0);
+    const cudaError_t status =
+        other == end.gpu ? cudaSuccess : cudaDeviceEnablePeerAccess(other, 0);
     cudaGetLastError();
     if (status != cudaSuccess && status != cudaErrorPeerAccessAlreadyEnabled) {
       throw StartupError("GPU {} cannot reach GPU {}: {}; pass --gpu-link nccl", end.gpu, other,

@@ -42,7 +42,8 @@ Json shared_settings(const Setup& setup) {
   return Json::object({
       {"the version of Sapwood", version()},
       {"--device", backend_for(setup.device).name},
-      {setup.device == Device::kCuda ? "the model of GPU" : "the instruction set", mesh.replica_ranks() > 1 ? describe_kernels(setup) : ""},
+      {setup.device == Device::kCuda ? "the model of GPU" : "the instruction set",
+       mesh.replica_ranks() > 1 ? describe_kernels(setup) : ""},
       {"--tp-size", mesh.tensor_ranks},
       {"--pp-size", mesh.stages},
       {"--dp-size", mesh.replicas},

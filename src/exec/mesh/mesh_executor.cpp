@@ -27,7 +27,8 @@ std::unique_ptr<Executor> load_rank(std::unique_ptr<Backend> backend, const Seat
                                     const RankRecipe& recipe) {
   ExecutorOptions options = recipe.options;
   options.mesh = seat.mesh;
-  options.comm = seat.gpu != nullptr && seat.gpu->link ? &seat.gpu->link->bind(*backend) : seat.comm;
+  options.comm =
+      seat.gpu != nullptr && seat.gpu->link ? &seat.gpu->link->bind(*backend) : seat.comm;
   const auto load = recipe.with_cache ? Executor::load : Executor::load_without_cache;
   return load(std::move(backend), recipe.checkpoint, recipe.build, options);
 }
@@ -35,9 +36,7 @@ std::unique_ptr<Executor> load_rank(std::unique_ptr<Backend> backend, const Seat
 class MeshExecutor final : public Executor, private DeviceAdapters {
  public:
   MeshExecutor(std::span<const Seat> seats, const RankRecipe& recipe)
-      : ranks_(seats.size()),
-        masks_(seats.size()),
-        threads_(static_cast<int>(seats.size())) {
+      : ranks_(seats.size()), masks_(seats.size()), threads_(static_cast<int>(seats.size())) {
     // Each back end notes how much memory is free, which must be before any takes some.
     std::vector<std::unique_ptr<Backend>> backends(ranks_.size());
     threads_.run([&](int rank) { backends[rank] = take_seat(seats[rank], recipe); });

@@ -9,9 +9,9 @@
 //   kRestore  the numbers of pages                            a Report
 //   kDrop                                                     a Report
 //
-// Each step is answered by its StepResult: on a CPU when it ends, and on a GPU, where the next may be
-// launched first, at kCollect. The speaker is the crew's first host; from the others, a result has
-// only its tokens.
+// Each step is answered by its StepResult: on a CPU when it ends, and on a GPU, where the next may
+// be launched first, at kCollect. The speaker is the crew's first host; from the others, a result
+// has only its tokens.
 #pragma once
 
 #include <algorithm>

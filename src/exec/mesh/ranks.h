@@ -38,7 +38,7 @@ class Ranks {
   int first_rank_;  // of this host
   std::vector<NumaNode> numa_nodes_;
   std::vector<std::unique_ptr<Comm>> owned_comms_;
-  std::vector<Comm*> comms_;  // by rank of this host
+  std::vector<Comm*> comms_;    // by rank of this host
   std::vector<GpuPlace> gpus_;  // likewise, or none
 };
 
