@@ -8,16 +8,13 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
-#include <cstring>
 #include <vector>
 
-#include "backend/cuda/backend.h"
+#include "gpu_fixture.h"
 #include "replay_time.h"
 
 namespace sapwood {
 namespace {
-
-constexpr int kPageTokens = 16;
 
 struct Ceilings {
   double bytes_per_second;
@@ -26,13 +23,6 @@ struct Ceilings {
 
 struct ModelShape {
   int hidden, inner, heads, kv_heads, head_size, layers, vocabulary;
-};
-
-struct BatchSize {
-  int rows, row_tokens, cached;
-
-  int tokens() const { return rows * row_tokens; }
-  int row_pages() const { return ceil_div(cached + row_tokens, kPageTokens); }
 };
 
 struct Projection {
@@ -48,15 +38,7 @@ struct Layer {
 class Bench {
  public:
   Bench(Ceilings ceilings, ModelShape model, BatchSize size, const BackendOptions& options)
-      : ceilings_(ceilings),
-        model_(model),
-        size_(size),
-        backend_(cuda::make_backend({.page_tokens = kPageTokens,
-                                     .max_rows = size.rows,
-                                     .max_tokens = size.tokens(),
-                                     .context_tokens = size.cached + size.row_tokens,
-                                     .cache_code = options.cache_code,
-                                     .deterministic = options.deterministic})) {
+      : ceilings_(ceilings), model_(model), size_(size), gpu_(size, options) {
     load();
     make_batch();
     fill_cache();
@@ -93,7 +75,7 @@ class Bench {
            }));
     const LinearArguments last_rows{stream_.row_range(0, size_.rows), norm_, logits_};
     report("norm + head", floor_of(2 * head_.weights, 2 * head_.weights * size_.rows),
-           replay_seconds(*backend_, [&] { head_.op->run(last_rows); }));
+           replay_seconds(*gpu_, [&] { head_.op->run(last_rows); }));
     time_sampling("greedy", {.temperature = 0});
     time_sampling("top-k 20, top-p", {.top_k = 20, .top_p = 0.9F});
     time_sampling("top-p", {.top_p = 0.9F});
@@ -107,37 +89,17 @@ class Bench {
     std::function<void(const Layer&)> run;
   };
 
-  template <class T>
-  T* allocate(int64_t count) {
-    return reinterpret_cast<T*>(buffers_.emplace_back(backend_->allocate(count * sizeof(T))).get());
-  }
-
-  template <class T>
-  T* upload(const std::vector<T>& values) {
-    const int64_t bytes = values.size() * sizeof(T);
-    std::byte* staging = buffers_.emplace_back(backend_->allocate_staging(bytes)).get();
-    std::memcpy(staging, values.data(), bytes);
-    T* target = allocate<T>(values.size());
-    backend_->upload(staging, target, bytes);
-    return target;
-  }
-
-  Tensor tensor(DType dtype, int rows, int columns) {
-    return Tensor::dense(allocate<std::byte>(int64_t{rows} * columns * element_bytes(dtype)), dtype,
-                         rows, columns);
-  }
-
   std::shared_ptr<const Matrix> matrix(int outputs, int inputs, Gate gate) {
     MatrixSpec spec{.gate = gate};
     while (spec.parts.size() < (gate == Gate::kNone ? 1 : 2)) {
       spec.parts.push_back(WeightSource::from_noise("weight", {outputs, inputs},
                                                     {++seed_, 0, std::sqrt(3.0F / inputs)}));
     }
-    return backend_->load_matrix(spec);
+    return gpu_->load_matrix(spec);
   }
 
   Projection projection(int outputs, int inputs, Gate gate = Gate::kNone) {
-    return {backend_->bind_linear({matrix(outputs, inputs, gate), nullptr, size_.tokens()}),
+    return {gpu_->bind_linear({matrix(outputs, inputs, gate), nullptr, size_.tokens()}),
             (gate == Gate::kNone ? 1.0 : 2.0) * outputs * inputs};
   }
 
@@ -145,15 +107,15 @@ class Bench {
     const auto [hidden, inner, heads, kv_heads, head_size, layers, vocabulary] = model_;
     const AttentionSpec spec{heads, kv_heads, head_size, head_size,
                              1 / std::sqrt(1.0F * head_size)};
-    attention_ = backend_->bind_attention(spec);
-    rotary_ = backend_->bind_rotary({std::vector(head_size / 2, 0.01F)});
-    step_ops_ = backend_->bind_step_ops({vocabulary, size_.rows});
-    embedding_ = backend_->bind_embedding({matrix(vocabulary, hidden, Gate::kNone)});
-    norm_ = {backend_->load_floats(std::vector(hidden, 1.0F)), 1e-6F};
+    attention_ = gpu_->bind_attention(spec);
+    rotary_ = gpu_->bind_rotary({std::vector(head_size / 2, 0.01F)});
+    step_ops_ = gpu_->bind_step_ops({vocabulary, size_.rows});
+    embedding_ = gpu_->bind_embedding({matrix(vocabulary, hidden, Gate::kNone)});
+    norm_ = {gpu_->load_floats(std::vector(hidden, 1.0F)), 1e-6F};
     head_ = projection(vocabulary, hidden);
     const int64_t page_bytes = attention_->planes()[0].page_bytes;
     const auto plane = [&] {
-      return PlaneView{allocate<std::byte>(page_bytes * size_.rows * size_.row_pages()),
+      return PlaneView{gpu_.allocate<std::byte>(page_bytes * size_.rows * size_.row_pages()),
                        page_bytes};
     };
     for (int index = 0; index < layers; ++index) {
@@ -161,58 +123,33 @@ class Bench {
                          projection(inner, hidden, Gate::kSilu), projection(hidden, inner), plane(),
                          plane()});
     }
-    backend_->finish_loading();
-    stream_ = tensor(DType::kF32, size_.tokens(), hidden);
-    angles_ = tensor(DType::kF32, size_.tokens(), head_size);
-    qkv_ = tensor(DType::kBF16, size_.tokens(), spec.qkv_size());
-    attended_ = tensor(DType::kBF16, size_.tokens(), heads * head_size);
-    inner_ = tensor(DType::kBF16, size_.tokens(), inner);
-    logits_ = tensor(DType::kF32, size_.rows, vocabulary);
+    gpu_->finish_loading();
+    stream_ = gpu_.zeros(DType::kF32, size_.tokens(), hidden);
+    angles_ = gpu_.zeros(DType::kF32, size_.tokens(), head_size);
+    qkv_ = gpu_.zeros(DType::kBF16, size_.tokens(), spec.qkv_size());
+    attended_ = gpu_.zeros(DType::kBF16, size_.tokens(), heads * head_size);
+    inner_ = gpu_.zeros(DType::kBF16, size_.tokens(), inner);
+    logits_ = gpu_.zeros(DType::kF32, size_.rows, vocabulary);
   }
 
   void make_batch() {
-    std::vector<BatchRow> rows(size_.rows);
-    for (int row = 0; row < size_.rows; ++row) {
-      rows[row] = {row, row * size_.row_tokens, size_.row_tokens, size_.cached};
-    }
-    std::vector<int32_t> pages(size_.rows * size_.row_pages());
-    for (size_t index = 0; index < pages.size(); ++index) {
-      pages[index] = static_cast<int32_t>(index);
-      std::swap(pages[index], pages[random_bits(1, index) % (index + 1)]);
-    }
     std::vector<TokenId> tokens(size_.tokens());
     std::ranges::generate(tokens, [&] { return mix_bits(++seed_) % model_.vocabulary; });
-    const auto integers = [&] { return allocate<int32_t>(size_.tokens()); };
-    batch_ = {
-        .shape = {size_.rows, size_.tokens(), size_.row_tokens == 1 ? size_.rows : 0,
-                  size_.row_tokens, size_.rows},
-        .state = {integers(), integers(), upload(pages), size_.rows, size_.row_pages()},
-        .rows = upload(rows),
-        .sampled = allocate<SampledRow>(size_.rows),
-        .fed_tokens = upload(tokens),
-        .binding_count = integers(),
-        .tokens = integers(),
-        .positions = integers(),
-        .token_slots = integers(),
-        .row_lengths = integers(),
-        .sampled_tokens = integers(),
-    };
+    batch_ = gpu_.make_batch();
+    batch_.fed_tokens = gpu_.upload(tokens);
     step_ops_->begin(batch_);
     embedding_->run(batch_.tokens, stream_);
     rotary_->run(batch_, angles_);
   }
 
-  // Zeros would let the GPU run faster than real keys and values do.
   void fill_cache() {
     layers_[0].qkv.op->run({stream_, norm_, qkv_});
     const int64_t plane_bytes = layers_[0].keys.page_bytes * size_.rows * size_.row_pages();
     for (const Layer& layer : layers_) {
       for (std::byte* plane : {layer.keys.data, layer.values.data}) {
-        int64_t filled = std::min(plane_bytes, int64_t{2} * qkv_.rows * qkv_.columns);
-        backend_->copy(qkv_.data, plane, filled);
-        for (; filled < plane_bytes; filled *= 2) {
-          backend_->copy(plane, plane + filled, std::min(filled, plane_bytes - filled));
-        }
+        const int64_t filled = std::min(plane_bytes, int64_t{2} * qkv_.rows * qkv_.columns);
+        gpu_->copy(qkv_.data, plane, filled);
+        gpu_.repeat(plane, filled, plane_bytes);
       }
     }
   }
@@ -227,13 +164,13 @@ class Bench {
       rows[row] = {row, sampling};
     }
     Batch batch = batch_;
-    batch.sampled = upload(rows);
+    batch.sampled = gpu_.upload(rows);
     report(name, floor_of(4.0 * size_.rows * model_.vocabulary, 0),
            time_layers([&](const Layer&) { step_ops_->sample(batch, logits_, batch.tokens); }));
   }
 
   double time_layers(const std::function<void(const Layer&)>& run) {
-    return replay_seconds(*backend_, [&] { std::ranges::for_each(layers_, run); }) / model_.layers;
+    return replay_seconds(*gpu_, [&] { std::ranges::for_each(layers_, run); }) / model_.layers;
   }
 
   double floor_of(double bytes, double flops) const {
@@ -249,8 +186,7 @@ class Bench {
   Ceilings ceilings_;
   ModelShape model_;
   BatchSize size_;
-  std::unique_ptr<Backend> backend_;
-  std::vector<Buffer> buffers_;
+  GpuFixture gpu_;
   uint64_t seed_ = 0;
   std::unique_ptr<EmbeddingOp> embedding_;
   std::unique_ptr<RotaryOp> rotary_;
@@ -262,17 +198,6 @@ class Bench {
   Batch batch_;
   Tensor stream_, angles_, qkv_, attended_, inner_, logits_;
 };
-
-std::vector<int> parse_numbers(const char* text, size_t count) {
-  std::vector<int> numbers;
-  for (char* end = nullptr; end == nullptr || *end == ','; text = end + 1) {
-    numbers.push_back(static_cast<int>(std::strtol(text, &end, 10)));
-  }
-  if (numbers.size() != count || std::ranges::min(numbers) < 0) {
-    throw StartupError("expected {} numbers with commas between them", count);
-  }
-  return numbers;
-}
 
 }  // namespace
 }  // namespace sapwood

@@ -1,0 +1,111 @@
+// What the benchmarks of GPU ops share: a back end with its memory, and a batch of equal rows.
+#pragma once
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <vector>
+
+#include "backend/cuda/backend.h"
+#include "base/error.h"
+
+namespace sapwood {
+
+inline constexpr int kPageTokens = 16;
+
+// So many rows, each feeding `row_tokens` after `cached` positions.
+struct BatchSize {
+  int rows, row_tokens, cached;
+
+  int tokens() const { return rows * row_tokens; }
+  int row_pages() const { return ceil_div(cached + row_tokens, kPageTokens); }
+};
+
+class GpuFixture {
+ public:
+  GpuFixture(BatchSize size, BackendOptions options) : size_(size) {
+    options.page_tokens = kPageTokens;
+    options.max_rows = size.rows;
+    options.max_tokens = size.tokens();
+    options.context_tokens = size.cached + size.row_tokens;
+    backend_ = cuda::make_backend(options);
+  }
+
+  Backend& operator*() const { return *backend_; }
+  Backend* operator->() const { return backend_.get(); }
+
+  // Memory lives as long as the fixture.
+  template <class T>
+  T* allocate(int64_t count) {
+    return reinterpret_cast<T*>(buffers_.emplace_back(backend_->allocate(count * sizeof(T))).get());
+  }
+
+  template <class T>
+  T* upload(const std::vector<T>& values, int64_t room = 0) {
+    const int64_t bytes = values.size() * sizeof(T);
+    std::byte* staging = buffers_.emplace_back(backend_->allocate_staging(bytes)).get();
+    std::memcpy(staging, values.data(), bytes);
+    T* target = allocate<T>(std::max<int64_t>(room, values.size()));
+    backend_->upload(staging, target, bytes);
+    return target;
+  }
+
+  Tensor zeros(DType dtype, int rows, int columns) {
+    return Tensor::dense(allocate<std::byte>(int64_t{rows} * columns * element_bytes(dtype)), dtype,
+                         rows, columns);
+  }
+
+  // Fills the rest of `bytes` with copies of their start. Zeros would let the GPU run faster than
+  // real values do.
+  void repeat(std::byte* data, int64_t filled, int64_t bytes) const {
+    for (; filled < bytes; filled *= 2) {
+      backend_->copy(data, data + filled, std::min(filled, bytes - filled));
+    }
+  }
+
+  // Every row samples, and pages are shuffled. The tokens are zeros, and the step has yet to begin.
+  Batch make_batch() {
+    std::vector<BatchRow> rows(size_.rows);
+    for (int row = 0; row < size_.rows; ++row) {
+      rows[row] = {row, row * size_.row_tokens, size_.row_tokens, size_.cached};
+    }
+    std::vector<int32_t> pages(size_.rows * size_.row_pages());
+    for (size_t index = 0; index < pages.size(); ++index) {
+      pages[index] = static_cast<int32_t>(index);
+      std::swap(pages[index], pages[random_bits(1, index) % (index + 1)]);
+    }
+    const auto integers = [&] { return allocate<int32_t>(size_.tokens()); };
+    return {
+        .shape = {size_.rows, size_.tokens(), size_.row_tokens == 1 ? size_.rows : 0,
+                  size_.row_tokens, size_.rows},
+        .state = {integers(), integers(), upload(pages), size_.rows, size_.row_pages()},
+        .rows = upload(rows),
+        .sampled = allocate<SampledRow>(size_.rows),
+        .fed_tokens = integers(),
+        .binding_count = integers(),
+        .tokens = integers(),
+        .positions = integers(),
+        .token_slots = integers(),
+        .row_lengths = integers(),
+        .sampled_tokens = integers(),
+    };
+  }
+
+ private:
+  BatchSize size_;
+  std::unique_ptr<Backend> backend_;
+  std::vector<Buffer> buffers_;
+};
+
+inline std::vector<int> parse_numbers(const char* text, size_t count) {
+  std::vector<int> numbers;
+  for (char* end = nullptr; end == nullptr || *end == ','; text = end + 1) {
+    numbers.push_back(static_cast<int>(std::strtol(text, &end, 10)));
+  }
+  if (numbers.size() != count || std::ranges::min(numbers) < 0) {
+    throw StartupError("expected {} numbers with commas between them", count);
+  }
+  return numbers;
+}
+
+}  // namespace sapwood
