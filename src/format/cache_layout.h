@@ -28,6 +28,8 @@ struct Plane {
   std::string format;  // names the codec, which alone knows the inside of a page
   int64_t page_bytes = 0;
   int layers = 0;
+  // If not empty, a page is several arrays of equally many rows, each row of so many bytes.
+  std::vector<int> array_row_bytes{};
 };
 
 // Planes that share one space of page ids.

@@ -38,14 +38,16 @@ struct PackedKeyPage {
   int key_size = 0;
 
   constexpr int groups() const { return ceil_div(key_size, kScaleGroup); }
-  constexpr int bytes() const { return round_up(keys * groups() * (kScaleGroup + 4), 16); }
+  constexpr int code_bytes() const { return groups() * kScaleGroup; }  // of a key
+  constexpr int scale_bytes() const { return groups() * 4; }
+  constexpr int bytes() const { return round_up(keys * (code_bytes() + scale_bytes()), 16); }
 
   // From the start of the plane, for the key with this number in it.
   constexpr int64_t codes_offset(int key) const {
-    return int64_t{key / keys} * bytes() + key % keys * groups() * kScaleGroup;
+    return int64_t{key / keys} * bytes() + key % keys * code_bytes();
   }
   constexpr int64_t scales_offset(int key) const {
-    return int64_t{key / keys} * bytes() + (keys * kScaleGroup + key % keys * 4) * groups();
+    return int64_t{key / keys} * bytes() + keys * code_bytes() + key % keys * scale_bytes();
   }
 };
 

@@ -125,13 +125,12 @@ Attention::Attention(const Builder& builder, const AttentionSettings& settings,
                                                : Retention{});
   const std::vector<Plane> planes = op_->planes();
   SAPWOOD_CHECK(planes.size() == 2);
-  const int heads = spec.chunks || spec.stripe ? 0 : spec.kv_heads;
   PageCuts cuts = cut_by_heads(settings.kv_heads / own.kv_heads, builder.peer());
   if (stripes_) {
     cuts.push_back(stripes_->cut());  // of its only head
   }
-  keys_ = builder.claim(group_, planes[0], heads, cuts);
-  values_ = builder.claim(group_, planes[1], heads, cuts);
+  keys_ = builder.claim(group_, planes[0], spec.kv_heads, cuts);
+  values_ = builder.claim(group_, planes[1], spec.kv_heads, cuts);
 }
 
 PendingProduct Attention::operator()(Step& step, const Normed& input) const {
@@ -156,11 +155,9 @@ PendingProduct Attention::operator()(Step& step, const Normed& input) const {
 void Attention::attend_in_stripes(Step& step, AttentionArguments arguments) const {
   const Tensor output = arguments.output;
   const Tensor key_and_value = arguments.qkv.column_range(query_width_, qkv_width_ - query_width_);
-  const int all_queries = query_width_ * stripes_->own().ranks;
   arguments.qkv =
-      stripes_->gather(step, arguments.qkv.column_range(0, query_width_), key_and_value.columns);
-  step.copy(key_and_value, arguments.qkv.column_range(all_queries, key_and_value.columns));
-  arguments.output = step.floats(all_queries);
+      stripes_->gather(step, arguments.qkv.column_range(0, query_width_), key_and_value);
+  arguments.output = step.activations(query_width_ * stripes_->own().ranks);
   arguments.log_totals = step.floats(stripes_->all_heads());
   step.run(*op_, arguments);
   stripes_->merge(step, {arguments.output, arguments.log_totals}, output);

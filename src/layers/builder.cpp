@@ -246,7 +246,7 @@ ClaimId Builder::claim(int group, const Plane& plane, int heads, PageCuts cuts) 
            known.page_bytes == plane.page_bytes;
   });
   if (found == planes.end()) {
-    found = planes.insert(found, {name, plane.format, plane.page_bytes});
+    found = planes.insert(found, {name, plane.format, plane.page_bytes, 0, plane.array_row_bytes});
   }
   assembly_.claims.push_back(
       {group, static_cast<int>(found - planes.begin()), found->layers++, heads, std::move(cuts)});

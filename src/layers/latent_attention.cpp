@@ -172,7 +172,7 @@ void LatentAttention::load_cache(const Builder& builder, Stack& down) {
       .append_rotary(spec.latent_size, spec.rotary_size, settings_.interleaved);
   rows_ = down.add_whole(builder, "kv_a_proj_with_mqa", order, settings_.bias);
   op_ = builder.bind_latent_attention(spec);
-  plane_ = builder.claim(group_, op_->plane(), /*heads=*/spec.sparsity || spec.stripe ? 0 : 1,
+  plane_ = builder.claim(group_, op_->plane(), /*heads=*/1,
                          stripes_ ? PageCuts{stripes_->cut()} : PageCuts{});
 }
 
@@ -214,8 +214,11 @@ void LatentAttention::load_indexer(const Builder& layer, const IndexerSettings& 
   indexer_.weights =
       down.add(builder.weight("weights_proj.weight", {spec.heads, settings_.width}, whole));
   indexer_.op = builder.bind_indexer(spec);
-  for (const Plane& plane : indexer_.op->planes()) {
-    indexer_.planes.push_back(builder.claim(group_, plane));
+  // The keys of pools belong to no one position, so a tree's path cannot move them.
+  const std::vector<Plane> planes = indexer_.op->planes();
+  indexer_.key_plane = builder.claim(group_, planes.front(), /*heads=*/spec.pools() ? 0 : 1);
+  if (spec.pools()) {
+    indexer_.member_plane = builder.claim(group_, planes.back(), /*heads=*/1);
   }
 }
 
@@ -262,16 +265,7 @@ PendingProduct LatentAttention::operator()(Step& step, const Normed& input) cons
   step.run(*op_,
            LatentCacheArguments{batch, group_, plane, angles, rows_.of(down), rotary_queries});
   if (indexer_.op) {
-    step.run(*indexer_.op, IndexerArguments{.batch = batch,
-                                            .group = group_,
-                                            .key_plane = step.plane(indexer_.planes.front()),
-                                            .member_plane = step.plane(indexer_.planes.back()),
-                                            .angles = angles,
-                                            .keys = indexer_.keys.of(down),
-                                            .gates = indexer_.gates.of(down),
-                                            .weights = indexer_.weights.of(down),
-                                            .queries = indexer_.queries.of(up),
-                                            .selection = step.own_rows(selection_)});
+    select(step, down, up, angles);
   }
   const Tensor latents = step.activations(heads_ * settings_.latent_size);
   const Tensor values = step.activations(heads_ * settings_.value_size);
@@ -279,6 +273,27 @@ PendingProduct LatentAttention::operator()(Step& step, const Normed& input) cons
   attend(step, {batch, group_, plane, step.own_rows(selection_), rotary_queries, latents});
   head_sites_.expand(step, *expand_, latents, values);
   return o_proj_.deferred(values);
+}
+
+void LatentAttention::select(Step& step, Tensor down, Tensor up, Tensor angles) const {
+  const bool pools = indexer_.member_plane.valid();
+  const PlaneView keys = step.plane(indexer_.key_plane);
+  const PlaneView members = pools ? step.plane(indexer_.member_plane) : PlaneView{};
+  step.run(*indexer_.op, IndexerArguments{.batch = step.batch(),
+                                          .group = group_,
+                                          .key_plane = keys,
+                                          .member_plane = members,
+                                          .angles = angles,
+                                          .keys = indexer_.keys.of(down),
+                                          .gates = indexer_.gates.of(down),
+                                          .weights = indexer_.weights.of(down),
+                                          .queries = indexer_.queries.of(up),
+                                          .selection = step.own_rows(selection_)});
+  if (pools && step.batch().skipped != nullptr) {
+    step.defer([this, keys, members](const Batch& kept) {
+      indexer_.op->run(IndexPoolArguments{kept, group_, keys, members});
+    });
+  }
 }
 
 void LatentAttention::attend(Step& step, LatentAttentionArguments arguments) const {

@@ -3,7 +3,6 @@
 
 #include <memory>
 #include <optional>
-#include <vector>
 
 #include "layers/latent_adapters.h"
 #include "layers/linear.h"
@@ -62,7 +61,8 @@ class LatentAttention {
   };
   struct Indexer {
     std::unique_ptr<IndexerOp> op;
-    std::vector<ClaimId> planes;
+    ClaimId key_plane;
+    ClaimId member_plane;  // valid only with pools
     Columns queries;
     Columns keys;
     Columns gates;
@@ -73,6 +73,7 @@ class LatentAttention {
   void load_cache(const Builder& builder, Stack& down);
   void load_indexer(const Builder& builder, const IndexerSettings& indexer, Stack& down, Stack& up);
   void load_head_products(const Builder& builder);
+  void select(Step& step, Tensor down, Tensor up, Tensor angles) const;
   void attend(Step& step, LatentAttentionArguments arguments) const;
 
   LatentAttentionSettings settings_;

@@ -30,8 +30,9 @@ class Stripes {
   }
   int all_heads() const { return heads_ * stripe_.ranks; }
 
-  // Returns every rank's `part` side by side, and then `spare_columns` more.
-  Tensor gather(Step& step, Tensor part, int spare_columns = 0) const;
+  // Returns every rank's `part` side by side, and then what they have in `common`. All are
+  // activations.
+  Tensor gather(Step& step, Tensor part, Tensor common = {}) const;
   // Writes the results of this rank's heads.
   void merge(Step& step, const Partials& partials, Tensor output) const;
 

@@ -47,7 +47,7 @@ struct AttentionSpec {
   // A cache of 8-bit codes holds keys and values times the inverses of these. Others ignore them.
   float key_scale = 1;
   float value_scale = 1;
-  Stripe stripe;  // of the positions that it caches and reads; never with chunks or trees
+  Stripe stripe;  // of the positions that it caches and reads; never with chunks
 
   int qkv_size() const { return (query_heads + 2 * kv_heads) * head_size; }
 };

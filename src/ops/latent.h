@@ -32,7 +32,8 @@ struct CacheRows {
 };
 
 // Which positions a token attends to. They are chosen in whole pools of adjacent positions, and
-// those of the token's unfinished pool always count.
+// those of the token's unfinished pool always count. A token of a tree counts the positions of its
+// path; see ops/tree_mask.h.
 struct Sparsity {
   int top_tokens = 0;   // a multiple of the pool; 0: all positions
   int pool_tokens = 1;  // a power of two
@@ -122,12 +123,22 @@ struct IndexerArguments {
   Tensor selection;
 };
 
+struct IndexPoolArguments {
+  const Batch& batch;
+  int group = 0;
+  PlaneView key_plane;
+  PlaneView member_plane;
+};
+
 class IndexerOp : public Op {
  public:
   // A key for each pool; then, only with pools, the key and gate of each position.
   virtual std::vector<Plane> planes() const = 0;
 
   virtual void run(const IndexerArguments& arguments) const = 0;
+  // Only with pools, and once a tree's path has moved its members: makes the keys of the pools that
+  // end at the batch's positions again.
+  virtual void run(const IndexPoolArguments& arguments) const = 0;
 };
 
 }  // namespace sapwood

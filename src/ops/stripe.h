@@ -21,11 +21,23 @@ struct Stripe {
   constexpr int before(int position) const { return (position + ranks - 1 - index) / ranks; }
 };
 
+// Cuts one stripe's results into a message for each rank, with the heads that this one has.
+struct DealArguments {
+  Tensor partials;    // [tokens, ranks * heads * size] of the activation type
+  Tensor log_totals;  // float32 [tokens, ranks * heads]
+  // Both have [ranks * tokens] rows, from this rank on and round.
+  Tensor dealt_partials;
+  Tensor dealt_log_totals;
+  int first_rank = 0;
+};
+
 class MergeOp : public Op {
  public:
-  // All are float32. `partials` is [ranks * tokens, heads * size] and `log_totals` is
-  // [ranks * tokens, heads], rank by rank; `output` is [tokens, heads * size]. A partial that saw
-  // no position has a log total of minus infinity, and may hold any bits.
+  virtual void run(const DealArguments& arguments) const = 0;
+
+  // `partials` is [ranks * tokens, heads * size] and `log_totals` is [ranks * tokens, heads],
+  // stripe by stripe; `output` is [tokens, heads * size]. The types are as above. A partial that
+  // saw no position has a log total of minus infinity, and may hold any bits.
   virtual void run(Tensor partials, Tensor log_totals, Tensor output) const = 0;
 };
 

@@ -6,7 +6,7 @@
 #include <numeric>
 #include <random>
 
-#include "ops/device.h"
+#include "ops/stripes.h"
 
 namespace sapwood {
 namespace {
@@ -35,6 +35,7 @@ struct AttentionFeatures {
   float value_scale = 1;
   DualChunk chunks;
   bool deterministic = false;
+  int stripes = 1;
 };
 
 struct AttentionCase : AttentionFeatures {
@@ -157,6 +158,18 @@ const std::vector<AttentionCase> kAttentionCases = {
     // More tiles of queries than a GPU has multiprocessors.
     {"prefill_many_rows", 16, 8, 64, std::vector<Sequence>(14, {60, 70})},
     {"prefill_short_and_long_tiles", 8, 8, 64, short_and_long(60)},
+    {"stripes_2", 8, 1, 128, kMixed, {.padding_rows = 2, .norms = true, .stripes = 2}},
+    {"stripes_8", 16, 1, 64, kMixed, {.page_tokens = 8, .soft_cap = 2, .stripes = 8}},
+    {"stripes_long", 4, 1, 64, {{2600, 1}, {700, 90}}, {.sinks = true, .stripes = 2}},
+    {"stripes_fp8", 4, 1, 128, kMixed, {.window = 21, .code = CacheCode::kE4M3, .stripes = 2}},
+    {"stripes_beyond_a_window", 4, 1, 80, kMixed, {.window = 3, .sinks = true, .stripes = 4}},
+    {"stripes_with_empty_tiles",
+     2,
+     2,
+     64,
+     std::vector<Sequence>(150, {5, 2}),
+     {.page_tokens = 32, .window = 2, .sinks = true, .stripes = 4}},
+    {"stripes_deterministic", 4, 1, 64, kMixed, {.deterministic = true, .stripes = 2}},
     {"no_rotation", 4, 2, 64, kMixed, {.rotary_size = 0}},
     {"everything",
      6,
@@ -235,10 +248,10 @@ class AttentionRun {
     }
     std::ranges::sort(prefixes, {}, &BatchRow::token_count);
     if (!prefixes.empty()) {
-      run_step(*filler_, prefixes, 0);
+      run_step(fillers_, prefixes, 0);
     }
-    Floats outputs = run_step(*attention_, fed, test_.padding_rows);
-    std::ranges::copy(run_step(*attention_, next, test_.padding_rows), back_inserter(outputs));
+    Floats outputs = run_step(attentions_, fed, test_.padding_rows);
+    std::ranges::copy(run_step(attentions_, next, test_.padding_rows), back_inserter(outputs));
 
     for (const PlaneView& plane : planes_) {
       const auto stale = device_.read(plane.data + kStalePage * plane.page_bytes, plane.page_bytes);
@@ -248,6 +261,8 @@ class AttentionRun {
   }
 
  private:
+  using Ops = std::vector<std::unique_ptr<AttentionOp>>;  // one for each stripe
+
   void bind_ops() {
     AttentionSpec spec = {test_.query_heads, test_.kv_heads, test_.head_size, test_.rotary_size};
     spec.scale = 1 / std::sqrt(static_cast<float>(test_.head_size));
@@ -261,9 +276,14 @@ class AttentionRun {
       spec.query_norm = {device_->load_floats(values_.query_scale), kEpsilon};
       spec.key_norm = {device_->load_floats(values_.key_scale), kEpsilon};
     }
-    attention_ = device_->bind_attention(spec);
-    spec.window = 1;
-    filler_ = device_->bind_attention(spec);
+    for (int rank = 0; rank < test_.stripes; ++rank) {
+      spec.stripe = {rank, test_.stripes};
+      spec.window = test_.window;
+      attentions_.push_back(device_->bind_attention(spec));
+      spec.window = 1;
+      fillers_.push_back(device_->bind_attention(spec));
+      spec.sinks = nullptr;
+    }
     if (test_.rotary_size > 0) {
       rotary_ = device_->bind_rotary(rotary_spec(test_.rotary_size, test_.chunks));
     }
@@ -282,9 +302,11 @@ class AttentionRun {
       std::copy_n(free_pages.begin(), test_.shared_tokens / test_.page_tokens,
                   pages_[slot].begin());
     }
-    for (const Plane& plane : attention_->planes()) {
-      const std::vector<uint8_t> nans((free_pages.size() + 2) * plane.page_bytes, 0xff);
-      planes_.push_back({reinterpret_cast<std::byte*>(device_.put(nans)), plane.page_bytes});
+    for (const auto& attention : attentions_) {
+      for (const Plane& plane : attention->planes()) {
+        const std::vector<uint8_t> nans((free_pages.size() + 2) * plane.page_bytes, 0xff);
+        planes_.push_back({reinterpret_cast<std::byte*>(device_.put(nans)), plane.page_bytes});
+      }
     }
   }
 
@@ -299,7 +321,7 @@ class AttentionRun {
   }
 
   // Returns the outputs of `rows`, without those of the padding.
-  Floats run_step(const AttentionOp& op, const std::vector<BatchRow>& rows, int padding_rows) {
+  Floats run_step(const Ops& ops, const std::vector<BatchRow>& rows, int padding_rows) {
     const int64_t qkv_size = test_.qkv_size();
     const int output_size = test_.query_heads * test_.head_size;
     Step step = {rows, {{kGroup, SlotId(batch_->spare_slot()), 0, PageId(kSparePage)}}};
@@ -315,16 +337,20 @@ class AttentionRun {
 
     const Batch& batch = batch_->upload(step);
     const DType dtype = device_->activation_dtype();
-    const Tensor input = device_.put_tensor(qkv, dtype, test_.qkv_size());
-    const Tensor output = device_.blank_tensor(dtype, batch.shape.tokens, output_size);
+    const StripeResults results(device_, test_.stripes, batch.shape.tokens, test_.query_heads,
+                                test_.head_size);
     const Tensor angles = device_.blank_tensor(DType::kF32, batch.shape.tokens,
                                                test_.rotary_size * test_.chunks.rotations());
     step_ops_->begin(batch);
     if (rotary_) {
       rotary_->run(batch, angles);
     }
-    op.run({batch, kGroup, planes_[0], planes_[1], rotary_ ? angles : Tensor(), input, output});
-    Floats outputs = device_.read_tensor(output);
+    for (int rank = 0; rank < test_.stripes; ++rank) {
+      ops[rank]->run({batch, kGroup, planes_[2 * rank], planes_[2 * rank + 1],
+                      rotary_ ? angles : Tensor(), device_.put_tensor(qkv, dtype, test_.qkv_size()),
+                      results.output(rank), results.log_totals(rank)});
+    }
+    Floats outputs = results.merged();
     const auto padding = outputs.begin() + singles * output_size;
     outputs.erase(padding, padding + int64_t{padding_rows} * output_size);
     return outputs;
@@ -333,8 +359,8 @@ class AttentionRun {
   const AttentionCase& test_;
   AttentionValues values_;
   Device device_;
-  std::unique_ptr<AttentionOp> attention_;
-  std::unique_ptr<AttentionOp> filler_;  // has a window of 1, so it caches a long prefix cheaply
+  Ops attentions_;
+  Ops fillers_;  // have a window of 1, so they cache a long prefix cheaply
   std::unique_ptr<RotaryOp> rotary_;
   std::unique_ptr<StepOps> step_ops_;
   std::optional<DeviceBatch> batch_;
@@ -354,7 +380,8 @@ TEST_P(Attention, MatchesTheReference) {
     EXPECT_THROW(run_attention(test_case(), target()), StartupError);
     return;
   }
-  EXPECT_TRUE(all_close(run_attention(test_case(), target()), reference_result(run_attention),
+  EXPECT_TRUE(all_close(run_attention(test_case(), target()),
+                        reference_result(on_one_rank<run_attention, AttentionCase>),
                         test_case().query_heads * test_case().head_size,
                         target().dtype == DType::kF32 ? 1e-4 : 3e-2));
 }

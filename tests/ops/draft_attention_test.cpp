@@ -4,15 +4,14 @@
 #include <cmath>
 #include <numeric>
 
-#include "ops/device.h"
+#include "ops/stripes.h"
+#include "ops/tree_mask.h"
+#include "ops/trees.h"
 
 namespace sapwood {
 namespace {
 
-using Parents = std::vector<int>;
-
 const Parents kChain = {-1, 0, 1, 2};
-const Parents kTree = {-1, 0, 0, 1, 2, 0, 3, 4, 6};
 
 Parents bushy_tree() {
   Parents parents = {-1};
@@ -33,6 +32,8 @@ struct DraftCase {
   int page_tokens = 16;
   bool sinks = false;
   CacheCode code = CacheCode::kNone;
+  int stripes = 1;
+  DualChunk chunks{};  // nothing rotates without them
 
   int qkv_size() const { return (query_heads + 2 * kv_heads) * head_size; }
   int width() const { return static_cast<int>(parents.size()); }
@@ -49,6 +50,12 @@ const std::vector<DraftCase> kDraftCases = {
     {"window_inside_a_tree", 4, 2, 64, kTree, {1, 40}, 2, 4},
     {"long_window", 4, 2, 64, kTree, {1500, 20}, 900},
     {"coded_tree", 4, 2, 128, kTree, {500, 9}, 0, 16, false, CacheCode::kE4M3},
+    {"striped_chain", 8, 1, 128, kChain, {0, 1, 14, 900}, 0, 16, true, {}, 2},
+    {"striped_tree", 4, 1, 64, kTree, {0, 2, 13, 200}, 0, 8, false, {}, 8},
+    {"striped_window", 3, 1, 64, bushy_tree(), {5, 70}, 3, 4, true, CacheCode::kE4M3, 4},
+    {"dual_chunk_chain", 4, 2, 128, kChain, {30, 63, 100}, 0, 16, false, {}, 1, {32, 40, 50}},
+    {"dual_chunk_tree", 4, 2, 64, kTree, {0, 18, 39, 61}, 0, 16, false, {}, 1, {21, 30, 40}},
+    {"dual_chunk_window", 2, 1, 64, bushy_tree(), {3, 20}, 6, 4, false, {}, 1, {2, 5}},
 };
 
 class DraftRun {
@@ -57,35 +64,44 @@ class DraftRun {
       : test_(test), options_(options_for(test)), device_(target, options_) {
     AttentionSpec spec = {test.query_heads, test.kv_heads, test.head_size};
     spec.scale = 1 / std::sqrt(static_cast<float>(test.head_size));
-    spec.window = test.window;
     spec.sinks = test.sinks ? device_->load_floats(noise(1, test.query_heads, 4, 4)) : nullptr;
-    attention_ = device_->bind_attention(spec);
-    spec.window = 1;
-    const std::unique_ptr<AttentionOp> filler = device_->bind_attention(spec);
+    if (test.chunks) {
+      spec.rotary_size = test.head_size;
+      spec.chunks = test.chunks;
+      rotary_ = device_->bind_rotary({noise(2, test.head_size / 2), 1, test.chunks});
+    }
+    Ops fillers;
+    for (int rank = 0; rank < test.stripes; ++rank) {
+      spec.stripe = {rank, test.stripes};
+      spec.window = test.window;
+      attentions_.push_back(device_->bind_attention(spec));
+      spec.window = 1;
+      fillers.push_back(device_->bind_attention(spec));
+      spec.sinks = nullptr;
+    }
     step_ops_ = device_->bind_step_ops({.vocabulary = 32, .max_logit_rows = 1});
     device_->finish_loading();
     batch_.emplace(device_, options_);
-    cache_trunks(*filler);
+    cache_trunks(fillers);
   }
 
   Floats all_at_once() {
     Step step;
     Floats qkv;
     std::vector<uint64_t> skipped;
+    std::vector<int32_t> depths;
     for (int slot = 0; slot < std::ssize(test_.trunks); ++slot) {
       step.rows.push_back({slot, 0, test_.width(), test_.trunks[slot]});
       for (int node = 0; node < test_.width(); ++node) {
         append_draft(slot, node, qkv);
-        skipped.push_back((uint64_t{1} << node) - 1);
-        for (int above = test_.parents[node]; above >= 0; above = test_.parents[above]) {
-          skipped.back() ^= uint64_t{1} << (node - 1 - above);
-        }
+        skipped.push_back(skipped_by(test_.parents, node));
+        depths.push_back(TreeMask{test_.trunks[slot] + node, skipped.back()}.depth());
       }
     }
     Batch batch = batch_->upload(step);
     batch.shape.tentative = true;
     batch.skipped = std::ranges::max(skipped) > 0 ? device_.put(skipped) : nullptr;
-    return run(*attention_, batch, qkv);
+    return run(attentions_, batch, qkv, device_.put(depths));
   }
 
   Floats path_by_path() {
@@ -101,7 +117,7 @@ class DraftRun {
           append_draft(slot, member, qkv);
         }
         const BatchRow row{slot, 0, static_cast<int>(path.size()), test_.trunks[slot]};
-        const Floats all = run(*attention_, batch_->upload({{row}}), qkv);
+        const Floats all = run(attentions_, batch_->upload({{row}}), qkv);
         outputs.insert(outputs.end(), all.end() - all.size() / path.size(), all.end());
       }
     }
@@ -109,6 +125,8 @@ class DraftRun {
   }
 
  private:
+  using Ops = std::vector<std::unique_ptr<AttentionOp>>;  // one for each stripe
+
   static BackendOptions options_for(const DraftCase& test) {
     const int rows = static_cast<int>(test.trunks.size());
     const int context = std::ranges::max(test.trunks) + test.width();
@@ -123,12 +141,14 @@ class DraftRun {
     std::ranges::copy(noise(1000 + 64 * slot + node, test_.qkv_size(), 1.75F), back_inserter(qkv));
   }
 
-  void cache_trunks(const AttentionOp& filler) {
+  void cache_trunks(const Ops& fillers) {
     const int pages = (*batch_)->state.table_pages;
     const int rows = options_.max_rows;
-    for (const Plane& plane : attention_->planes()) {
-      const std::vector<uint8_t> nans(rows * pages * plane.page_bytes, 0xff);
-      planes_.push_back({reinterpret_cast<std::byte*>(device_.put(nans)), plane.page_bytes});
+    for (const auto& attention : attentions_) {
+      for (const Plane& plane : attention->planes()) {
+        const std::vector<uint8_t> nans(rows * pages * plane.page_bytes, 0xff);
+        planes_.push_back({reinterpret_cast<std::byte*>(device_.put(nans)), plane.page_bytes});
+      }
     }
     for (int slot = 0; slot < rows; ++slot) {
       const int tokens = std::max(test_.trunks[slot], 1);
@@ -137,24 +157,37 @@ class DraftRun {
         step.bindings.push_back(
             {0, SlotId(slot), index, PageId((pages - 1 - index) * rows + slot)});
       }
-      run(filler, batch_->upload(step), noise(2 + slot, int64_t{tokens} * test_.qkv_size(), 1.75F));
+      run(fillers, batch_->upload(step),
+          noise(2 + slot, int64_t{tokens} * test_.qkv_size(), 1.75F));
     }
   }
 
-  Floats run(const AttentionOp& op, const Batch& batch, const Floats& qkv) {
-    const DType dtype = device_->activation_dtype();
-    const Tensor input = device_.put_tensor(qkv, dtype, test_.qkv_size());
-    const Tensor output =
-        device_.blank_tensor(dtype, batch.shape.tokens, test_.query_heads * test_.head_size);
+  // Tokens rotate by `depths`, if there are any.
+  Floats run(const Ops& ops, const Batch& batch, const Floats& qkv, int32_t* depths = nullptr) {
+    const int tokens = batch.shape.tokens;
+    const StripeResults results(device_, test_.stripes, tokens, test_.query_heads, test_.head_size);
     step_ops_->begin(batch);
-    op.run({batch, 0, planes_[0], planes_[1], Tensor(), input, output});
-    return device_.read_tensor(output);
+    Tensor angles;
+    if (rotary_) {
+      angles =
+          device_.blank_tensor(DType::kF32, tokens, test_.head_size * test_.chunks.rotations());
+      Batch rotated = batch;
+      rotated.positions = depths != nullptr ? depths : batch.positions;
+      rotary_->run(rotated, angles);
+    }
+    for (int rank = 0; rank < test_.stripes; ++rank) {
+      const Tensor input = device_.put_tensor(qkv, device_->activation_dtype(), test_.qkv_size());
+      ops[rank]->run({batch, 0, planes_[2 * rank], planes_[2 * rank + 1], angles, input,
+                      results.output(rank), results.log_totals(rank)});
+    }
+    return results.merged();
   }
 
   const DraftCase& test_;
   BackendOptions options_;
   Device device_;
-  std::unique_ptr<AttentionOp> attention_;
+  Ops attentions_;
+  std::unique_ptr<RotaryOp> rotary_;
   std::unique_ptr<StepOps> step_ops_;
   std::optional<DeviceBatch> batch_;
   std::vector<PlaneView> planes_;
@@ -169,7 +202,7 @@ SAPWOOD_CASES_ON_FAST_TARGETS(DraftAttention, kDraftCases);
 
 TEST_P(DraftAttention, GivesEachTokenWhatItsOwnPathWould) {
   EXPECT_TRUE(all_close(DraftRun(test_case(), target()).all_at_once(),
-                        reference_result(attend_to_paths),
+                        reference_result(on_one_rank<attend_to_paths, DraftCase>),
                         test_case().query_heads * test_case().head_size,
                         target().dtype == DType::kF32 ? 1e-4 : 3e-2));
 }

@@ -5,7 +5,9 @@
 #include <numeric>
 #include <random>
 
-#include "ops/device.h"
+#include "ops/stripes.h"
+#include "ops/tree_mask.h"
+#include "ops/trees.h"
 
 namespace sapwood {
 namespace {
@@ -29,7 +31,22 @@ struct LatentCase {
   bool fp8_cache = false;
   bool ties = false;       // all index scores are equal
   int context_tokens = 0;  // at least
+  int stripes = 1;
+  bool feeds_trees = false;  // kTree, in every row
 };
+
+LatentCase striped(int stripes, LatentCase test) {
+  test.stripes = stripes;
+  return test;
+}
+
+LatentCase with_trees(LatentCase test) {
+  test.feeds_trees = true;
+  for (Sequence& sequence : test.sequences) {
+    sequence.fed = static_cast<int>(kTree.size());
+  }
+  return test;
+}
 
 // A case on a device: one step caches the prefixes, and one feeds the tokens.
 class PagedRun {
@@ -60,7 +77,7 @@ class PagedRun {
            position % test_.page_tokens;
   }
 
-  const Batch& begin(bool prefixes) {
+  Batch begin(bool prefixes) {
     Step step;
     for (int slot = 0; slot < std::ssize(test_.sequences); ++slot) {
       const auto [cached, fed] = test_.sequences[slot];
@@ -75,7 +92,13 @@ class PagedRun {
     if (!batch_) {
       batch_.emplace(device, options_for(test_));
     }
-    const Batch& batch = batch_->upload(step);
+    Batch batch = batch_->upload(step);
+    if (test_.feeds_trees && !prefixes) {
+      std::vector<uint64_t> skipped;
+      for_each_fed([&](int /*slot*/, TreeMask path) { skipped.push_back(path.skipped); });
+      batch.skipped = device.put(skipped);
+      batch.shape.tentative = true;
+    }
     tokens_ = batch.shape.tokens;
     angles = device.blank_tensor(DType::kF32, tokens_, 64);
     step_ops_->begin(batch);
@@ -89,12 +112,18 @@ class PagedRun {
     return device.put_tensor(values, dtype, columns, 8);
   }
 
-  // Calls `body(slot, position)` for each fed token.
+  void copy(Tensor floats, Tensor target) const { step_ops_->gather(floats, nullptr, target); }
+
+  // The same noise once more, since ops may overwrite their inputs.
+  void repeat_inputs(int count) { seed_ -= count; }
+
+  // Calls `body(slot, path)` for each fed token.
   template <class Body>
   void for_each_fed(const Body& body) const {
     for (int slot = 0; slot < std::ssize(test_.sequences); ++slot) {
       for (int offset = 0; offset < test_.sequences[slot].fed; ++offset) {
-        body(slot, test_.sequences[slot].cached + offset);
+        body(slot, TreeMask{test_.sequences[slot].cached + offset,
+                            test_.feeds_trees ? skipped_by(kTree, offset) : 0});
       }
     }
   }
@@ -105,7 +134,7 @@ class PagedRun {
  private:
   static BackendOptions options_for(const LatentCase& test) {
     BackendOptions options = {.page_tokens = test.page_tokens,
-                              .max_rows = static_cast<int>(test.sequences.size()),
+                              .max_rows = std::max(static_cast<int>(test.sequences.size()), 32),
                               .context_tokens = test.context_tokens};
     options.cache_code = test.fp8_cache ? CacheCode::kE4M3 : CacheCode::kNone;
     for (const auto& [cached, fed] : test.sequences) {
@@ -154,19 +183,30 @@ const std::vector<LatentCase> kAttentionCases = {
     {"fp8_heads_4", 4, kMixed, {}, 1, 64, true},
     {"fp8_sparse_heads_24", 24, kLong, {400}, 16, 64, true},
     {"fp8_no_rotation", 8, kMixed, {}, 64, 0, true},
+    striped(2, {"stripes_2", 8, kMixed}),
+    striped(8, {"stripes_8_heads_24", 24, kMixed, {}, 8}),
+    striped(2, {"stripes_long_fp8", 4, {{900, 1}, {2, 1}, {40, 3}}, {}, 16, 64, true}),
+    striped(4, {"stripes_sparse", 8, kMixed, {6}}),
+    striped(2, {"stripes_sparse_heads_24", 24, kLong, {700}}),
+    with_trees({"trees", 3, {{0}, {60}, {500}}}),
+    with_trees({"sparse_trees", 20, {{2}, {37}, {90}, {39}}, {40}}),
+    striped(4, with_trees({"striped_trees", 4, {{0}, {252}, {3}}})),
+    striped(2, with_trees({"many_striped_trees", 4, {{0}, {125}, {3}, {30}}})),
+    striped(2, with_trees({"striped_sparse_trees", 4, {{1}, {90}}, {16, 4}})),
 };
 
 // Random positions for each fed token.
 Tensor put_selection(PagedRun& run, const Sparsity& sparsity) {
   std::vector<int32_t> rows;
   std::mt19937 random(2);
-  run.for_each_fed([&](int slot, int position) {
-    std::vector<int> positions(position + 1);
+  run.for_each_fed([&](int slot, TreeMask path) {
+    std::vector<int> positions(path.depth() + 1);
     std::iota(positions.begin(), positions.end(), 0);
     std::ranges::shuffle(positions, random);
     for (int entry = 0; entry < sparsity.most_attended(); ++entry) {
-      rows.push_back(entry < sparsity.attended(position) ? run.cache_row(slot, positions[entry])
-                                                         : 0);
+      rows.push_back(entry < sparsity.attended(path.depth())
+                         ? run.cache_row(slot, path.position_of(positions[entry]))
+                         : 0);
     }
   });
   const int columns = sparsity.most_attended();
@@ -175,39 +215,56 @@ Tensor put_selection(PagedRun& run, const Sparsity& sparsity) {
 
 Floats run_attention(const LatentCase& test, const Target& target) {
   PagedRun run(test, target);
-  const LatentAttentionSpec spec{test.heads,
-                                 kLatent,
-                                 test.rotary_size,
-                                 0.07F,
-                                 {run.device->load_floats(noise(1, kLatent, 0.5F, 1)), 0.01F},
-                                 test.sparsity};
-  const auto op = run.device->bind_latent_attention(spec);
+  LatentAttentionSpec spec{test.heads,
+                           kLatent,
+                           test.rotary_size,
+                           0.07F,
+                           {run.device->load_floats(noise(1, kLatent, 0.5F, 1)), 0.01F},
+                           test.sparsity};
+  std::vector<std::unique_ptr<LatentAttentionOp>> ops;
+  for (spec.stripe = {0, test.stripes}; spec.stripe.index < test.stripes; ++spec.stripe.index) {
+    ops.push_back(run.device->bind_latent_attention(spec));
+  }
   run.device->finish_loading();
-  const PlaneView plane = run.blank_plane(op->plane());
   const DType dtype = run.device->activation_dtype();
-  const auto cache = [&](const Batch& batch, DType row_dtype) {
+  std::vector<PlaneView> planes;
+  const auto cache = [&](int rank, const Batch& batch, DType row_dtype) {
     const Tensor queries = run.input(dtype, test.heads * 64, 2);
     const Tensor rotary = queries.column_range(0, test.heads * test.rotary_size);
-    op->run(LatentCacheArguments{batch, kGroup, plane, run.angles,
-                                 run.input(row_dtype, spec.row_size(), 2), rotary});
+    ops[rank]->run(LatentCacheArguments{batch, kGroup, planes[rank], run.angles,
+                                        run.input(row_dtype, spec.row_size(), 2), rotary});
+    run.repeat_inputs(rank + 1 < test.stripes ? 2 : 0);
     return rotary;
   };
-  cache(run.begin(/*prefixes=*/true), DType::kF32);
+  const Batch prefixes = run.begin(/*prefixes=*/true);
+  for (int rank = 0; rank < test.stripes; ++rank) {
+    planes.push_back(run.blank_plane(ops[rank]->plane()));
+    cache(rank, prefixes, DType::kF32);
+  }
 
-  const Batch& batch = run.begin(/*prefixes=*/false);
-  const Tensor rotary = cache(batch, dtype);
-  const Tensor latents = run.input(dtype, test.heads * kLatent, 1.5F);
+  const Batch batch = run.begin(/*prefixes=*/false);
+  std::vector<Tensor> rotaries(test.stripes);
+  for (int rank = 0; rank < test.stripes; ++rank) {
+    rotaries[rank] = cache(rank, batch, dtype);
+  }
+  const Tensor queries = run.input(DType::kF32, test.heads * kLatent, 1.5F);
   const Tensor selection = test.sparsity ? put_selection(run, test.sparsity) : Tensor();
-  op->run(LatentAttentionArguments{batch, kGroup, plane, selection, rotary, latents});
-  return run.device.read_tensor(latents);
+  const StripeResults results(run.device, test.stripes, queries.rows, test.heads, kLatent);
+  for (int rank = 0; rank < test.stripes; ++rank) {
+    run.copy(queries, results.output(rank));
+    ops[rank]->run(LatentAttentionArguments{batch, kGroup, planes[rank], selection, rotaries[rank],
+                                            results.output(rank), results.log_totals(rank)});
+  }
+  return results.merged();
 }
 
 using LatentAttention = CaseTest<LatentCase>;
 SAPWOOD_CASES_ON_FAST_TARGETS(LatentAttention, kAttentionCases);
 
 TEST_P(LatentAttention, MatchesTheReference) {
-  EXPECT_TRUE(all_close(run_attention(test_case(), target()), reference_result(run_attention),
-                        kLatent, target().dtype == DType::kF32 ? 1e-4 : 3e-2));
+  EXPECT_TRUE(all_close(run_attention(test_case(), target()),
+                        reference_result(on_one_rank<run_attention, LatentCase>), kLatent,
+                        target().dtype == DType::kF32 ? 1e-4 : 3e-2));
 }
 
 const std::vector<LatentCase> kIndexerCases = {
@@ -221,6 +278,10 @@ const std::vector<LatentCase> kIndexerCases = {
     {"fp8", 40, kMixed, {24}, 1, 64, true},
     {"fp8_pools", 16, kLong, {200, 4}, 32, 0, true},
     {"several_passes", 16, {{30, 1}, {8, 70}}, {16}, 256, 64, false, false, 1 << 21},
+    with_trees({"trees", 16, {{2}, {3}, {5}, {7}, {60}}, {4}}),
+    with_trees({"fp8_trees", 13, {{2}, {3}, {5}, {14}}, {4}, 16, 64, true}),
+    with_trees({"pools_of_trees", 16, {{2}, {3}, {4}, {5}, {15}}, {4, 2}, 4}),
+    with_trees({"fp8_pools_of_trees", 16, {{5}, {6}, {7}, {14}}, {4, 4}, 16, 0, true}),
 };
 
 // The cache rows that each fed token attends to.
@@ -264,12 +325,13 @@ Choices run_indexer(const LatentCase& test, const Target& target) {
   const Tensor selection = choose(*op, run.begin(/*prefixes=*/false), test.heads, columns, columns);
 
   Choices choices;
-  run.for_each_fed([&](int slot, int position) {
+  run.for_each_fed([&](int slot, TreeMask path) {
+    const int position = path.depth();
     const auto rows =
         run.device.read(selection.row<int32_t>(choices.size()), test.sparsity.attended(position));
     std::vector<int32_t>& positions = choices.emplace_back();
     for (int seen = 0; seen <= position && positions.size() < rows.size(); ++seen) {
-      if (rows[positions.size()] == run.cache_row(slot, seen)) {
+      if (rows[positions.size()] == run.cache_row(slot, path.position_of(seen))) {
         positions.push_back(seen);
       }
     }

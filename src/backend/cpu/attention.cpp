@@ -206,7 +206,7 @@ class Attention final : public AttentionOp {
       task.angles = arguments.angles.row_range(piece.first_token, piece.token_count);
     }
     if (arguments.batch.skipped != nullptr) {
-      mask_tree(TreeMask::of(arguments.batch, piece.first_token),
+      mask_tree(TreeMask::of(arguments.batch, piece.first_token), spec_.window, spec_.stripe,
                 reinterpret_cast<int32_t*>(scratch + AttentionTask::kScratchBytes), task);
     }
     if (piece.splits > 1) {

@@ -63,6 +63,8 @@ class Indexer final : public IndexerOp {
     }
   }
 
+  void run(const IndexPoolArguments& arguments) const override { cache_.finish_pools(arguments); }
+
  private:
   int64_t panel_words() const {
     return int64_t{ceil_div(spec_.head_size, kBlock)} * block_words(dtype_) * kPanelColumns;
@@ -116,7 +118,7 @@ class Indexer final : public IndexerOp {
                  int thread) const {
     const Batch& batch = arguments.batch;
     auto* spare = reinterpret_cast<float*>(product_.spare(thread));
-    int packed_keys = 0;  // the tokens of one row share them
+    int packed_keys = 0;  // the tokens of one row share them, as far as their paths agree
     for (int index = 0; index < tokens; ++index) {
       const int token = first_token + index;
       if (index > 0 && batch.token_slots[token] != batch.token_slots[token - 1]) {
@@ -126,11 +128,15 @@ class Indexer final : public IndexerOp {
       if (keys <= 0) {
         continue;
       }
-      for (; packed_keys < keys; ++packed_keys) {
+      const int unmoved_keys =
+          TreeMask::of(batch, token).unmoved() / spec_.sparsity.pool_tokens - first_pool;
+      const int shared_keys = std::max(unmoved_keys, 0);
+      for (packed_keys = std::min(packed_keys, shared_keys); packed_keys < keys; ++packed_keys) {
         cache_.read_key(arguments, token, first_pool + packed_keys,
                         std::span(spare, spec_.head_size));
         product_.pack(thread, packed_keys, spare);
       }
+      packed_keys = std::min(packed_keys, shared_keys);
       const Tensor products = Tensor::dense(spare, DType::kF32, keys, spec_.heads);
       product_.multiply(thread, panels_of(index), panel_words(), products);
       for (int key = 0; key < keys; ++key) {

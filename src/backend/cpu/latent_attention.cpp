@@ -137,11 +137,11 @@ class LatentAttention final : public LatentAttentionOp {
   void choose_rows(const LatentAttentionArguments& arguments, int token, int32_t* table,
                    AttentionTask& task) const {
     const Stripe stripe = spec_.stripe;
-    const int position = arguments.batch.positions[token];
-    int seen = stripe.before(position + 1);
+    const TreeMask path = TreeMask::of(arguments.batch, token);
+    int seen = stripe.before(path.position + 1);
     if (spec_.sparsity) {
       const std::span chosen(arguments.selection.row<int32_t>(token),
-                             spec_.sparsity.attended(position));
+                             spec_.sparsity.attended(path.depth()));
       const std::span<const int32_t> own = stripe ? own_rows(chosen, stripe, table) : chosen;
       task.cache.keys = task.cache.values = {arguments.plane.data, row_bytes()};
       task.cache.pages = own.data();
@@ -150,8 +150,8 @@ class LatentAttention final : public LatentAttentionOp {
     }
     task.query_position = seen - 1;
     task.end = seen - 1 + task.queries.rows;
-    if (arguments.batch.skipped != nullptr) {
-      mask_tree(TreeMask::of(arguments.batch, token), table, task);
+    if (arguments.batch.skipped != nullptr && !spec_.sparsity) {
+      mask_tree(path, /*window=*/0, stripe, table, task);
     }
   }
 

@@ -39,7 +39,8 @@ class Attention : public AttentionOp, public Handover {
       : context_(context),
         spec_(spec),
         code_(context.options.cache_code),
-        uses_hopper_(hopper_attention_takes(context.queue(), spec, context.options.page_tokens)),
+        page_tokens_(context.options.page_tokens / spec.stripe.ranks),
+        uses_hopper_(hopper_attention_takes(context.queue(), spec, page_tokens_)),
         splits_(!context.options.deterministic && spec.chunks.period % kDecodeTileTokens == 0) {
     if (!is_coded()) {
       spec_.key_scale = spec_.value_scale = 1;
@@ -69,7 +70,7 @@ class Attention : public AttentionOp, public Handover {
   void hand_over_to(LinearOp& consumer) override {
     auto* product = dynamic_cast<RoundingProduct*>(&consumer);
     const int group_columns = spec_.query_heads / spec_.kv_heads * spec_.head_size;
-    if (product != nullptr && spec_.head_size >= 64 &&
+    if (product != nullptr && !spec_.stripe && spec_.head_size >= 64 &&
         std::has_single_bit(static_cast<unsigned>(spec_.head_size)) &&
         group_columns % kStepColumns == 0) {
       product->leave_rounding();
@@ -85,7 +86,7 @@ class Attention : public AttentionOp, public Handover {
         .spec = spec_,
         .batch = arguments.batch,
         .group = arguments.group,
-        .page_shift = std::countr_zero(static_cast<unsigned>(context_.options.page_tokens)),
+        .page_shift = std::countr_zero(static_cast<unsigned>(page_tokens_)),
         .keys = arguments.keys.data,
         .values = arguments.values.data,
         .angles = arguments.angles,
@@ -93,6 +94,8 @@ class Attention : public AttentionOp, public Handover {
         .output = arguments.output,
         .codec = {code_, spec_},
         .rounded = consumer_ ? consumer_->handed_rows(arguments.output.rows) : RoundedRows{},
+        .places = Places(spec_.stripe),
+        .log_totals = spec_.stripe ? arguments.log_totals : Tensor{},
     };
     const DecodeWorkspace workspace{context_.decode_parts.data<DecodePart>(),
                                     outputs_.data<float>(), log_masses_.data<float>(),
@@ -117,12 +120,13 @@ class Attention : public AttentionOp, public Handover {
 
   int64_t page_bytes() const {
     const int64_t value_bytes = is_coded() ? 1 : 2;
-    return value_bytes * spec_.kv_heads * context_.options.page_tokens * spec_.head_size;
+    return value_bytes * spec_.kv_heads * page_tokens_ * spec_.head_size;
   }
 
   Context& context_;
   AttentionSpec spec_;
   CacheCode code_;
+  int page_tokens_;  // of its stripe
   bool uses_hopper_;
   bool splits_;  // if not, the flash kernel also takes the rows that feed one token
   const RoundingProduct* consumer_ = nullptr;

@@ -12,6 +12,7 @@
 #include "backend/cuda/parcels.h"
 #include "backend/cuda/quantized.h"
 #include "backend/cuda/recurrence.h"
+#include "backend/cuda/stripes.h"
 #include "backend/cuda/team_comm.h"
 #include "backend/cuda/vision.h"
 #include "ops/speculation/tasks.h"
@@ -143,6 +144,7 @@ class CudaBackend : public Backend {
   std::unique_ptr<IndexerOp> bind_indexer(const IndexerSpec& spec) override {
     return cuda::bind_indexer(context_, spec);
   }
+  std::unique_ptr<MergeOp> bind_merge() override { return cuda::bind_merge(context_); }
   std::unique_ptr<RecurrenceOp> bind_recurrence(const RecurrenceSpec& spec) override {
     return cuda::bind_recurrence(context_, spec);
   }

@@ -11,8 +11,8 @@ namespace {
 // The indexer scores as many tokens at a time as fit in this, at the longest context.
 constexpr int64_t kScoreBytes = 256 << 20;
 
-PagedBatch paged(const Context& context, const Batch& batch, int group, bool packed) {
-  return {batch, group, std::countr_zero<unsigned>(context.options.page_tokens), packed};
+PagedBatch paged(const Batch& batch, int group, int page_rows, bool packed) {
+  return {batch, group, std::countr_zero<unsigned>(page_rows), packed};
 }
 
 Plane plane_of(const char* name, int page_rows, int row_size) {
@@ -48,6 +48,11 @@ class LatentAttention : public LatentAttentionOp {
     pieces_.require(rows * sizeof(LatentPieces));
     outputs_.require(place_heads * kLatentSize * sizeof(float));
     log_masses_.require(place_heads * sizeof(float));
+    if (spec.stripe && spec.sparsity) {
+      const int64_t token_bytes = context.options.max_tokens * sizeof(int32_t);
+      held_rows_.require(token_bytes * spec.sparsity.most_attended());
+      held_counts_.require(token_bytes);
+    }
   }
 
   std::string kernels() const override {
@@ -55,37 +60,56 @@ class LatentAttention : public LatentAttentionOp {
   }
 
   Plane plane() const override {
-    const int64_t page_tokens = context_.options.page_tokens;
     const PackedLatentRow row{spec_.latent_size, spec_.rotary_size};
-    return packed_ ? Plane{"latents", "packed e4m3 rows", page_tokens * row.bytes(), 1}
-                   : plane_of("latents", context_.options.page_tokens, spec_.row_size());
+    return packed_ ? Plane{"latents", "packed e4m3 rows", int64_t{page_rows_} * row.bytes(), 1}
+                   : plane_of("latents", page_rows_, spec_.row_size());
   }
 
   void run(const LatentCacheArguments& arguments) const override {
-    cache_latents(context_.queue(),
-                  {paged(context_, arguments.batch, arguments.group, packed_), spec_,
-                   arguments.plane.data, arguments.rotary_queries},
-                  arguments.rows, arguments.angles);
+    cache_latents(context_.queue(), problem_of(arguments), arguments.rows, arguments.angles);
   }
 
   void run(const LatentAttentionArguments& arguments) const override {
-    Batch batch = arguments.batch;
-    batch.shape.single_rows = split_tokens(batch.shape, context_.options.max_rows);
+    LatentProblem problem = problem_of(arguments);
+    BatchShape& shape = problem.batch.shape;
+    shape.single_rows = split_tokens(shape, context_.options.max_rows);
+    problem.selection = arguments.selection;
+    problem.latents = arguments.latents;
+    problem.log_totals = spec_.stripe ? arguments.log_totals : Tensor{};
+    if (spec_.stripe && spec_.sparsity) {
+      keep_held_rows(problem);
+    }
     const auto attend = context_.options.deterministic ? attend_latents_in_order : attend_latents;
-    attend(context_.queue(),
-           {paged(context_, batch, arguments.group, packed_), spec_, arguments.plane.data,
-            arguments.rotary_queries, arguments.selection, arguments.latents},
+    attend(context_.queue(), problem,
            {context_.decode_parts.data<DecodePart>(), pieces_.data<LatentPieces>(),
             outputs_.data<float>(), log_masses_.data<float>()});
   }
 
  private:
+  LatentProblem problem_of(const auto& arguments) const {
+    LatentProblem problem{paged(arguments.batch, arguments.group, page_rows_, packed_), spec_,
+                          Places(spec_.stripe), arguments.plane.data, arguments.rotary_queries};
+    problem.variant = getenv("VARIANT") ? atoi(getenv("VARIANT")) : 0;
+    return problem;
+  }
+
+  void keep_held_rows(LatentProblem& problem) const {
+    const Tensor held = Tensor::dense(held_rows_.data(), DType::kI32, problem.batch.shape.tokens,
+                                      spec_.sparsity.most_attended());
+    select_held_rows(context_.queue(), problem, held, held_counts_.data<int32_t>());
+    problem.selection = held;
+    problem.selected_counts = held_counts_.data<int32_t>();
+  }
+
   Context& context_;
   LatentAttentionSpec spec_;
+  int page_rows_ = context_.options.page_tokens / spec_.stripe.ranks;
   bool packed_ = context_.options.fp8_cache();
   Scratch& pieces_ = context_.scratch["latent pieces"];
   Scratch& outputs_ = context_.scratch["decode outputs"];
   Scratch& log_masses_ = context_.scratch["decode log masses"];
+  Scratch& held_rows_ = context_.scratch["selected rows of a stripe"];
+  Scratch& held_counts_ = context_.scratch["selected counts of a stripe"];
 };
 
 class Indexer : public IndexerOp {
@@ -104,9 +128,12 @@ class Indexer : public IndexerOp {
   std::vector<Plane> planes() const override {
     const int page_tokens = context_.options.page_tokens;
     const PackedKeyPage page{ceil_div(page_tokens, spec_.sparsity.pool_tokens), kIndexHeadSize};
-    std::vector<Plane> planes = {
-        packed_ ? Plane{"index keys", "e4m3 rows, then scales", page.bytes(), 1}
-                : plane_of("index keys", page.keys, kIndexHeadSize)};
+    std::vector<Plane> planes = {packed_ ? Plane{"index keys",
+                                                 "e4m3 rows, then scales",
+                                                 page.bytes(),
+                                                 1,
+                                                 {page.code_bytes(), page.scale_bytes()}}
+                                         : plane_of("index keys", page.keys, kIndexHeadSize)};
     if (spec_.pools()) {
       planes.push_back(plane_of("index pool members", page_tokens, 2 * kIndexHeadSize));
     }
@@ -114,18 +141,17 @@ class Indexer : public IndexerOp {
   }
 
   void run(const IndexerArguments& arguments) const override {
-    const IndexProblem problem{paged(context_, arguments.batch, arguments.group, packed_),
-                               spec_,
-                               std::countr_zero<unsigned>(spec_.sparsity.pool_tokens),
-                               arguments.key_plane.data,
-                               arguments.member_plane.data,
-                               arguments.angles,
-                               arguments.keys,
-                               arguments.gates,
-                               arguments.weights,
-                               arguments.queries,
-                               arguments.selection};
+    IndexProblem problem = problem_of(arguments);
+    problem.angles = arguments.angles;
+    problem.keys = arguments.keys;
+    problem.gates = arguments.gates;
+    problem.weights = arguments.weights;
+    problem.queries = arguments.queries;
+    problem.selection = arguments.selection;
     cache_index_keys(context_.queue(), problem);
+    if (spec_.pools()) {
+      pool_index_keys(context_.queue(), problem);
+    }
     const int tokens = arguments.batch.shape.tokens;
     for (int first = 0; first < tokens; first += pass_tokens_) {
       select_positions(context_.queue(), problem, first,
@@ -134,7 +160,17 @@ class Indexer : public IndexerOp {
     }
   }
 
+  void run(const IndexPoolArguments& arguments) const override {
+    pool_index_keys(context_.queue(), problem_of(arguments));
+  }
+
  private:
+  IndexProblem problem_of(const auto& arguments) const {
+    return {paged(arguments.batch, arguments.group, context_.options.page_tokens, packed_), spec_,
+            std::countr_zero<unsigned>(spec_.sparsity.pool_tokens), arguments.key_plane.data,
+            arguments.member_plane.data};
+  }
+
   Context& context_;
   IndexerSpec spec_;
   bool packed_ = context_.options.fp8_cache();

@@ -1,6 +1,7 @@
 // Reference attention. A page is [kv_heads, page_tokens, head_size] in the cache's type.
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 #include <vector>
 
@@ -121,10 +122,13 @@ class Attention final : public AttentionOp {
     std::vector<float> entry(spec_.head_size);
 
     std::vector<double> weights;
+    int rotation = -1;
     for (int position = first; position <= last; position += ranks) {
-      if (position == first || position == spec_.chunks.span_end(position - 1)) {
+      if (const int wanted = spec_.chunks.rotation(mask.depth(), mask.number_of(position));
+          wanted != rotation) {
+        rotation = wanted;
         std::ranges::copy(head_of(arguments.qkv, token, head), query.begin());
-        rotate(arguments.angles, token, spec_.chunks.rotation(last, position), query);
+        rotate(arguments.angles, token, rotation, query);
       }
       read(cached(arguments, arguments.keys, token, position, kv_head), spec_.key_scale, entry);
       const double logit =
@@ -136,7 +140,8 @@ class Attention final : public AttentionOp {
     if (spec_.sinks != nullptr) {
       weights.push_back(spec_.sinks[head]);
     }
-    const double largest = weights.empty() ? 0 : std::ranges::max(weights);
+    const double largest = std::reduce(weights.begin(), weights.end(),
+                                       std::numeric_limits<double>::lowest(), std::ranges::max);
     for (double& weight : weights) {
       weight = std::exp(weight - largest);
     }

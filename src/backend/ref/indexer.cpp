@@ -43,6 +43,8 @@ class Indexer final : public IndexerOp {
     }
   }
 
+  void run(const IndexPoolArguments& arguments) const override { cache_.finish_pools(arguments); }
+
  private:
   float score(const IndexerArguments& arguments, int token, int pool) const {
     std::vector<float> key(spec_.head_size);
@@ -65,9 +67,12 @@ class Indexer final : public IndexerOp {
 std::vector<Plane> IndexCache::planes() const {
   const std::string codec = sapwood::format("{} rows", dtype_name(dtype_));
   const PackedKeyPage page = packed_page();
-  std::vector<Plane> planes = {packed_
-                                   ? Plane{"index keys", "e4m3 rows, then scales", page.bytes(), 1}
-                                   : Plane{"index keys", codec, key_bytes() * page.keys, 1}};
+  std::vector<Plane> planes = {packed_ ? Plane{"index keys",
+                                               "e4m3 rows, then scales",
+                                               page.bytes(),
+                                               1,
+                                               {page.code_bytes(), page.scale_bytes()}}
+                                       : Plane{"index keys", codec, key_bytes() * page.keys, 1}};
   if (spec_.pools()) {
     planes.push_back({"index pool members", codec, 2 * key_bytes() * page_tokens_, 1});
   }
@@ -97,18 +102,32 @@ void IndexCache::add(const IndexerArguments& arguments, int token) const {
 
 void IndexCache::finish_pool(const IndexerArguments& arguments, int token) const {
   const int members = spec_.sparsity.pool_tokens;
-  const int first = arguments.batch.positions[token] + 1 - members;
-  if (!spec_.pools() || first % members != 0) {
-    return;
+  const int position = arguments.batch.positions[token];
+  if (spec_.pools() && (position + 1) % members == 0) {
+    std::vector<float> key(spec_.head_size);
+    pool_key(arguments, token, {position}, position / members, key);
+    write_key(arguments, token, position / members, key);
   }
-  const std::span key(arguments.keys.row<float>(token), spec_.head_size);
+}
+
+void IndexCache::finish_pools(const IndexPoolArguments& arguments) const {
+  for (int token = 0; token < arguments.batch.shape.tokens; ++token) {
+    finish_pool({arguments.batch, arguments.group, arguments.key_plane, arguments.member_plane},
+                token);
+  }
+}
+
+void IndexCache::pool_key(const IndexerArguments& arguments, int token, TreeMask path, int pool,
+                          std::span<float> key) const {
+  const int members = spec_.sparsity.pool_tokens;
   for (int index = 0; index < spec_.head_size; ++index) {
     double peak = std::numeric_limits<double>::lowest();
     double total = 0;
     double sum = 0;
     for (int member = 0; member < members; ++member) {
       const std::byte* stored =
-          member_of(arguments, token, first + member) + index * element_bytes(dtype_);
+          member_of(arguments, token, path.position_of(pool * members + member)) +
+          index * element_bytes(dtype_);
       float value = 0;
       float gate = 0;
       widen(dtype_, stored, {&value, 1});
@@ -122,13 +141,24 @@ void IndexCache::finish_pool(const IndexerArguments& arguments, int token) const
     }
     key[index] = static_cast<float>(sum / total);
   }
-  write_key(arguments, token, first / members, key);
 }
 
 void IndexCache::read_key(const IndexerArguments& arguments, int token, int pool,
                           std::span<float> key) const {
-  const int number = key_number(arguments, token, pool);
-  const std::byte* plane = arguments.key_plane.data;
+  const TreeMask path = TreeMask::of(arguments.batch, token);
+  if (!spec_.pools()) {
+    decode_key(arguments.key_plane.data, key_number(arguments, token, path.position_of(pool)), key);
+  } else if (pool < path.unmoved() / spec_.sparsity.pool_tokens) {
+    decode_key(arguments.key_plane.data, key_number(arguments, token, pool), key);
+  } else {
+    std::vector<std::byte> page(std::max<int64_t>(packed_page().bytes(), key_bytes()));
+    pool_key(arguments, token, path, pool, key);
+    encode_key(key, page.data(), 0);
+    decode_key(page.data(), 0, key);
+  }
+}
+
+void IndexCache::decode_key(const std::byte* plane, int number, std::span<float> key) const {
   packed_ ? decode_scaled(plane + packed_page().codes_offset(number),
                           plane + packed_page().scales_offset(number), key)
           : widen(dtype_, plane + number * key_bytes(), key);
@@ -136,8 +166,10 @@ void IndexCache::read_key(const IndexerArguments& arguments, int token, int pool
 
 void IndexCache::write_key(const IndexerArguments& arguments, int token, int pool,
                            std::span<const float> key) const {
-  const int number = key_number(arguments, token, pool);
-  std::byte* plane = arguments.key_plane.data;
+  encode_key(key, arguments.key_plane.data, key_number(arguments, token, pool));
+}
+
+void IndexCache::encode_key(std::span<const float> key, std::byte* plane, int number) const {
   packed_ ? encode_scaled(key, plane + packed_page().codes_offset(number),
                           plane + packed_page().scales_offset(number))
           : narrow(key, dtype_, plane + number * key_bytes());
@@ -146,12 +178,13 @@ void IndexCache::write_key(const IndexerArguments& arguments, int token, int poo
 void IndexCache::select(const IndexerArguments& arguments, int token, const float* scores,
                         float* spare) const {
   const Sparsity& sparsity = spec_.sparsity;
-  const int position = arguments.batch.positions[token];
+  const TreeMask path = TreeMask::of(arguments.batch, token);
+  const int position = path.depth();
   const CacheRows rows = cache_rows(arguments.batch, arguments.group, token, page_tokens_);
   auto* next = arguments.selection.row<int32_t>(token);
   const auto take = [&](int first, int end) {
     for (int taken = first; taken < end; ++taken) {
-      *next++ = rows[taken];
+      *next++ = rows[path.position_of(taken)];
     }
   };
   if (!sparsity.leaves_out(position)) {

@@ -119,10 +119,11 @@ class LatentAttention final : public LatentAttentionOp {
     const CacheRows all =
         cache_rows(arguments.batch, arguments.group, token, page_tokens_ * stripe.ranks);
     std::vector<std::vector<float>> rows;
-    const int entries = spec_.sparsity.attended(arguments.batch.positions[token]);
-    for (int entry = 0; entry < entries; ++entry) {
-      const int row = spec_.sparsity ? arguments.selection.row<int32_t>(token)[entry] : all[entry];
-      if (stripe.holds(row) && TreeMask::of(arguments.batch, token).sees(entry)) {
+    const TreeMask path = TreeMask::of(arguments.batch, token);
+    for (int entry = 0; entry < spec_.sparsity.attended(path.depth()); ++entry) {
+      const int row = spec_.sparsity ? arguments.selection.row<int32_t>(token)[entry]
+                                     : all[path.position_of(entry)];
+      if (stripe.holds(row)) {
         read(arguments.plane.data + stripe.before(row) * row_bytes(),
              rows.emplace_back(spec_.row_size()));
       }

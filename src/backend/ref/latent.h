@@ -8,6 +8,7 @@
 #include "format/scaled_codes.h"
 #include "ops/backend.h"
 #include "ops/latent.h"
+#include "ops/tree_mask.h"
 
 namespace sapwood::ref {
 
@@ -36,12 +37,14 @@ class IndexCache {
   void add(const IndexerArguments& arguments, int token) const;
   // Once all tokens are added: caches the key of the pool that this one finishes, if any.
   void finish_pool(const IndexerArguments& arguments, int token) const;
+  void finish_pools(const IndexPoolArguments& arguments) const;
 
+  // Of a pool of the token's path, as it would be read back if that path were cached in order.
   void read_key(const IndexerArguments& arguments, int token, int pool, std::span<float> key) const;
 
   // None if the token attends to all positions anyway.
   int scored_pools(const Batch& batch, int token) const {
-    const int position = batch.positions[token];
+    const int position = TreeMask::of(batch, token).depth();
     return spec_.sparsity.leaves_out(position) ? spec_.sparsity.finished_pools(position) : 0;
   }
 
@@ -56,6 +59,10 @@ class IndexCache {
     return {ceil_div(page_tokens_, spec_.sparsity.pool_tokens), spec_.head_size};
   }
   int key_number(const IndexerArguments& arguments, int token, int pool) const;
+  void pool_key(const IndexerArguments& arguments, int token, TreeMask path, int pool,
+                std::span<float> key) const;
+  void encode_key(std::span<const float> key, std::byte* plane, int number) const;
+  void decode_key(const std::byte* plane, int number, std::span<float> key) const;
   void write_key(const IndexerArguments& arguments, int token, int pool,
                  std::span<const float> key) const;
   std::byte* member_of(const IndexerArguments& arguments, int token, int position) const;

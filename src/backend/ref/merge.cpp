@@ -12,6 +12,11 @@ class Merge final : public MergeOp {
  public:
   std::string kernels() const override { return "scalar"; }
 
+  void run(const DealArguments& arguments) const override {
+    deal(arguments.partials, arguments.first_rank, arguments.dealt_partials);
+    deal(arguments.log_totals, arguments.first_rank, arguments.dealt_log_totals);
+  }
+
   void run(Tensor partials, Tensor log_totals, Tensor output) const override {
     const int size = output.columns / log_totals.columns;
     for (int head = 0; head < log_totals.columns; ++head) {
@@ -23,6 +28,14 @@ class Merge final : public MergeOp {
   }
 
  private:
+  static void deal(Tensor whole, int first_rank, Tensor dealt) {
+    for (int row = 0; row < dealt.rows; ++row) {
+      const int column = (first_rank + row / whole.rows) * dealt.columns % whole.columns;
+      std::copy_n(whole.row<float>(row % whole.rows) + column, dealt.columns,
+                  dealt.row<float>(row));
+    }
+  }
+
   // The tensors have one head.
   static void merge(Tensor partials, Tensor log_totals, int token, Tensor output) {
     float top = -INFINITY;

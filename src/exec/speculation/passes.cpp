@@ -10,12 +10,29 @@
 namespace sapwood {
 namespace {
 
+constexpr int kMostPageArrays = 2;
+
 BatchShape uniform_shape(int rows, int row_tokens) {
   return {.rows = rows,
           .tokens = rows * row_tokens,
           .single_rows = row_tokens == 1 ? rows : 0,
           .longest_row = row_tokens,
           .tentative = row_tokens > 1};
+}
+
+// Appends the arrays that make up the claim's pages.
+void list_arrays(const CacheLayout& layout, const Assembly::Claim& claim, PlaneView view,
+                 std::vector<RowPlane>& arrays) {
+  std::vector<int> sizes = layout.groups[claim.group].planes[claim.plane].array_row_bytes;
+  const int rows = claim.heads * layout.page_tokens;
+  SAPWOOD_CHECK(sizes.size() <= kMostPageArrays);
+  if (sizes.empty()) {
+    sizes.push_back(static_cast<int>(view.page_bytes / rows));
+  }
+  for (const int row_bytes : sizes) {
+    arrays.push_back({view, claim.group, claim.heads, row_bytes / 4});
+    view.data += rows * row_bytes;
+  }
 }
 
 }  // namespace
@@ -68,7 +85,7 @@ int64_t SpeculationPasses::lay_out(Arena arena) {
   kept_rows_ = arena.allocate<BatchRow>(rows);
   drawn_ = arena.allocate<TokenId>(rows);
   choices_ = arena.allocate<Candidate>(tokens * (1 + largest_.breadth));
-  row_planes_ = arena.allocate<RowPlane>(drafter_.target_claims);
+  row_planes_ = arena.allocate<RowPlane>(kMostPageArrays * drafter_.target_claims);
   columns_ = arena.allocate<int32_t>(traits.tokens.empty() ? 0 : runner_.model().vocabulary());
   own_logits_ =
       arena.allocate(DType::kF32, limits.logit_rows, static_cast<int>(traits.tokens.size()));
@@ -111,8 +128,8 @@ void SpeculationPasses::start() {
   std::vector<RowPlane> planes;
   for (int index = 0; index < drafter_.target_claims; ++index) {
     const Assembly::Claim& claim = resources_.assembly.claims[index];
-    if (!claim.is_striped()) {
-      planes.push_back({resources_.planes[index], claim.group, claim.heads});
+    if (claim.heads > 0 && !claim.is_striped()) {
+      list_arrays(resources_.assembly.layout, claim, resources_.planes[index], planes);
     }
   }
   upload(planes, row_planes_);

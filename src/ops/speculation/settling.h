@@ -56,11 +56,12 @@ struct AcceptPaths : Round {
   int tally_stride = 0;
 };
 
-// One layer's share of a plane whose page is [heads, page_tokens] equal rows.
+// One layer's share of a plane whose page starts with [heads, page_tokens] equal rows.
 struct RowPlane {
   PlaneView view;
   int32_t group = 0;
   int32_t heads = 0;
+  int32_t row_words = 0;
 };
 
 // Moves what a path has cached to the positions that it has won. A token only moves backwards, and
@@ -73,7 +74,7 @@ struct CompactPaths : Round {
     const RowPlane plane = planes[block % plane_count];
     const int32_t* path = paths + row * shape.width;
     const int32_t* pages = step.state.page_table(plane.group, slot(row));
-    const auto row_words = static_cast<int>(plane.view.page_bytes / 4 / plane.heads >> page_shift);
+    const int row_words = plane.row_words;
     team.each(plane.heads * row_words, [&](int index) {
       const auto word_at = [&](int position) -> uint32_t& {
         std::byte* page = plane.view.data + pages[position >> page_shift] * plane.view.page_bytes;

@@ -4,6 +4,7 @@
 #include "backend/cuda/kernels/queue.h"
 #include "backend/cuda/kernels/rounded_rows.h"
 #include "backend/cuda/kernels/step.h"
+#include "backend/cuda/kernels/stripes.h"
 #include "format/cache_code.h"
 #include "ops/attention.h"
 
@@ -34,7 +35,7 @@ struct AttentionProblem {
   AttentionSpec spec;  // its `scale` includes that of the keys
   Batch batch;
   int group = 0;
-  int page_shift = 0;  // log2 of the tokens in a page
+  int page_shift = 0;  // log2 of the places in a page
   void* keys = nullptr;
   void* values = nullptr;
   Tensor angles;
@@ -42,6 +43,8 @@ struct AttentionProblem {
   Tensor output;
   CacheCodec codec;
   RoundedRows rounded;  // unless empty, written in place of `output`
+  Places places;        // of the spec's stripe
+  Tensor log_totals;    // only with a stripe
 
   constexpr int group_size() const { return spec.query_heads / spec.kv_heads; }
 };

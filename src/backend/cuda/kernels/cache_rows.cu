@@ -11,12 +11,12 @@ constexpr int kThreads = 128;
 // The copy engine reads whole pages, and a weight of zero does not cancel a NaN. So a row's last
 // token clears the values from there to the end of its page.
 template <class Cached>
-__device__ void clear_page_end(const AttentionProblem& problem, int slot, int position) {
-  const int unused = ~position & ((1 << problem.page_shift) - 1);
-  for (int kv_head = warp_index(); kv_head < problem.spec.kv_heads;
+__device__ void clear_page_end(const AttentionProblem& problem, int slot, int end) {
+  const int unused = -end & ((1 << problem.page_shift) - 1);
+  for (int kv_head = warp_index(); unused > 0 && kv_head < problem.spec.kv_heads;
        kv_head += kThreads / kWarpSize) {
-    Cached* first = cached_vectors<Cached>(problem, problem.values,
-                                           cache_row(problem, slot, kv_head, position) + 1);
+    Cached* first =
+        cached_vectors<Cached>(problem, problem.values, cache_row(problem, slot, kv_head, end));
     for (int index = lane_index(); index < unused * problem.spec.head_size / 8;
          index += kWarpSize) {
       first[index] = {};
@@ -34,10 +34,12 @@ __global__ void __launch_bounds__(kThreads)
   const int slot = problem.batch.token_slots[token];
   const int position = problem.batch.positions[token];
   const int dimension = threadIdx.x % kLanes * 8;
-  for (int first = 0; first < 2 * spec.kv_heads; first += kThreads / kLanes) {
+  const int heads = problem.places.holds(position) ? 2 * spec.kv_heads : 0;
+  for (int first = 0; first < heads; first += kThreads / kLanes) {
     const int index = first + threadIdx.x / kLanes;
-    const bool present = index < 2 * spec.kv_heads;
-    const int row = cache_row(problem, slot, index % spec.kv_heads, position);
+    const bool present = index < heads;
+    const int row =
+        cache_row(problem, slot, index % spec.kv_heads, problem.places.before(position));
     const uint4 vector =
         RawHead<kHeadSize>(problem, token, present ? spec.query_heads + index : -1, dimension)
             .finish(spec);
@@ -48,7 +50,7 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
   if (position + 1 == problem.batch.state.lengths[slot]) {
-    clear_page_end<Cached>(problem, slot, position);
+    clear_page_end<Cached>(problem, slot, problem.places.through(position));
   }
 }
 

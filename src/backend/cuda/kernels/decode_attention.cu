@@ -19,7 +19,8 @@ struct Share {
   int kv_head;
   int first_head;
   int heads;
-  int first_position;  // of the old positions that the row sees; they end at part.length - 1
+  int begin;  // of the old places that the row sees
+  int end;
   int first_tile;
   int end_tile;
   int own_chunk_tile;  // the first of the new token's dual chunk, or 0
@@ -30,9 +31,10 @@ struct Share {
     kv_head = blockIdx.x / blocks_per_group;
     first_head = kv_head * problem.group_size() + skipped_heads;
     heads = min(kBlockHeads, problem.group_size() - skipped_heads);
-    first_position = first_visible(problem.spec, part.length - 1);
-    const int base = first_position / kTileTokens;
-    const int tiles = ceil_div(part.length - 1, kTileTokens) - base;
+    begin = first_place(problem, part.length - 1);
+    end = problem.places.before(part.length - 1);
+    const int base = begin / kTileTokens;
+    const int tiles = ceil_div(end, kTileTokens) - base;
     first_tile = base + tiles * part.index / part.count;
     end_tile = base + tiles * (part.index + 1) / part.count;
     const DualChunk& chunks = problem.spec.chunks;
@@ -44,14 +46,16 @@ struct Share {
     return (tile < own_chunk_tile) + (tile < own_chunk_tile - spec.chunks.period / kTileTokens);
   }
 
-  __device__ bool has_new_token() const { return part.index == part.count - 1; }
+  __device__ bool is_last() const { return part.index == part.count - 1; }
+  __device__ bool has_new_token(const AttentionProblem& problem) const {
+    return is_last() && problem.places.holds(part.length - 1);
+  }
 
-  // Lane i learns the cache row of the tile's position i % 16, or -1 if that is not to be read.
+  // Lane i learns the cache row of the tile's place i % 16, or -1 if that is not to be read.
   __device__ int tile_rows(const AttentionProblem& problem, int tile) const {
-    const int position = tile * kTileTokens + lane_index() % kTileTokens;
-    const bool visible =
-        tile < end_tile && position >= first_position && position < part.length - 1;
-    return visible ? cache_row(problem, part.slot, kv_head, position) : -1;
+    const int place = tile * kTileTokens + lane_index() % kTileTokens;
+    const bool visible = tile < end_tile && place >= begin && place < end;
+    return visible ? cache_row(problem, part.slot, kv_head, place) : -1;
   }
 };
 
@@ -82,7 +86,7 @@ __device__ void prepare_heads(const AttentionProblem& problem, const Share& shar
     }
     const Cached cached = encode<Cached>(problem.codec, plane == 1, vector);
     shared.new_token[plane][dimension / 8] = decode(problem.codec, cached);
-    if (share.has_new_token() && dimension < spec.head_size) {
+    if (share.has_new_token(problem) && dimension < spec.head_size) {
       void* target = plane == 0 ? problem.keys : problem.values;
       cached_vectors<Cached>(problem, target, new_row)[dimension / 8] = cached;
     }
@@ -101,14 +105,14 @@ __device__ void merge_warps(const AttentionProblem& problem, const Share& share,
     const int own = min(index, share.heads - 1);
     const int head = share.first_head + own;
     Merged merged;
-    if (share.has_new_token()) {
+    if (share.has_new_token(problem)) {
       const Octet products =
           Octet::unpack(shared.query(0, own)[vector]) * Octet::unpack(shared.new_token[0][vector]);
       const float logit = to_logit(spec, warp_reduce<1, kLanes>(products.total(), Sum{}));
       merged = {Octet::unpack(shared.new_token[1][vector]), logit, 1};
-      if (spec.sinks != nullptr) {
-        merged.add({}, spec.sinks[head] * kLog2E, 1);
-      }
+    }
+    if (spec.sinks != nullptr && share.is_last()) {
+      merged.add({}, spec.sinks[head] * kLog2E, 1);
     }
     merged.add_warps(spec, shared, own, share.heads, 8 * vector);
     merged.output = merged.output * spec.value_scale;
@@ -116,13 +120,13 @@ __device__ void merge_warps(const AttentionProblem& problem, const Share& share,
       continue;
     }
     if (share.part.count == 1) {
-      store_output(problem, share.part.row, head, 8 * vector, merged.normalized().pack());
+      merged.store(problem, share.part.row, head, 8 * vector);
       continue;
     }
     const int64_t place = blockIdx.y * spec.query_heads + head;
     merged.normalized().store(workspace.outputs + place * spec.head_size + 8 * vector);
     if (vector == 0) {
-      workspace.log_masses[place] = merged.peak + __log2f(merged.mass);
+      workspace.log_masses[place] = merged.log_mass();
     }
   }
 }
@@ -142,7 +146,7 @@ __device__ void merge_parts(const AttentionProblem& problem, const Share& share,
           &vector_at<float4>(workspace.outputs + place * spec.head_size + dimension);
       merged.add({__ldcg(piece), __ldcg(piece + 1)}, __ldcg(workspace.log_masses + place), 1);
     }
-    store_output(problem, share.part.row, head, dimension, merged.normalized().pack());
+    merged.store(problem, share.part.row, head, dimension);
   }
 }
 
@@ -174,7 +178,8 @@ __global__ void __maxnreg__(kHeadSize == 64    ? 128
   int tile = share.first_tile + warp_index();
   int rows = share.tile_rows(problem, tile);
   int next_rows = share.tile_rows(problem, tile + warps);
-  const int new_row = cache_row(problem, part.slot, share.kv_head, part.length - 1);
+  const int new_row =
+      cache_row(problem, part.slot, share.kv_head, (part.length - 1) >> problem.places.shift);
   WarpAttention<kHeadSize, Cached> attention;
   attention.load_keys(problem, rows);
   attention.load_values(problem, rows);

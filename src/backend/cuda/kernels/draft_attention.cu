@@ -21,7 +21,8 @@ struct Share {
   int kv_head;
   int first_query;
   int queries;
-  int first_position;  // of the trunk, that any of the queries sees
+  int begin;      // of the trunk's places that any of the queries sees
+  int trunk_end;  // where the places of the drafts begin
   int splits;
   int first_tile;
   int end_tile;
@@ -32,10 +33,11 @@ struct Share {
     first_query = blockIdx.x % head_blocks * kBlockHeads;
     queries = min(kBlockHeads, row.token_count * problem.group_size() - first_query);
     const TreeMask mask = TreeMask::of(problem.batch, token_of(problem, lane_index()));
-    first_position =
-        __reduce_min_sync(kAllLanes, min(row.start, mask.first_visible(problem.spec.window)));
-    const int base = first_position / kTileTokens;
-    const int tiles = ceil_div(row.start, kTileTokens) - base;
+    begin = problem.places.before(
+        __reduce_min_sync(kAllLanes, min(row.start, mask.first_visible(problem.spec.window))));
+    trunk_end = problem.places.before(row.start);
+    const int base = begin / kTileTokens;
+    const int tiles = ceil_div(trunk_end, kTileTokens) - base;
     splits = max(1, min(static_cast<int>(gridDim.y), ceil_div(tiles, kLeastSplitTiles)));
     first_tile = base + tiles * static_cast<int>(blockIdx.y) / splits;
     end_tile = base + tiles * static_cast<int>(blockIdx.y + 1) / splits;
@@ -56,14 +58,13 @@ struct Share {
     return has_drafts() ? token_of(problem, queries - 1) - row.first_token + 1 : 0;
   }
 
-  // Lane i learns the cache row of position `first` + i % 16, or -1 if that is not to be read.
+  // Lane i learns the cache row of place `first` + i % 16, or -1 if that is not to be read.
   __device__ int tile_rows(const AttentionProblem& problem, int first, int end) const {
-    const int position = first + lane_index() % kTileTokens;
-    const bool visible = position >= first_position && position < end;
-    return visible ? cache_row(problem, row.slot, kv_head, position) : -1;
+    const int place = first + lane_index() % kTileTokens;
+    return place >= begin && place < end ? cache_row(problem, row.slot, kv_head, place) : -1;
   }
   __device__ int trunk_rows(const AttentionProblem& problem, int tile) const {
-    return tile_rows(problem, tile * kTileTokens, min(row.start, end_tile * kTileTokens));
+    return tile_rows(problem, tile * kTileTokens, min(trunk_end, end_tile * kTileTokens));
   }
 };
 
@@ -77,9 +78,10 @@ struct LaneMasks {
     }
   }
 
-  __device__ auto from(int first_position) const {
-    return [this, first_position](int own, int offset) {
-      return first_position + offset >= firsts[own] && masks[own].sees(first_position + offset);
+  __device__ auto from(const Places& places, int first) const {
+    return [this, &places, first](int own, int offset) {
+      const int position = places.position_of(first + offset);
+      return position >= firsts[own] && masks[own].sees(position);
     };
   }
 
@@ -87,14 +89,42 @@ struct LaneMasks {
   int firsts[2];
 };
 
-// Brings the block's queries to shared memory, and caches the keys and values of its drafts.
+// The scores of the tile at `first` with dual chunks, where each pair of a query and a key calls
+// for one of the sets of queries. Most tiles need only one.
+template <int kHeadSize, class Cached>
+__device__ void multiply_by_chunk(const AttentionProblem& problem, const LaneMasks& lane, int first,
+                                  int query, const WarpAttention<kHeadSize, Cached>& attention,
+                                  Shared<kHeadSize>& shared, float (&scores)[4]) {
+  int sets[4];
+#pragma unroll
+  for (int index = 0; index < 4; ++index) {
+    const TreeMask& mask = lane.masks[index % 2];
+    const int key = min(first + lane_index() / 4 + index / 2 * 8, mask.position);
+    sets[index] = problem.spec.chunks.rotation(mask.depth(), mask.number_of(key)) - 1;
+  }
+#pragma unroll 1
+  for (int set = 0; set < DualChunk::kQueryRotations; ++set) {
+    if (__any_sync(kAllLanes,
+                   sets[0] == set || sets[1] == set || sets[2] == set || sets[3] == set)) {
+      float products[4] = {};
+      attention.multiply_keys(problem.codec, shared.query(set, query), products);
+#pragma unroll
+      for (int index = 0; index < 4; ++index) {
+        scores[index] = sets[index] == set ? products[index] : scores[index];
+      }
+    }
+  }
+}
+
+// Brings one set of the block's queries to shared memory. With the first, it caches the keys and
+// values of its drafts.
 template <class Cached, int kHeadSize>
-__device__ void prepare_heads(const AttentionProblem& problem, const Share& share,
+__device__ void prepare_heads(const AttentionProblem& problem, const Share& share, int set,
                               Shared<kHeadSize>& shared) {
   constexpr int kLanes = kHeadSize / 8;
   const AttentionSpec& spec = problem.spec;
   const int dimension = threadIdx.x % kLanes * 8;
-  const int vectors = share.queries + 2 * share.seen_drafts(problem);
+  const int vectors = share.queries + (set == 0 ? 2 * share.seen_drafts(problem) : 0);
   for (int first = warp_index() * kWarpSize; first < vectors * kLanes; first += blockDim.x) {
     const int index = min((first + lane_index()) / kLanes, vectors - 1);
     const bool is_query = index < share.queries;
@@ -103,12 +133,14 @@ __device__ void prepare_heads(const AttentionProblem& problem, const Share& shar
     const int token = is_query ? share.token_of(problem, index) : share.row.first_token + draft;
     const int head = is_query ? share.head_of(problem, index)
                               : spec.query_heads + (is_value ? spec.kv_heads : 0) + share.kv_head;
-    const int row = cache_row(problem, share.row.slot, share.kv_head, share.row.start + draft);
-    const uint4 vector =
-        RawHead<kHeadSize>(problem, token, head, dimension, DualChunk::kKeyRotation).finish(spec);
+    const int position = share.row.start + draft;
+    const int row =
+        cache_row(problem, share.row.slot, share.kv_head, position >> problem.places.shift);
+    const int rotation = is_query && spec.chunks ? 1 + set : DualChunk::kKeyRotation;
+    const uint4 vector = RawHead<kHeadSize>(problem, token, head, dimension, rotation).finish(spec);
     if (is_query) {
-      shared.query(0, index)[dimension / 8] = vector;
-    } else if (dimension < spec.head_size) {
+      shared.query(set, index)[dimension / 8] = vector;
+    } else if (dimension < spec.head_size && problem.places.holds(position)) {
       cached_vectors<Cached>(problem, is_value ? problem.values : problem.keys,
                              row)[dimension / 8] = encode<Cached>(problem.codec, is_value, vector);
     }
@@ -122,8 +154,7 @@ __device__ int place_of(int split, int query) {
 
 __device__ void store_query(const AttentionProblem& problem, const Share& share, int query,
                             int dimension, const Merged& merged) {
-  store_output(problem, share.token_of(problem, query), share.head_of(problem, query), dimension,
-               merged.normalized().pack());
+  merged.store(problem, share.token_of(problem, query), share.head_of(problem, query), dimension);
 }
 
 // Merges the warps and the sink, into the output or else into this split's workspace.
@@ -148,7 +179,7 @@ __device__ void merge_warps(const AttentionProblem& problem, const Share& share,
     const int place = place_of(blockIdx.y, query);
     merged.normalized().store(workspace.outputs + place * spec.head_size + dimension);
     if (dimension == 0) {
-      workspace.log_masses[place] = merged.peak + __log2f(merged.mass);
+      workspace.log_masses[place] = merged.log_mass();
     }
   }
 }
@@ -184,11 +215,11 @@ __global__ void __maxnreg__(kHeadSize <= 128 ? 168 : 255)
   const LaneMasks masks(problem, share);
   const int warps = blockDim.x / kWarpSize;
   // A warp takes its tiles of the trunk, and then of the drafts, numbered on from there.
-  const int drafts_end = share.row.start + share.seen_drafts(problem);
-  const int end_tile = share.end_tile + ceil_div(drafts_end - share.row.start, kTileTokens);
+  const int drafts_end = problem.places.before(share.row.start + share.seen_drafts(problem));
+  const int end_tile = share.end_tile + ceil_div(drafts_end - share.trunk_end, kTileTokens);
   const auto first_of = [&](int tile) {
     return tile < share.end_tile ? tile * kTileTokens
-                                 : share.row.start + (tile - share.end_tile) * kTileTokens;
+                                 : share.trunk_end + (tile - share.end_tile) * kTileTokens;
   };
   const auto rows_of = [&](int tile) {
     return tile < share.end_tile ? share.trunk_rows(problem, tile)
@@ -207,19 +238,27 @@ __global__ void __maxnreg__(kHeadSize <= 128 ? 168 : 255)
   hint_tile<Cached>(problem, tile + warps < share.end_tile ? next_rows : -1);
 
   await_inputs();
-  prepare_heads<Cached>(problem, share, shared);
+#pragma unroll 1
+  for (int set = 0; set < query_sets(problem.spec); ++set) {
+    prepare_heads<Cached>(problem, share, set, shared);
+  }
   __syncthreads();
   if (!starts_in_trunk) {
     attention.load_keys(problem, rows);
     attention.load_values(problem, rows);
   }
-  const auto& query = shared.query(0, min(lane_index() / 4, share.queries - 1));
+  const int query = min(lane_index() / 4, share.queries - 1);
   for (; tile < end_tile; tile += warps) {
     const int later_rows = rows_of(tile + 2 * warps);
     float scores[4] = {};
-    attention.multiply_keys(problem.codec, query, scores);
+    if (problem.spec.chunks) {
+      multiply_by_chunk(problem, masks, first_of(tile), query, attention, shared, scores);
+    } else {
+      attention.multiply_keys(problem.codec, shared.query(0, query), scores);
+    }
     attention.load_keys(problem, next_rows);
-    attention.absorb(problem.spec, problem.codec, rows, scores, masks.from(first_of(tile)));
+    attention.absorb(problem.spec, problem.codec, rows, scores,
+                     masks.from(problem.places, first_of(tile)));
     attention.load_values(problem, next_rows);
     rows = next_rows;
     next_rows = later_rows;
@@ -244,8 +283,7 @@ bool draft_attention_takes(const Queue& queue, const AttentionProblem& problem) 
   const BatchShape& shape = problem.batch.shape;
   const bool is_narrow = shape.longest_row * problem.group_size() <= 2 * kBlockHeads;
   const bool is_few = shape.rows * problem.spec.kv_heads < queue.multiprocessors;
-  return shape.tentative && !problem.spec.chunks &&
-         (problem.batch.skipped != nullptr || is_narrow || is_few);
+  return shape.tentative && (problem.batch.skipped != nullptr || is_narrow || is_few);
 }
 
 void attend_drafts(const Queue& queue, const AttentionProblem& problem,

@@ -125,9 +125,9 @@ __global__ void __launch_bounds__(kThreads)
   const auto place = [&](int index, int dimension) -> uint4& {
     return vector_at<uint4>(&shared.queries[first_query + index][dimension]);
   };
-  OnlineSoftmax softmax(problem.spec, tile, first_query);
+  OnlineSoftmax softmax(problem, tile, first_query);
   float outputs[kHeadSize / 8][4] = {};
-  tile.for_each_span(problem.spec, [&](KeySpan span) {
+  tile.for_each_span(problem, [&](KeySpan span) {
     attend_span<kHeadSize, Cached>(problem, tile, span, place, softmax, outputs, shared);
   });
   softmax.finish(outputs, place);

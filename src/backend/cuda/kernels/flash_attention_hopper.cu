@@ -156,9 +156,10 @@ __device__ void produce_widened(const AttentionProblem& problem, const QueryTile
 // Finding a tile's first pages is a chain of loads. A spare warp walks it ahead of the others, who
 // then find its links in L1.
 __device__ void scout(const AttentionProblem& problem, const QueryTile& tile) {
-  const int first = first_visible(problem.spec, tile.first_position()) >> problem.page_shift;
+  const int first = first_place(problem, tile.first_position()) >> problem.page_shift;
   const int32_t* pages = problem.batch.state.page_table(problem.group, tile.row.slot);
-  const int page = min(first + lane_index(), tile.last_position() >> problem.page_shift);
+  const int last = last_place(problem, tile.last_position()) >> problem.page_shift;
+  const int page = max(min(first + lane_index(), last), 0);
   asm volatile("prefetch.global.L1 [%0];" ::"l"(pages + page));
 }
 
@@ -278,19 +279,19 @@ __device__ void consume(const AttentionProblem& problem, const QueryTile& tile, 
   const bool is_alone = tile.count <= kTileQueries / 2;
   turns.takes_next_short_tile ^= is_alone;
   if (is_alone && turns.takes_next_short_tile) {
-    tile.for_each_span(problem.spec, [&](KeySpan span) { turns.uses += KeyRange{span}.tiles(); });
+    tile.for_each_span(problem, [&](KeySpan span) { turns.uses += KeyRange{span}.tiles(); });
     turns.has_sat_out = true;
     return;
   }
-  const int first_place = 16 * (warp_index() - 4);
-  const int first_query = is_alone ? first_place % (kTileQueries / 2) : first_place;
+  const int first_row = 16 * (warp_index() - 4);
+  const int first_query = is_alone ? first_row % (kTileQueries / 2) : first_row;
   const auto place = [&](int index, int dimension) -> uint4& {
-    return shared.queries[dimension / kPanelColumns].at(first_place + index,
+    return shared.queries[dimension / kPanelColumns].at(first_row + index,
                                                         dimension % kPanelColumns);
   };
-  OnlineSoftmax softmax(problem.spec, tile, first_query);
+  OnlineSoftmax softmax(problem, tile, first_query);
   float outputs[kHeadSize / 8][4] = {};
-  tile.for_each_span(problem.spec, [&](KeySpan span) {
+  tile.for_each_span(problem, [&](KeySpan span) {
     load_queries<kHeadSize>(problem, tile, span, first_query, place);
     asm volatile("fence.proxy.async.shared::cta; bar.sync %0, 128;" ::"r"(1 + turns.consumer)
                  : "memory");
@@ -300,6 +301,7 @@ __device__ void consume(const AttentionProblem& problem, const QueryTile& tile, 
     attend_range(range, turns.consumer, is_alone, softmax, outputs, shared);
     turns.uses += range.tiles();
   });
+  turns.catch_up();  // in case there was no span
   if (is_alone) {
     turns.let_other_catch_up();
   }
@@ -348,7 +350,7 @@ __global__ void __launch_bounds__(kThreads, 1)
         if (warp_index() == 0) {
           tile.hint(problem);
         }
-        tile.for_each_span(problem.spec, [&](KeySpan span) {
+        tile.for_each_span(problem, [&](KeySpan span) {
           const KeyRange range{span, uses};
           if constexpr (kWidens) {
             produce_widened(problem, tile, range, shared);

@@ -38,7 +38,7 @@ class WarpWeights {
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       const int output = min(output_of(tile, column / 2) + column % 2, problem.outputs - 1);
-      const Bf16* row = row_at<Bf16>(problem.weights, blockIdx.y * problem.outputs + output);
+      const Bf16* row = row_of<Bf16>(problem.weights, blockIdx.y * problem.outputs + output);
 #pragma unroll
       for (int vector = 0; vector < kVectors; ++vector) {
         // Inputs beyond the last are zeros, so any weights do for them.
@@ -68,7 +68,7 @@ class WarpWeights {
       const int token = first_token + row + 8 * half;
       const int output = output_of(tile, lane_index() % 4);
       if (token < problem.output.rows && output < problem.outputs) {
-        Bf16* target = row_at<Bf16>(problem.output, token) + blockIdx.y * problem.outputs + output;
+        Bf16* target = row_of<Bf16>(problem.output, token) + blockIdx.y * problem.outputs + output;
         const auto pair = [&](int next) {
           return pack_pair(sums[tile + next][2 * half], sums[tile + next][2 * half + 1]);
         };
@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize)
     for (int index = threadIdx.x; index < vectors; index += blockDim.x) {
       const int row = index / (kInputs / 8);
       const int column = index % (kInputs / 8) * 8;
-      const Bf16* source = row_at<Bf16>(problem.input, begin + tile * kTileTokens + row);
+      const Bf16* source = row_of<Bf16>(problem.input, begin + tile * kTileTokens + row);
       copy_async(&ring[tile % kMaxStages][row][column / 8],
                  source + blockIdx.y * inputs + min(column, inputs - 8), column < inputs);
     }

@@ -26,12 +26,10 @@ void with_padded_head_size(int head_size, Launch launch) {
   }
 }
 
-// The index of a position's head vector in either plane.
-__device__ inline int cache_row(const AttentionProblem& problem, int slot, int kv_head,
-                                int position) {
-  const int page =
-      problem.batch.state.page_table(problem.group, slot)[position >> problem.page_shift];
-  const int offset = position & ((1 << problem.page_shift) - 1);
+// The index of a place's head vector in either plane.
+__device__ inline int cache_row(const AttentionProblem& problem, int slot, int kv_head, int place) {
+  const int page = problem.batch.state.page_table(problem.group, slot)[place >> problem.page_shift];
+  const int offset = place & ((1 << problem.page_shift) - 1);
   return ((page * problem.spec.kv_heads + kv_head) << problem.page_shift) + offset;
 }
 
@@ -46,8 +44,23 @@ __device__ inline void store_output(const AttentionProblem& problem, int token, 
   }
 }
 
-__device__ inline int first_visible(const AttentionSpec& spec, int position) {
-  return spec.window > 0 ? max(0, position - spec.window + 1) : 0;
+// The places that a query sees. Of a stripe it may see none, and the last is then before the first.
+__device__ inline int first_place(const AttentionProblem& problem, int position) {
+  const int window = problem.spec.window;
+  return window > 0 ? problem.places.before(max(0, position - window + 1)) : 0;
+}
+
+__device__ inline int last_place(const AttentionProblem& problem, int position) {
+  return problem.places.through(position) - 1;
+}
+
+// Takes the base-2 logarithm of a softmax's total weight, and keeps the natural one if it is
+// wanted.
+__device__ inline void store_log_total(const Tensor& log_totals, int token, int head,
+                                       float log_mass) {
+  if (log_totals.data != nullptr) {
+    row_of<float>(log_totals, token)[head] = log_mass * (1 / kLog2E);
+  }
 }
 
 // A query-key product as a base-2 logit.

@@ -7,6 +7,7 @@
 // Choice: a block finds one token's threshold digit by digit, with a histogram for each, and then
 // lists what reaches it in order. Bound by reading the scores four times from L2.
 #include "backend/cuda/kernels/latent.cuh"
+#include "ops/tree_mask.h"
 
 namespace sapwood::cuda {
 namespace {
@@ -63,7 +64,7 @@ __global__ void __launch_bounds__(kScoreWarps* kWarpSize)
   const int warp = blockIdx.x * kScoreWarps + warp_index();
   const int split = warp / scores.rows;
   const int token = first_token + warp % scores.rows;
-  const int position = problem.batch.positions[token];
+  const int position = TreeMask::of(problem.batch, token).depth();
   const int pools = spec.sparsity.finished_pools(position);
   take_turn();
   if (split >= splits || split * kTileKeys >= pools || !spec.sparsity.leaves_out(position)) {
@@ -74,7 +75,7 @@ __global__ void __launch_bounds__(kScoreWarps* kWarpSize)
 #pragma unroll
   for (int tile = 0; tile < kHeads / 8; ++tile) {
     const int head = min(8 * tile + lane_index() / 4, spec.heads - 1);
-    const Bf16* query = row_at<Bf16>(problem.queries, token) + head * kIndexHeadSize;
+    const Bf16* query = row_of<Bf16>(problem.queries, token) + head * kIndexHeadSize;
 #pragma unroll
     for (int vector = 0; vector < kVectors; ++vector) {
       queries[tile][vector] = vector_at<uint4>(query + 32 * vector + lane_index() % 4 * 8);
@@ -82,7 +83,7 @@ __global__ void __launch_bounds__(kScoreWarps* kWarpSize)
 #pragma unroll
     for (int own = 0; own < 2; ++own) {
       const int summed = 8 * tile + lane_index() % 4 * 2 + own;
-      weights[tile][own] = summed < spec.heads ? row_at<float>(problem.weights, token)[summed] : 0;
+      weights[tile][own] = summed < spec.heads ? row_of<float>(problem.weights, token)[summed] : 0;
     }
   }
 
@@ -108,7 +109,7 @@ __global__ void __launch_bounds__(kScoreWarps* kWarpSize)
     const float upper = warp_reduce<1, 4>(totals[0], Sum{});
     const float lower = warp_reduce<1, 4>(totals[1], Sum{});
     if (const int half = lane_index() % 4; half < 2) {
-      row_at<float>(scores, token - first_token)[first + 8 * half + lane_index() / 4] =
+      row_of<float>(scores, token - first_token)[first + 8 * half + lane_index() / 4] =
           half == 0 ? upper : lower;
     }
   }
@@ -215,21 +216,22 @@ __global__ void __launch_bounds__(kChoiceThreads)
                         Tensor all_scores) {
   const Sparsity& sparsity = problem.spec.sparsity;
   const int token = first_token + blockIdx.x;
-  const int position = problem.batch.positions[token];
+  const TreeMask path = TreeMask::of(problem.batch, token);
+  const int position = path.depth();
   const CacheRows rows = problem.rows_of(token);
-  int32_t* selection = row_at<int32_t>(problem.selection, token);
+  int32_t* selection = row_of<int32_t>(problem.selection, token);
   take_turn();
 
   // What no score decides: all positions, or those of the unfinished pool.
   const int attended = sparsity.attended(position);
   const int chosen = sparsity.leaves_out(position) ? sparsity.top_tokens : 0;
   for (int entry = chosen + threadIdx.x; entry < attended; entry += kChoiceThreads) {
-    selection[entry] = rows[position + 1 - attended + entry];
+    selection[entry] = rows[path.position_of(position + 1 - attended + entry)];
   }
   if (chosen == 0) {
     return;
   }
-  const float* scores = row_at<float>(all_scores, blockIdx.x);
+  const float* scores = row_of<float>(all_scores, blockIdx.x);
   const int pools = sparsity.finished_pools(position);
   const Threshold threshold = find_threshold(scores, pools, sparsity.top_pools());
   int above = 0;
@@ -255,7 +257,7 @@ __global__ void __launch_bounds__(kChoiceThreads)
         const int place = above + (before & 0xffff) + min(tied_before, threshold.ties);
         for (int member = 0; member < sparsity.pool_tokens; ++member) {
           selection[place * sparsity.pool_tokens + member] =
-              rows[(first + index) * sparsity.pool_tokens + member];
+              rows[path.position_of((first + index) * sparsity.pool_tokens + member)];
         }
       }
       before += counts_of(rank);
@@ -278,6 +280,9 @@ void select_positions(const Queue& queue, const IndexProblem& problem, int first
          problem.spec.heads <= 32 ? score_kernel_for<32>(problem)
                                   : score_kernel_for<kMaxIndexHeads>(problem),
          grid, problem, first_token, scores, splits);
+  if (problem.batch.skipped != nullptr) {
+    score_moved_pools(queue, problem, first_token, scores);
+  }
   launch(queue, choose_pools_kernel, {dim3(scores.rows), kChoiceThreads}, problem, first_token,
          scores);
 }

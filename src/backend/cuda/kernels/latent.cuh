@@ -7,11 +7,6 @@
 
 namespace sapwood::cuda {
 
-template <class T>
-__device__ inline T* row_at(const Tensor& tensor, int64_t row) {
-  return static_cast<T*>(tensor.data) + row * tensor.stride;
-}
-
 // Adds 32 terms to each sum. The operands are 16 bytes, as they lie in memory, of rows g and g + 8
 // on the left and of row g on the right.
 __device__ inline void multiply_vectors(float (&sums)[4], uint4 upper, uint4 lower, uint4 right) {

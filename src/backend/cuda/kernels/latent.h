@@ -4,6 +4,7 @@
 
 #include "backend/cuda/kernels/queue.h"
 #include "backend/cuda/kernels/step.h"
+#include "backend/cuda/kernels/stripes.h"
 #include "format/scaled_codes.h"
 #include "ops/latent.h"
 
@@ -22,7 +23,7 @@ void head_product(const Queue& queue, Tensor weights, int heads, Tensor input, T
 struct PagedBatch {
   Batch batch;
   int group = 0;
-  int page_shift = 0;  // log2 of the tokens in a page
+  int page_shift = 0;  // log2 of the rows in a page
   bool packed = false;
 
   constexpr CacheRows rows_of(int token) const {
@@ -32,10 +33,14 @@ struct PagedBatch {
 
 struct LatentProblem : PagedBatch {
   LatentAttentionSpec spec;
+  Places places;  // of the spec's stripe
   void* plane = nullptr;
   Tensor rotary_queries;
   Tensor selection;
   Tensor latents;
+  // Only with a stripe, whose selection has just the rows that it holds.
+  Tensor log_totals;
+  const int32_t* selected_counts = nullptr;  // [tokens]
 
   constexpr PackedLatentRow packing() const { return {kLatentSize, spec.rotary_size}; }
   constexpr std::byte* packed_row(int64_t row) const {
@@ -44,6 +49,11 @@ struct LatentProblem : PagedBatch {
 };
 
 void cache_latents(const Queue& queue, const LatentProblem& problem, Tensor rows, Tensor angles);
+
+// Writes to `held` where the stripe keeps those of each token's selected rows that it holds, in
+// their order, and to `counts` how many they are.
+void select_held_rows(const Queue& queue, const LatentProblem& problem, Tensor held,
+                      int32_t* counts);
 
 // The pieces that a decoding row was cut into, as places in the workspace.
 struct LatentPieces {
@@ -88,6 +98,13 @@ struct IndexProblem : PagedBatch {
 };
 
 void cache_index_keys(const Queue& queue, const IndexProblem& problem);
+// From the cached members, for the pools that the batch's tokens finish.
+void pool_index_keys(const Queue& queue, const IndexProblem& problem);
+
+// For the tokens of trees: scores again the pools that a token's path has elsewhere than a
+// sequence would. The arguments are as below.
+void score_moved_pools(const Queue& queue, const IndexProblem& problem, int first_token,
+                       Tensor scores);
 
 // For `scores.rows` tokens from `first_token` on. `scores` is float32 scratch memory, with a column
 // for each pool of the longest sequence, rounded up to a multiple of 16.

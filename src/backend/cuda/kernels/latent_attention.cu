@@ -145,8 +145,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   LatentSoftmax softmax(problem, share, 0);
   const int tiles = ceil_div(share.end - share.begin, kTileRows);
   const auto row_in = [&](int tile) {
-    return share.row_of(share.begin + tile * kTileRows + warp_index() * kWarpRows +
-                        lane_index() % kWarpRows);
+    return share.cache_row(share.begin + tile * kTileRows + warp_index() * kWarpRows +
+                           lane_index() % kWarpRows);
   };
   using Fetch = RowFetch<kWarpRows, kPacked>;
   const auto store = [&](int tile, const Fetch& rows) {
@@ -159,7 +159,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   };
 
   if (!problem.spec.sparsity) {
-    hint_row(problem, share.row_of(share.begin + threadIdx.x));
+    hint_row(problem, share.cache_row(share.begin + threadIdx.x));
   }
 
   take_turn();
@@ -217,6 +217,40 @@ __global__ void __launch_bounds__(kLatentSize / 4)
   }
   vector_at<uint2>(query_latent(pass.problem, blockIdx.y * heads + blockIdx.x) + 4 * threadIdx.x) =
       pack_four(sum * __fdividef(1, mass));
+  if (threadIdx.x == 0) {
+    store_log_total(pass.problem.log_totals, blockIdx.y, blockIdx.x, peak + __log2f(mass));
+  }
+}
+
+// A warp for each token. Never releases early, and fences at its end, because attention takes the
+// counts for a plan.
+__global__ void __launch_bounds__(kWarpSize)
+    held_rows_kernel(const __grid_constant__ LatentProblem problem, Tensor held, int32_t* counts) {
+  constexpr int kInFlight = 16;
+  const int token = blockIdx.x;
+  const int entries = problem.spec.sparsity.attended(TreeMask::of(problem.batch, token).depth());
+  await_inputs();
+  int count = 0;
+  for (int first = 0; first < entries; first += kInFlight * kWarpSize) {
+    int rows[kInFlight];
+#pragma unroll
+    for (int turn = 0; turn < kInFlight; ++turn) {
+      const int entry = first + turn * kWarpSize + lane_index();
+      rows[turn] = entry < entries ? row_of<int32_t>(problem.selection, token)[entry] : -1;
+    }
+#pragma unroll
+    for (const int row : rows) {
+      const bool holds = row >= 0 && problem.places.holds(row);
+      const unsigned holders = __ballot_sync(kAllLanes, holds);
+      if (holds) {
+        const int earlier = __popc(holders & ((1U << lane_index()) - 1));
+        row_of<int32_t>(held, token)[count + earlier] = problem.places.before(row);
+      }
+      count += __popc(holders);
+    }
+  }
+  counts[token] = count;
+  __threadfence();
 }
 
 int block_queries_for(const Queue& queue, int64_t queries_sharing_rows) {
@@ -244,6 +278,12 @@ void launch_pass(const Queue& queue, const LatentPass& pass, int block_queries, 
 }
 
 }  // namespace
+
+void select_held_rows(const Queue& queue, const LatentProblem& problem, Tensor held,
+                      int32_t* counts) {
+  launch(queue, held_rows_kernel, {dim3(problem.batch.shape.tokens), kWarpSize}, problem, held,
+         counts);
+}
 
 int latent_workspace_places(const Queue& queue, int heads, int max_rows) {
   int places = 0;

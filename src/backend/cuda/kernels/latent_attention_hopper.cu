@@ -61,10 +61,10 @@ template <bool kPacked>
 __device__ void produce(const LatentProblem& problem, const LatentShare& share, int tiles,
                         Shared& shared) {
   const int first_entry = share.begin + first_warp_row() + lane_index() % kWarpRows;
-  int row = share.row_of(first_entry);
+  int row = share.cache_row(first_entry);
   for (int tile = 0; tile < tiles; ++tile) {
     const RowFetch<kWarpRows, kPacked> rows(problem, row);
-    row = share.row_of(first_entry + (tile + 1) * kTileRows);
+    row = share.cache_row(first_entry + (tile + 1) * kTileRows);
     shared.drained[tile % 2].await_phase(tile / 2 - 1);
     rows.store(problem, places_in(shared.tiles[tile % 2]));
     Barrier& filled = shared.filled[tile % 2];

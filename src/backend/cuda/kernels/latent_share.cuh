@@ -1,7 +1,7 @@
 // How both kernels of latent attention divide their work, fetch it, weigh it and store it.
 //
 // Queries are numbered token * heads + head. A block takes a few adjacent ones over a span of
-// entries, which are positions if attention is dense, and places in the token's selection if not.
+// entries, which are places of the cache if attention is dense, and else of the token's selection.
 #pragma once
 
 #include "backend/cuda/kernels/latent.cuh"
@@ -28,7 +28,7 @@ constexpr int first_dense_block(int tokens_before, int rows_before, int heads, i
   return static_cast<int>(int64_t{tokens_before} * heads / block_queries) + rows_before;
 }
 
-// Reads only the step's plan.
+// Reads only the step's plan, and what select_held_rows has fenced like one.
 struct LatentShare {
   int first_query = 0;
   int queries = 0;  // none or fewer: the block has no work
@@ -53,7 +53,7 @@ struct LatentShare {
     }
     if (queries > 0) {
       const int token = first_query / problem.spec.heads;
-      rows = problem.spec.sparsity ? CacheRows{row_at<int32_t>(problem.selection, token), 0}
+      rows = problem.spec.sparsity ? CacheRows{row_of<int32_t>(problem.selection, token), 0}
                                    : problem.rows_of(token);
     }
   }
@@ -61,10 +61,15 @@ struct LatentShare {
   // Where the entries end that the block's query sees.
   __device__ int end_of(const LatentProblem& problem, int query) const {
     const int token = (first_query + min(query, queries - 1)) / problem.spec.heads;
-    return problem.spec.sparsity.attended(problem.batch.positions[token]);
+    if (!problem.spec.sparsity) {
+      return problem.places.through(problem.batch.positions[token]);
+    }
+    return problem.selected_counts != nullptr
+               ? __ldcg(problem.selected_counts + token)
+               : problem.spec.sparsity.attended(TreeMask::of(problem.batch, token).depth());
   }
 
-  __device__ int row_of(int entry) const { return entry < end ? rows[entry] : -1; }
+  __device__ int cache_row(int entry) const { return entry < end ? rows[entry] : -1; }
 
   // Tells the merge where to look.
   __device__ void report(const LatentPass& pass) const {
@@ -88,7 +93,7 @@ struct LatentShare {
       return;
     }
     take_heads(pass.problem, part.row, blockIdx.x / pass.cuts * block_queries, block_queries);
-    const int units = ceil_div(end, kUnit);
+    const int units = max(ceil_div(end, kUnit), 1);  // a stripe may have no entry
     row_place = (blockIdx.y - part.index) * pass.cuts;
     piece = part.index * pass.cuts + blockIdx.x % pass.cuts;
     pieces = min(part.count * pass.cuts, units);
@@ -138,13 +143,13 @@ __device__ inline void hint_row(const LatentProblem& problem, int row) {
 }
 
 __device__ inline Bf16* query_latent(const LatentProblem& problem, int query) {
-  return row_at<Bf16>(problem.latents, query / problem.spec.heads) +
+  return row_of<Bf16>(problem.latents, query / problem.spec.heads) +
          query % problem.spec.heads * kLatentSize;
 }
 
 __device__ inline LatentSource query_row(const LatentProblem& problem, int query) {
   return {query_latent(problem, query),
-          row_at<Bf16>(problem.rotary_queries, query / problem.spec.heads) +
+          row_of<Bf16>(problem.rotary_queries, query / problem.spec.heads) +
               query % problem.spec.heads * kLatentRotarySize};
 }
 
@@ -259,7 +264,7 @@ class LatentSoftmax {
   // product with the values. Returns what the outputs so far must be multiplied by.
   template <int kTiles>
   __device__ float2 weigh(float (&scores)[kTiles][4], int start, uint4 (&weights)[kTiles / 2]) {
-    if (problem_.batch.skipped != nullptr) {
+    if (problem_.batch.skipped != nullptr && !problem_.spec.sparsity) {
       mask_tree(scores, start);
     }
     float decay[2];
@@ -304,7 +309,7 @@ class LatentSoftmax {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float mass = warp_reduce<1, 4>(masses_[half], Sum{});
-      totals.inverses[half] = __fdividef(1, mass);
+      totals.inverses[half] = mass > 0 ? __fdividef(1, mass) : 0;
       totals.logarithms[half] = peaks_[half] + __log2f(mass);
     }
     return totals;
@@ -321,8 +326,8 @@ class LatentSoftmax {
 #pragma unroll
       for (int index = 0; index < 2 * kTiles; ++index) {
         float& score = scores[index / 2][2 * half + index % 2];
-        score =
-            mask.sees(start + index / 2 * 8 + lane_index() % 4 * 2 + index % 2) ? score : -INFINITY;
+        const int place = start + index / 2 * 8 + lane_index() % 4 * 2 + index % 2;
+        score = mask.sees(problem_.places.position_of(place)) ? score : -INFINITY;
       }
     }
   }
@@ -369,6 +374,10 @@ __device__ inline void store_latents(const LatentPass& pass, const LatentShare& 
 #pragma unroll
       for (int tile = 0; tile < 16; ++tile) {
         vector_at<uint32_t>(target + 8 * tile) = pack_pair(pair(tile).x, pair(tile).y);
+      }
+      if (column == 0) {
+        store_log_total(pass.problem.log_totals, query / heads, query % heads,
+                        totals.logarithms[half]);
       }
       continue;
     }

@@ -16,8 +16,8 @@ constexpr int query_tile_count(const AttentionProblem& problem, int tile_queries
   return problem.spec.kv_heads * (queries / tile_queries + shape.rows - shape.single_rows);
 }
 
-// Keys for which each query of a tile keeps one rotation: all that it sees, or those of a dual
-// chunk.
+// The places of keys for which each query of a tile keeps one rotation: all that it sees, or those
+// of a dual chunk.
 struct KeySpan {
   int first;
   int last;
@@ -76,16 +76,16 @@ struct QueryTile {
     return {row.first_token + offset, index < count ? head : -1, row.start + offset};
   }
 
+  // A stripe may have none.
   template <class Work>
-  __device__ void for_each_span(const AttentionSpec& spec, Work work) const {
-    const int last = last_position();
-    int first = first_visible(spec, first_position());
+  __device__ void for_each_span(const AttentionProblem& problem, Work work) const {
+    const int last = last_place(problem, last_position());
 #pragma unroll 1
-    do {
-      const KeySpan span{first, min(last, spec.chunks.span_end(first) - 1)};
+    for (int first = first_place(problem, first_position()); first <= last;) {
+      const KeySpan span{first, min(last, problem.spec.chunks.span_end(first) - 1)};
       work(span);
       first = span.last + 1;
-    } while (first <= last);
+    }
   }
 
   // Asks L2 for the tile's queries, a lane for each line.
@@ -107,16 +107,17 @@ struct QueryTile {
 // 8, and element [i][2h + e] of a tile is query g + 8h at column 8i + 2t + e.
 class OnlineSoftmax {
  public:
-  __device__ OnlineSoftmax(const AttentionSpec& spec, const QueryTile& tile, int first_query)
-      : spec_(spec),
+  __device__ OnlineSoftmax(const AttentionProblem& problem, const QueryTile& tile, int first_query)
+      : problem_(problem),
+        spec_(problem.spec),
         queries_{tile.query(first_query + lane_index() / 4),
                  tile.query(first_query + lane_index() / 4 + 8)} {}
 
   // Keys outside the span get no weight.
   __device__ void enter(const QueryTile& tile, KeySpan span) {
     span_ = span;
-    seen_by_all_ = {max(span.first, first_visible(spec_, tile.last_position())),
-                    min(span.last, tile.first_position())};
+    seen_by_all_ = {max(span.first, first_place(problem_, tile.last_position())),
+                    min(span.last, last_place(problem_, tile.first_position()))};
   }
 
   // Turns the products with the keys from `first_key` on into weights.
@@ -132,8 +133,8 @@ class OnlineSoftmax {
       unsigned reach[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int first = max(span_.first, first_visible(spec_, queries_[half].position));
-        const int last = min(span_.last, queries_[half].position);
+        const int first = max(span_.first, first_place(problem_, queries_[half].position));
+        const int last = min(span_.last, last_place(problem_, queries_[half].position));
         last_column[half] = last - first_key - lane_index() % 4 * 2;
         reach[half] = max(last - first + 1, 0);
       }
@@ -174,11 +175,16 @@ class OnlineSoftmax {
   __device__ void finish(const float (&outputs)[kCount][4], Place place) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float mass = warp_reduce<1, 4>(masses_[half], Sum{});
-      if (spec_.sinks != nullptr && queries_[half].head >= 0) {
-        mass += fast_exp2(spec_.sinks[queries_[half].head] * kLog2E - peaks_[half]);
+      const QueryTile::Query query = queries_[half];
+      const bool sinks = spec_.sinks != nullptr && query.head >= 0;
+      const float sink = sinks ? spec_.sinks[query.head] * kLog2E : -INFINITY;
+      const float peak = fmaxf(peaks_[half], sink);
+      const float decay = fast_exp2(peaks_[half] - peak);
+      const float mass = warp_reduce<1, 4>(masses_[half], Sum{}) * decay + fast_exp2(sink - peak);
+      if (query.head >= 0 && lane_index() % 4 == 0) {
+        store_log_total(problem_.log_totals, query.token, query.head, peak + __log2f(mass));
       }
-      const float factor = __fdividef(spec_.value_scale, mass);
+      const float factor = __fdividef(spec_.value_scale * decay, mass);
 #pragma unroll
       for (int index = 0; index < kCount; ++index) {
         uint4& vector = place(lane_index() / 4 + 8 * half, 8 * index);
@@ -209,6 +215,7 @@ class OnlineSoftmax {
     masses_[half] *= decay_[half];
   }
 
+  const AttentionProblem& problem_;
   const AttentionSpec& spec_;
   QueryTile::Query queries_[2];
   KeySpan span_;

@@ -226,6 +226,15 @@ struct Merged {
   }
 
   __device__ Octet normalized() const { return output * (mass > 0 ? __fdividef(1, mass) : 0); }
+  __device__ float log_mass() const { return peak + __log2f(mass); }
+
+  // As eight dimensions of a query's result.
+  __device__ void store(const AttentionProblem& problem, int token, int head, int dimension) const {
+    store_output(problem, token, head, dimension, normalized().pack());
+    if (dimension == 0) {
+      store_log_total(problem.log_totals, token, head, log_mass());
+    }
+  }
 };
 
 // Asks L2 for a tile whose cache rows the lanes name, as `load_keys` takes them.
