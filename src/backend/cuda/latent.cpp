@@ -87,10 +87,8 @@ class LatentAttention : public LatentAttentionOp {
 
  private:
   LatentProblem problem_of(const auto& arguments) const {
-    LatentProblem problem{paged(arguments.batch, arguments.group, page_rows_, packed_), spec_,
-                          Places(spec_.stripe), arguments.plane.data, arguments.rotary_queries};
-    problem.variant = getenv("VARIANT") ? atoi(getenv("VARIANT")) : 0;
-    return problem;
+    return {paged(arguments.batch, arguments.group, page_rows_, packed_), spec_,
+            Places(spec_.stripe), arguments.plane.data, arguments.rotary_queries};
   }
 
   void keep_held_rows(LatentProblem& problem) const {
