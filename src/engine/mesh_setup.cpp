@@ -124,7 +124,7 @@ void check_gpu_modes(const Mesh& mesh) {
   const Mode all_to_all{mesh.traffic.dispatch != Dispatch::kGather, "--moe-a2a-backend"};
   refuse({modes.groups, modes.halves, all_to_all}, "a GPU; pass --device cpu");
 
-  refuse({modes.stripes}, "a GPU; pass --device cpu");
+  refuse({{mesh.context_ranks > 1, "--dcp-size above 1"}}, "a GPU; pass --device cpu");
 }
 
 void check_images(const Mesh& mesh) {
