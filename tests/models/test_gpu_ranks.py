@@ -11,6 +11,7 @@ import pairs
 import pytest
 import test_adapters as adapters
 import test_cache_tiers as tiers
+import test_disaggregation as disaggregation
 import test_expert_families as experts
 import test_hybrid_families as hybrids
 import test_images as images
@@ -137,6 +138,15 @@ def test_every_rank_sees_the_images(gpu):
 @pytest.mark.parametrize("mesh", [("--tp-size", 4), (*PP, *TP)], ids=["tp", "pp"])
 def test_pages_come_back_from_each_tier(gpu, tmp_path, mesh):
     tiers.check_each_tier(checkpoints.shared(), GPU, [*tiers.with_files(tmp_path), *mesh])
+
+
+def test_the_servers_of_a_pair_may_differ_in_width(gpu):
+    judge, tokens = oracle.of_family("llama", "bfloat16"), prompt(disaggregation.LENGTH)
+    with disaggregation.launch_pair(judge.folder, GPU, prefill=PP, decode=TP) as pair:
+        _, reply = pair.post(**disaggregation.ask(tokens, 32, top_logprobs_num=oracle.TOP))
+        assert reply["meta_info"]["transferred_tokens"] == disaggregation.SENT
+        judge.check_sampled(tokens, reply)
+        pair.check_no_leak()
 
 
 def test_replicas_that_share_a_gpu_load_kernels_and_capture_while_others_run(gpu):

@@ -54,7 +54,8 @@ def folder_of(path):
 
 
 def is_cuda_internal(path):
-    return folder_of(path) == "backend/cuda" and path != "backend/cuda/backend.h"
+    public = "backend/cuda/backend.h", "backend/cuda/links.h"
+    return folder_of(path) == "backend/cuda" and path not in public
 
 
 def visible_from(folder):
