@@ -10,6 +10,7 @@ what a round costs, and assumes no acceptance. `cpu` runs real models, with serv
 import argparse
 import json
 import random
+import re
 import socket
 import statistics
 import subprocess
@@ -36,6 +37,9 @@ LLAMA_8B = dict(
     rope_theta=5e5,
 )
 EAGLE3_HEAD = LLAMA_8B | dict(num_hidden_layers=1, draft_vocab_size=32000)
+LLAMA_1B = LLAMA_8B | dict(
+    hidden_size=2048, intermediate_size=8192, num_hidden_layers=16, tie_word_embeddings=True
+)
 BATCHES = [(1, 128), (1, 8192), (16, 128), (256, 128)]  # requests, and the prompt of each
 
 PASSAGE = (
@@ -117,11 +121,12 @@ def decode(url: str, requests: int, prompt_tokens: int) -> Timing:
     return long - short
 
 
-def print_gpu_table(binary: Path, root: Path) -> None:
-    for name, config in dict(target=LLAMA_8B, head=EAGLE3_HEAD).items():
+def print_gpu_table(binary: Path, root: Path, only: str) -> None:
+    for name, config in dict(target=LLAMA_8B, head=EAGLE3_HEAD, small=LLAMA_1B).items():
         (root / name).mkdir()
         (root / name / "config.json").write_text(json.dumps(config))
     head = ["--speculative-algorithm", "EAGLE3", "--speculative-draft-model-path", root / "head"]
+    small = ["--speculative-algorithm", "STANDALONE", "--speculative-draft-model", root / "small"]
     tree = ["--speculative-eagle-topk", 4, "--speculative-num-draft-tokens", 8]
     servers: dict[str, list[object]] = {
         "plain": [],
@@ -129,11 +134,14 @@ def print_gpu_table(binary: Path, root: Path) -> None:
         "EAGLE3, 5 steps, top 4, 8 tokens": [*head, "--speculative-num-steps", 5, *tree],
         "EAGLE3, adaptive": [*head],
         "NGRAM, adaptive": ["--speculative-algorithm", "NGRAM"],
+        "STANDALONE, adaptive": [*small],
     }
     print("| Server | Batch | Prompt | ms a step | Over plain | Tokens a step |")
     print("|---|--:|--:|--:|--:|--:|")
     plain: dict[tuple[int, int], float] = {}
     for name, flags in servers.items():
+        if name != "plain" and not re.search(only, name):
+            continue
         with serving(binary, root / "target", "--load-format", "dummy", *flags) as url:
             for batch in BATCHES:
                 if batch[0] > 16 and "steps" in name:
@@ -170,7 +178,7 @@ def print_cpu_table(binary: Path, model: str, draft: str, rounds: int, only: str
         "| Task | Algorithm | Tokens/s | Plain | Ratio | Tokens a step |\n|---|---|--:|--:|--:|--:|"
     )
     for name, flags in servers.items():
-        if only not in name:
+        if not re.search(only, name):
             continue
         with ExitStack() as stack:
             urls = [
@@ -194,7 +202,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", default="", help="run the CPU tasks whose names contain this")
+    parser.add_argument("--only", default="", help="a pattern for the tasks or servers to run")
     arguments = parser.parse_args()
     if arguments.device == "cpu":
         print_cpu_table(
@@ -202,7 +210,7 @@ def main() -> None:
         )
         return
     with tempfile.TemporaryDirectory() as root:
-        print_gpu_table(arguments.binary, Path(root))
+        print_gpu_table(arguments.binary, Path(root), arguments.only)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,6 @@
 // The flags of speculative decoding.
+#include <limits>
+
 #include "cli/settings.h"
 #include "ops/tree_mask.h"
 
@@ -38,6 +40,9 @@ FlagGroup speculation_flags(Settings& settings) {
     {"speculative-ngram-max-trie-depth speculative-ngram-max-match-window-size",
      bind::integer(choices.longest_match, 1, 256),
      "How many of a sequence's last tokens NGRAM tries to find earlier in it."},
+    {"speculative-ngram-max-bfs-breadth",
+     bind::integer(choices.ngram_branches, 1, std::numeric_limits<int>::max()),
+     "The branches of NGRAM's trees, of which it uses at most 4. Default: --speculative-eagle-topk."},
   }};
 }
 

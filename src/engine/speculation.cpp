@@ -17,18 +17,27 @@ constexpr int kLookUpDepth = 15;
 constexpr int kModelDepth = 5;
 constexpr int kTreeSideTokens = 2;
 
+// A look-up finds nothing worth verifying beyond these, and each costs a search.
+constexpr int kLookUpBranches = 4;
+
+// Where both are given, SGLang goes by the tokens for NGRAM, and by the steps for a model's chain.
+RoundShape choose_look_up(const SpeculationChoices& choices) {
+  const int depth =
+      choices.draft_tokens ? *choices.draft_tokens - 1 : choices.steps.value_or(kLookUpDepth);
+  const int breadth =
+      std::min(choices.ngram_branches.value_or(choices.top_k.value_or(1)), kLookUpBranches);
+  const int width = choices.draft_tokens.value_or(
+      std::min(1 + depth + std::min(kTreeSideTokens, breadth - 1), TreeMask::kReach));
+  return {depth, std::min(breadth, width - 1), width};
+}
+
 RoundShape choose_shape(const SpeculationChoices& choices) {
-  const bool looks_up = choices.algorithm == DraftAlgorithm::kNgram;
-  RoundShape shape{.breadth = choices.top_k.value_or(1)};
-  if (looks_up && shape.is_tree()) {
-    throw StartupError("NGRAM drafts chains, so --speculative-eagle-topk must be 1");
+  if (choices.algorithm == DraftAlgorithm::kNgram) {
+    return choose_look_up(choices);
   }
+  RoundShape shape{.breadth = choices.top_k.value_or(1)};
   if (!shape.is_tree()) {
-    // Where both are given, SGLang goes by the steps for a model and by the tokens for NGRAM.
-    const int by_tokens =
-        choices.draft_tokens.value_or(1 + (looks_up ? kLookUpDepth : kModelDepth));
-    shape.depth =
-        choices.steps && !(looks_up && choices.draft_tokens) ? *choices.steps : by_tokens - 1;
+    shape.depth = choices.steps.value_or(choices.draft_tokens.value_or(1 + kModelDepth) - 1);
     shape.width = shape.depth + 1;
     return shape;
   }

@@ -85,6 +85,7 @@ struct Flight {
   Allocation upload;
   Allocation download;
   std::unique_ptr<Fence> fence;
+  std::vector<PageCopy> snapshots{};  // taken last, once a round has settled and a draft followed
 };
 
 class LocalExecutor final : public Executor {
@@ -390,7 +391,7 @@ std::span<uint32_t> LocalExecutor::launch(const StepPlan& plan) {
   } else {
     run(flight, upload);
   }
-  copy_pages(plan.copies_after);
+  flight.snapshots = plan.copies_after;
   if (flight.packed.sizes().is_adjusted) {
     adjuster_->prepare(plan, flight.packed);
     if (!adjuster_->masks().empty()) {
@@ -457,6 +458,7 @@ void LocalExecutor::finish(Flight& flight) {
   } else {
     runner_->finish(sizes, upload, download, *adjuster_);
   }
+  copy_pages(flight.snapshots);
   if (download.bytes > 0) {
     backend_->download(download_.buffer.get(), flight.download.buffer.get(), download.bytes);
   }

@@ -7,6 +7,7 @@
 
 #include "base/arithmetic.h"
 #include "base/check.h"
+#include "format/snapshot_interval.h"
 #include "sched/retention.h"
 
 namespace sapwood {
@@ -21,6 +22,7 @@ PagedCache::PagedCache(const CacheLayout& layout, std::span<const int> pool_page
     : layout_(layout),
       page_tokens_(layout.page_tokens),
       keeps_prefixes_(options.prefix_cache && !layout.groups.empty()),
+      snapshot_interval_(keeps_prefixes_ ? snapshot_interval(layout) : 0),
       tree_(static_cast<int>(layout.groups.size()), layout.page_tokens,
             std::accumulate(pool_pages.begin(), pool_pages.end(), 1) +
                 std::accumulate(options.host_pages.begin(), options.host_pages.end(), 0),
@@ -32,11 +34,6 @@ PagedCache::PagedCache(const CacheLayout& layout, std::span<const int> pool_page
     SAPWOOD_CHECK(retention.kind == Retention::Kind::kAll || retention.tokens > 0);
     const int pages = pool_pages[groups_.size()];
     groups_.push_back({retention, PagePool(pages, pages)});
-    // A hit needs every group's state at the same position, so all follow the shortest interval.
-    if (keeps_prefixes_ && keeps_snapshots(retention)) {
-      const int interval = round_up(retention.tokens, page_tokens_);
-      snapshot_interval_ = snapshot_interval_ ? std::min(snapshot_interval_, interval) : interval;
-    }
   }
 }
 
@@ -109,7 +106,7 @@ void PagedCache::take_snapshot(Lease& lease, int position, StepPlan& plan) {
   for (int group = 0; group < group_count(); ++group) {
     if (keeps_snapshots(groups_[group].retention)) {
       const PageId target = allocate(group);
-      lease.snapshots.push_back({position, group, target});
+      lease.snapshots.push_back({plan.id, position, group, target});
       plan.copies_after.push_back({group, lease.tables[group].pages[0], target});
     }
   }
@@ -120,7 +117,6 @@ void PagedCache::confirm(Lease& lease, const PrefixKey& key, StepId fence) {
   while (keeps_prefixes_ && (lease.published_pages + 1) * page_tokens_ <= length) {
     publish_page(lease, key.label(lease.published_pages, page_tokens_), fence);
   }
-  publish_snapshots(lease, length);
   // Rows in flight start at `length` or later, so they read nothing that is released here.
   for (int group = 0; group < group_count(); ++group) {
     auto& [retention, pool] = groups_[group];
@@ -252,11 +248,14 @@ void PagedCache::publish_page(Lease& lease, const PageLabel& label, StepId fence
   }
 }
 
-void PagedCache::publish_snapshots(Lease& lease, int position) {
-  while (!lease.snapshots.empty() && lease.snapshots.front().position == position) {
+void PagedCache::publish_snapshots(Lease& lease, StepId step, int length) {
+  const bool is_at_tip = length == lease.published_pages * page_tokens_;
+  while (!lease.snapshots.empty() && lease.snapshots.front().step == step) {
     const Lease::Snapshot snapshot = lease.snapshots.front();
     lease.snapshots.erase(lease.snapshots.begin());
-    offer(lease.tip, snapshot.group, snapshot.page);
+    if (is_at_tip && snapshot.position == length) {
+      offer(lease.tip, snapshot.group, snapshot.page);
+    }
     groups_[snapshot.group].pool.release(snapshot.page);
   }
 }

@@ -28,8 +28,9 @@ struct Lease {
     int first_unbound = 0;      // the executor has not been told of those from it on
   };
 
-  // The target of a planned copy.
+  // The target of a planned copy. It counts only if its step leaves the sequence at its position.
   struct Snapshot {
+    StepId step;
     int position = 0;
     int group = 0;
     PageId page;
@@ -87,8 +88,10 @@ class PagedCache {
 
   // The first position after `start` whose recurrent state is worth keeping.
   int next_snapshot_position(const Lease& lease, int start) const;
-  // Plans to copy the state after a row that ends at `position`, if there are pages to spare.
+  // Plans to copy the state after a row that may end at `position`, if there are pages to spare.
   void take_snapshot(Lease& lease, int position, StepPlan& plan);
+  // After `confirm`, for a step that has left `length` positions cached.
+  void publish_snapshots(Lease& lease, StepId step, int length);
 
   // Publishes what is now known to be the key's, and lets go of pages behind windows. Steps up to
   // `fence` have been planned with the lease as it was.
@@ -131,13 +134,12 @@ class PagedCache {
   PageId hold_resident(NodeId node, int group);
   bool offer(NodeId node, int group, PageId page);
   void publish_page(Lease& lease, const PageLabel& label, StepId fence);
-  void publish_snapshots(Lease& lease, int position);
   std::vector<int> count_holders(int group, std::span<const Lease> leases) const;
 
   CacheLayout layout_;
   int page_tokens_;
   bool keeps_prefixes_;
-  int snapshot_interval_ = 0;  // 0: no snapshots are taken
+  int snapshot_interval_;  // 0: no snapshots are taken
   std::vector<Group> groups_;
   PrefixTree tree_;
   HostTier host_;

@@ -165,9 +165,12 @@ void Scheduler::add_row(SlotId id, StepRow row, Draft& draft) {
   const int advance = row.token_count > 0 ? row.token_count : limits_.max_advance;
   const int end = row.start + advance;
   cache_.cover(lease, end, id, draft.plan);
-  const bool end_is_exact = row.token_count > 0 || limits_.max_advance == 1;
-  if (end_is_exact && end == cache_.next_snapshot_position(lease, row.start)) {
-    cache_.take_snapshot(lease, end, draft.plan);
+  // A row that speculates may end anywhere from one token a step on, so each step that could stop at
+  // the position gets a copy.
+  const int least_end = end - (row.token_count > 0 ? 0 : slot.unsure_tokens + advance - 1);
+  slot.unsure_tokens = end - least_end;
+  if (const int position = cache_.next_snapshot_position(lease, least_end - 1); position <= end) {
+    cache_.take_snapshot(lease, position, draft.plan);
   }
   // The executor drafts only as far as the step has room.
   draft.spare_tokens -= std::max(row.token_count, 1);
@@ -210,7 +213,7 @@ void Scheduler::complete(StepResult result) {
     slot.rows_in_flight -= 1;
     slot.samples_in_flight -= least;
     if (answer.generation == slot.generation) {
-      complete_row(row, answer, samples.first(answer.token_count));
+      complete_row(result.id, row, answer, samples.first(answer.token_count));
     } else {
       free_if_drained(row.slot);
     }
@@ -219,7 +222,7 @@ void Scheduler::complete(StepResult result) {
   cache_.pass_fence(result.id);
 }
 
-void Scheduler::complete_row(const RowInFlight& row, RowResult& result,
+void Scheduler::complete_row(StepId step, const RowInFlight& row, RowResult& result,
                              std::span<const TokenId> samples) {
   Slot& slot = slots_[row.slot.value];
   Sequence& sequence = *slot.sequence;
@@ -229,6 +232,7 @@ void Scheduler::complete_row(const RowInFlight& row, RowResult& result,
   } else {
     slot.confirmed_tokens += result.token_count;
     slot.planned_tokens -= limits_.max_advance - result.token_count;
+    slot.unsure_tokens -= limits_.max_advance - 1;
   }
   std::optional<FinishReason> reason;
   if (row.samples) {
@@ -238,6 +242,7 @@ void Scheduler::complete_row(const RowInFlight& row, RowResult& result,
   // A row that speculates may have run past the end of the output, where the key ends.
   cache_.confirm(leases_[row.slot.value], sequence.key(slot.confirmed_tokens),
                  StepId(next_step_.value - 1));
+  cache_.publish_snapshots(leases_[row.slot.value], step, slot.confirmed_tokens);
   if (sequence.handoff == Handoff::kPrefill) {
     cache_.hand_off(leases_[row.slot.value], sequence);
   }

@@ -108,6 +108,7 @@ class Scheduler {
     uint32_t generation = 0;
     int confirmed_tokens = 0;  // positions known to be cached
     int planned_tokens = 0;    // at most this many are, once the rows in flight have run
+    int unsure_tokens = 0;     // of those, the drafts
     int rows_in_flight = 0;
     int samples_in_flight = 0;  // rows that sample
     bool decoding = false;      // a row has sampled, so the executor has a token to continue from
@@ -133,7 +134,7 @@ class Scheduler {
   void plan_known_tokens(SlotId id, Draft& draft);
   void add_row(SlotId id, StepRow row, Draft& draft);
   static void describe_sample(const Slot& slot, StepRow& row, StepPlan& plan);
-  void complete_row(const RowInFlight& row, RowResult& result, std::span<const TokenId> samples);
+  void complete_row(StepId step, const RowInFlight& row, RowResult& result, std::span<const TokenId> samples);
   void end_early(RequestId id, FinishReason reason);
   void finish(Sequence& sequence, FinishReason reason);
 

@@ -47,10 +47,11 @@ class Spy final : public DraftModel {
     }
     const Batch& batch = step.batch();
     const auto* skipped = reinterpret_cast<const int64_t*>(batch.skipped);
+    const int first = batch.shape.tokens - logits.rows;  // a recurrent draft replays those before
     const int64_t count = int64_t{logits.rows} * logits.columns;
     const Json pass = Json::object(
-        {{"fed", download(backend_, batch.tokens, logits.rows)},
-         {"skipped", skipped != nullptr ? download(backend_, skipped, logits.rows) : Json()},
+        {{"fed", download(backend_, batch.tokens + first, logits.rows)},
+         {"skipped", skipped != nullptr ? download(backend_, skipped + first, logits.rows) : Json()},
          {"logits", download(backend_, logits.row<float>(0), count)}});
     std::cout << pass.dump() << '\n';
   }

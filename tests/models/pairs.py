@@ -83,6 +83,7 @@ _MAKERS = {
     "ngram-window": lambda target, _: Pair(checkpoints.make("mistral", target), "NGRAM"),
     "standalone": _standalone(_llama),
     "standalone-windows": _standalone(functools.partial(checkpoints.make, "gemma2")),
+    "standalone-recurrent": _standalone(functools.partial(hybrid.make, "qwen3_next")),
     "standalone-mamba": _llama_for("nemotron_h"),
     "standalone-pooled": _llama_for("glm5_next"),
     "eagle": _eagle,

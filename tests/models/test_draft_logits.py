@@ -16,6 +16,7 @@ TREE = dict(steps=3, top_k=3, tokens=8)
 CASES = [
     ("standalone", CHAIN),
     ("standalone-windows", TREE),
+    ("standalone-recurrent", TREE),
     ("eagle", CHAIN),
     ("eagle3", TREE),
     ("eagle3-normed", CHAIN),
@@ -69,7 +70,8 @@ def test_logits_match_in_every_round_and_after_prefix_hits(name, shape, target):
     lines = drive(pair, shape, target, prompts)
     steps = [line for line in lines if "tokens" in line]
     assert max(len(step["tokens"]) for step in steps) > 1
-    assert steps[-1]["cached"] >= 32 or name.startswith(("nextn-qwen", "nextn-glm5"))  # no snapshot
+    lacks_snapshot = name.startswith(("nextn-qwen", "nextn-glm5", "standalone-recurrent"))
+    assert steps[-1]["cached"] >= 32 or lacks_snapshot
 
     rows = list(passes(prompts, lines))
     exact = pair.statement("float32")

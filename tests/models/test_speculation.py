@@ -23,20 +23,22 @@ TREE = dict(steps=4, top_k=3, tokens=10)
 # The noise that draft and target share then decides, so even a random draft is often accepted.
 HOT = dict(temperature=3.0)
 FEW = {"7": 9.0, "8": 9.0, "9": 8.0}  # a bias that makes the output repeat itself
+SNAPSHOT_INTERVAL = 2048
 
 CASES = [
     ("ngram", dict(steps=None, tokens=6), 1),
-    ("ngram-window", CHAIN, 16),
+    ("ngram-window", TREE, 16),
     ("standalone", CHAIN, 64),
     ("standalone-windows", TREE, 4),
-    ("standalone-mamba", CHAIN, 16),
+    ("standalone-recurrent", CHAIN, 16),
+    ("standalone-mamba", TREE, 16),
     ("standalone-pooled", CHAIN, 16),
     ("eagle", TREE, 1),
     ("eagle3", dict(steps=None), 16),
     ("eagle3", TREE, 16),
     ("nextn-deepseek", TREE, 16),
     ("nextn-sparse", CHAIN, 1),
-    ("nextn-qwen", CHAIN, 16),
+    ("nextn-qwen", TREE, 16),
 ]
 every_case = pytest.mark.parametrize(
     ("name", "shape", "page_size"), CASES, ids=[f"{name}-{len(shape)}" for name, shape, _ in CASES]
@@ -113,7 +115,7 @@ def test_replies_equal_those_of_plain_decoding(name, shape, page_size):
 JUDGED = [(*case, GPU) for case in CASES] + [
     ("standalone-windows", TREE, 4, REF),
     ("nextn-deepseek", TREE, 16, REF),
-    ("nextn-qwen", CHAIN, 16, REF),
+    ("standalone-recurrent", TREE, 16, REF),
     ("eagle", TREE, 1, ("cpu", "bfloat16")),
     ("nextn-deepseek", TREE, 16, ("cpu", "bfloat16")),
 ]
@@ -194,6 +196,59 @@ def test_drafts_are_the_same_after_a_hit_from_any_tier(tmp_path, name, target):
     with tiers.launch(pair.target, target, *flags) as running:
         tiers.await_pinning(running)
         assert probe(running, "storage") == expected
+
+
+@on([CPU, GPU])
+def test_a_hybrids_next_turn_resumes_from_a_snapshot_within_the_output(target):
+    pair = pairs.named("nextn-qwen")
+    longer = ["--json-model-override-args", '{"max_position_embeddings": 4096}']
+    stem = prompt(SNAPSHOT_INTERVAL - 12)
+    with oracle.launch(
+        pair.target, target, "--chunked-prefill-size", 512, *longer, *pair.flags(**TREE)
+    ) as running:
+        replies = ask(running, [stem] * 3, [dict(temperature=30.0)] * 3, new_tokens=20)
+        turns = [stem + reply["output_ids"] for reply in replies]
+        replies += ask(running, turns, [HOT] * 3, new_tokens=4, return_logprob=True, top_logprobs_num=2)
+    assert accepted(replies[:3]) > 20
+    judge = hybrid.Oracle(pair.bare_target, target[1])
+    for turn, reply in zip(turns, replies[3:], strict=True):
+        assert reply["meta_info"]["cached_tokens"] == SNAPSHOT_INTERVAL
+        judge.check_sampled(turn, reply)
+
+
+def rejected(reply):
+    drafted = accepted([reply]) / reply["meta_info"]["spec_accept_rate"]
+    return round(drafted) - accepted([reply])
+
+
+@pytest.mark.parametrize(("target", "ranks"), [(CPU, 1), (CPU, 2), (GPU, 1)], ids=str)
+def test_a_draft_that_has_slept_reads_all_that_it_missed(target, ranks):
+    """The target drafts for itself, so a draft is rejected only if its cache is wrong."""
+    folder = pairs.named("standalone").target
+    flags = ["--chunked-prefill-size", 16, "--tp-size", ranks, "--page-size", 4]
+    flags += pairs.Pair(folder, "STANDALONE", folder).flags(steps=1)
+    greedy = dict(temperature=0, max_new_tokens=60)
+    # Beyond 8 rows no round fits a step. The last prompts arrive while the draft sleeps.
+    prompts = [prompt(2, seed) for seed in range(9)]
+    prompts += [prompt(8) + prompt(9, seed) for seed in range(3)]
+    settings = [greedy] * 10 + [greedy | dict(max_new_tokens=120)] * 2
+    with oracle.launch(folder, target, *flags) as running:
+        *_, hidden, first, second = ask(running, prompts, settings)
+        [again] = ask(running, [prompts[9] + hidden["output_ids"]], [greedy])
+    assert again["meta_info"]["cached_tokens"] > 60
+    for reply in first, second, again:
+        assert 10 < accepted([reply]) < (31 if reply is again else 50)
+        assert rejected(reply) <= (1 if target == CPU else 4)  # the last has no room
+
+
+def test_the_branches_of_a_look_up_find_what_its_best_match_misses():
+    pair = pairs.named("ngram")
+    counts = []
+    for breadth in 1, 10:
+        flags = [*pair.flags(steps=None, tokens=8), "--speculative-ngram-max-bfs-breadth", breadth]
+        with oracle.launch(pair.target, CPU, *flags) as running:
+            counts.append(accepted(ask(running, [prompt(9)], [SETTINGS[3]], new_tokens=150)))
+    assert counts[1] > 1.2 * counts[0] > 0
 
 
 def test_acceptance_is_reported():
@@ -279,7 +334,7 @@ def test_sampled_output_has_the_targets_distribution(tmp_path, shape, target):
 
 
 def test_a_draft_that_does_not_fit_is_refused_with_the_reason(tmp_path):
-    llama, eagle3, qwen = (pairs.named(name) for name in ("standalone", "eagle3", "nextn-qwen"))
+    llama, eagle3 = pairs.named("standalone"), pairs.named("eagle3")
     wordy = checkpoints.make("llama", tmp_path / "wordy", vocab_size=400)
     for reason, pair, shape in [
         ("vocab_size is 400", pairs.Pair(llama.target, "STANDALONE", wordy), {}),
@@ -293,8 +348,6 @@ def test_a_draft_that_does_not_fit_is_refused_with_the_reason(tmp_path):
         ("fc.weight is missing", pairs.Pair(llama.target, "EAGLE", llama.draft), {}),
         ("no layer for multi-token prediction", pairs.Pair(llama.target, "NEXTN"), {}),
         ("needs --speculative-draft-model-path", pairs.Pair(llama.target, "STANDALONE"), {}),
-        ("recurrent layers", pairs.Pair(llama.target, "STANDALONE", qwen.target), {}),
-        ("chains, not trees", qwen, TREE),
         ("asks for 9", llama, dict(steps=2, top_k=2, tokens=9)),
     ]:
         assert reason in server.refusal(pair.target, *pair.flags(**shape))

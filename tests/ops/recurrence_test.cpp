@@ -1,8 +1,10 @@
 // The ops of hybrid models, against the reference. transformers holds the reference to the truth.
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
 #include "ops/device.h"
+#include "ops/trees.h"
 
 namespace sapwood {
 namespace {
@@ -45,69 +47,141 @@ const std::vector<BatchRow> kSteps[] = {
     {{0, 0, 1, 0}, {2, 0, 1, 36}, {4, 0, 17, 0}, {1, 0, 3, 4}},
 };
 
-Floats run_recurrence(const RecurrenceCase& test, const Target& target) {
-  constexpr int kSlots = 5;
-  const BackendOptions options{.max_rows = kSlots, .max_tokens = 202, .context_tokens = 256};
-  Device device(target, options);
-  RecurrenceSpec spec = test.spec;
-  spec.filter = device->load_floats(noise(1, RecurrenceSpec::kTaps * spec.channels()));
-  spec.filter_bias = device->load_floats(noise(2, spec.channels(), 0.3F));
-  spec.rates = device->load_floats(noise(3, spec.value_heads, 0.5F, 1));
-  spec.step_bias = device->load_floats(noise(4, spec.step_width(), 1, test.step_mean));
-  spec.skips = device->load_floats(noise(5, spec.value_heads, spec.is_delta() ? 0 : 1));
-  const auto op = device->bind_recurrence(spec);
-  const auto step_ops = device->bind_step_ops({8, kSlots});
-  device->finish_loading();
-
-  std::vector<PlaneView> planes;  // full of NaN, with gaps between pages
-  for (const Plane& plane : op->planes()) {
-    const int64_t stride = round_up(plane.page_bytes + 1, 256);
-    planes.push_back({device.put(std::vector(kSlots * stride, std::byte{0xff})), stride});
-  }
-  std::vector<PageBinding> bindings;
-  bindings.reserve(kSlots);
-  for (int slot = 0; slot < kSlots; ++slot) {
-    bindings.push_back({1, SlotId(slot), 0, PageId((slot + 2) % kSlots)});
+class RecurrenceRun {
+ public:
+  RecurrenceRun(const RecurrenceCase& test, const Target& target)
+      : device_(target, kOptions), spec_(test.spec) {
+    spec_.filter = device_->load_floats(noise(1, RecurrenceSpec::kTaps * spec_.channels()));
+    spec_.filter_bias = device_->load_floats(noise(2, spec_.channels(), 0.3F));
+    spec_.rates = device_->load_floats(noise(3, spec_.value_heads, 0.5F, 1));
+    spec_.step_bias = device_->load_floats(noise(4, spec_.step_width(), 1, test.step_mean));
+    spec_.skips = device_->load_floats(noise(5, spec_.value_heads, spec_.is_delta() ? 0 : 1));
+    op_ = device_->bind_recurrence(spec_);
+    step_ops_ = device_->bind_step_ops({8, kSlots});
+    device_->finish_loading();
+    batches_.emplace(device_, kOptions);
+    for (const Plane& plane : op_->planes()) {
+      const int64_t stride = round_up(plane.page_bytes + 1, 256);
+      planes_.push_back({device_.put(std::vector(kSlots * stride, std::byte{0xff})), stride});
+    }
+    for (int slot = 0; slot < kSlots; ++slot) {
+      bindings_.push_back({1, SlotId(slot), 0, PageId((slot + 2) % kSlots)});
+    }
   }
 
-  DeviceBatch batches(device, options);
-  const DType dtype = device->activation_dtype();
-  Floats outputs;
-  uint64_t seed = 10;
-  for (const std::vector<BatchRow>& rows : kSteps) {
-    const Batch& batch = batches.upload({rows, bindings});
+  void feed(const std::vector<BatchRow>& rows) { run(batches_->upload({rows, bindings_})); }
+
+  // Tries one tree in each of the first slots, and then keeps the paths to their tips.
+  void verify(const Parents& parents, const std::vector<int>& starts,
+              std::vector<int32_t> tips) {
+    const int width = static_cast<int>(parents.size());
+    std::vector<BatchRow> rows;
+    std::vector<uint64_t> skipped;
+    for (int slot = 0; slot < std::ssize(starts); ++slot) {
+      rows.push_back({slot, slot * width, width, starts[slot]});
+      for (int node = 0; node < width; ++node) {
+        skipped.push_back(skipped_by(parents, node));
+      }
+    }
+    Batch batch = batches_->upload({rows, bindings_});
+    batch.shape.tentative = true;
+    batch.skipped = std::ranges::max(skipped) > 0 ? device_.put(skipped) : nullptr;
+    const RecurrenceArguments arguments = run(batch);
+
+    for (BatchRow& row : rows) {
+      row.token_count = 0;
+      for (int node = tips[row.slot]; node >= 0; node = parents[node]) {
+        row.token_count += 1;
+      }
+      tips[row.slot] += row.first_token;
+    }
+    batch.shape.tentative = false;
+    batch.rows = device_.put(rows);
+    batch.sampled_tokens = device_.put(tips);
+    op_->run(arguments);
+  }
+
+  const Floats& outputs() const { return outputs_; }
+
+ private:
+  static constexpr int kSlots = 5;
+  static inline const BackendOptions kOptions{
+      .max_rows = kSlots, .max_tokens = 202, .context_tokens = 256};
+
+  RecurrenceArguments run(const Batch& batch) {
+    const DType dtype = device_->activation_dtype();
     const auto input = [&](int columns) {
-      return device.put_tensor(noise(++seed, int64_t{batch.shape.tokens} * columns, 2), dtype,
-                               columns, 8);
+      return device_.put_tensor(noise(++seed_, int64_t{batch.shape.tokens} * columns, 2), dtype,
+                                columns, 8);
     };
     const RecurrenceArguments arguments{
         .batch = batch,
         .group = 1,
-        .tails = planes[0],
-        .states = planes[1],
-        .qkv = input(spec.channels()),
-        .steps = input(spec.step_width()),
-        .strengths = input(spec.value_heads),
-        .output = device.blank_tensor(dtype, batch.shape.tokens, spec.value_width()),
+        .tails = planes_[0],
+        .states = planes_[1],
+        .qkv = input(spec_.channels()),
+        .steps = input(spec_.step_width()),
+        .strengths = input(spec_.value_heads),
+        .output = device_.blank_tensor(dtype, batch.shape.tokens, spec_.value_width()),
     };
-    device->capture([&] {
-      step_ops->begin(batch);
-      op->run(arguments);
+    device_->capture([&] {
+      step_ops_->begin(batch);
+      op_->run(arguments);
     })();
-    const Floats values = device.read_tensor(arguments.output);
-    outputs.insert(outputs.end(), values.begin(), values.end());
+    const Floats values = device_.read_tensor(arguments.output);
+    outputs_.insert(outputs_.end(), values.begin(), values.end());
+    return arguments;
   }
-  return outputs;
+
+  Device device_;
+  RecurrenceSpec spec_;
+  std::unique_ptr<RecurrenceOp> op_;
+  std::unique_ptr<StepOps> step_ops_;
+  std::optional<DeviceBatch> batches_;
+  std::vector<PlaneView> planes_;  // full of NaN, with gaps between pages
+  std::vector<PageBinding> bindings_;
+  uint64_t seed_ = 10;
+  Floats outputs_;
+};
+
+Floats run_ragged_steps(const RecurrenceCase& test, const Target& target) {
+  RecurrenceRun run(test, target);
+  for (const std::vector<BatchRow>& rows : kSteps) {
+    run.feed(rows);
+  }
+  return run.outputs();
 }
 
-using RecurrenceTest = CaseTest<RecurrenceCase>;
+// Kept paths are shorter than a tail, as long, and longer. One tree starts its sequence.
+Floats run_drafts(const RecurrenceCase& test, const Target& target) {
+  RecurrenceRun run(test, target);
+  run.feed({{0, 0, 1, 0}, {1, 0, 5, 0}, {2, 0, 2, 0}});
+  run.verify(kTree, {1, 5, 2, 0}, {0, 5, 4, 8});
+  run.verify({-1, 0, 1, 2}, {2, 7, 5}, {3, 0, 1});
+  Parents largest;
+  for (int node = 0; node < 64; ++node) {
+    largest.push_back((node + 2) / 3 - 1);
+  }
+  run.verify(largest, {6}, {63});
+  run.feed({{0, 0, 1, 11}, {1, 0, 1, 8}, {2, 0, 1, 7}, {3, 0, 1, 5}});
+  return run.outputs();
+}
 
+class RecurrenceTest : public CaseTest<RecurrenceCase> {
+ protected:
+  void expect_as_reference(const auto& run) const {
+    EXPECT_TRUE(all_close(run(test_case(), target()), reference_result(run),
+                          test_case().spec.value_width(), target().name == "cuda" ? 3e-2 : 1e-4));
+  }
+};
+
+// A lambda has a type of its own, and so its own cache of the reference's results.
 TEST_P(RecurrenceTest, CarriesItsStateThroughRaggedSteps) {
-  const Floats& expected = reference_result(run_recurrence);
-  const bool rounds = target().name == "cuda";
-  const int columns = test_case().spec.value_width();
-  EXPECT_TRUE(
-      all_close(run_recurrence(test_case(), target()), expected, columns, rounds ? 3e-2 : 1e-4));
+  expect_as_reference([](const auto&... arguments) { return run_ragged_steps(arguments...); });
+}
+
+TEST_P(RecurrenceTest, TriesDraftsAndKeepsOnePath) {
+  expect_as_reference([](const auto&... arguments) { return run_drafts(arguments...); });
 }
 
 SAPWOOD_CASES_ON_FAST_TARGETS(RecurrenceTest, kRecurrenceCases);

@@ -50,6 +50,24 @@ TEST(Caching, TheNextTurnReusesTheOutput) {
   EXPECT_EQ(hit_of(rig, turn), 64);
 }
 
+TEST(Caching, AnOutputLeavesTheSameSnapshotsWhateverItsSteps) {
+  for (const int max_advance : {1, 2, 5, 16}) {
+    for (const int depth : {1, 2}) {
+      Scene scene = roomy({kKeepAll, snapshot_every(64)});
+      scene.limits.max_advance = max_advance;
+      scene.options.pipeline_depth = depth;
+      Rig rig(scene);
+      std::vector<TokenId> turn = prompt_of(20);
+      const std::vector<TokenId> reply = rig.serve({.prompt = turn, .max_new_tokens = 200}).tokens;
+      turn.insert(turn.end(), reply.begin(), reply.end());
+      for (const int hit : {192, 128, 64}) {
+        turn.resize(hit + 10);
+        EXPECT_EQ(hit_of(rig, turn), hit) << max_advance << " tokens a step, depth " << depth;
+      }
+    }
+  }
+}
+
 TEST(Caching, SaltsDoNotShare) {
   Rig rig(roomy());
   hit_of(rig, prompt_of(40));

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/arithmetic.h"
+#include "format/snapshot_interval.h"
 #include "sim/require.h"
 
 namespace sapwood::sim {
@@ -172,6 +173,12 @@ void FakeExecutor::restart_tallies(const StepRow& row, std::span<const TokenId> 
   }
 }
 
+int FakeExecutor::draw_advance(int start) {
+  const int advance = random_.between(1, limits_.max_advance);
+  const int interval = snapshot_interval(layout_);
+  return interval > 0 ? std::min(advance, interval - start % interval) : advance;
+}
+
 void FakeExecutor::run_row(const StepRow& row, const Lists& lists, StepResult& result) {
   const auto& [fed, watched, biases, history] = lists;
   restart_tallies(row, history);
@@ -188,7 +195,7 @@ void FakeExecutor::run_row(const StepRow& row, const Lists& lists, StepResult& r
   }
 
   RowResult answer{.slot = row.slot, .generation = row.generation};
-  const int count = continues ? random_.between(1, limits_.max_advance) : row.token_count;
+  const int count = continues ? draw_advance(start) : row.token_count;
   const int scored_end = row.samples ? count - 1 : count;
   require(row.scored_count <= scored_end, "a row scores only what it feeds");
   for (int index = 0; index < count; ++index) {

@@ -83,6 +83,7 @@ class FakeExecutor {
   Stamp read_prefix(Slot& slot, int group, int length, TokenId next);
   void write(Slot& slot, const Cell& written, bool accepted);
   void restart_tallies(const StepRow& row, std::span<const TokenId> history);
+  int draw_advance(int start);
   void run_row(const StepRow& row, const Lists& lists, StepResult& result);
 
   CacheLayout layout_;

@@ -55,9 +55,13 @@ class Recurrence final : public RecurrenceOp {
     const std::span rows(arguments.batch.rows, arguments.batch.shape.rows);
     const auto after = std::ranges::upper_bound(rows, token, {}, &BatchRow::first_token);
     const ref::RecurrentRow row(arguments, static_cast<int>(after - rows.begin()) - 1);
+    const int offset = token - row.first_token();
+    if (offset >= row.tree().end()) {
+      return;
+    }
     FilterInputs inputs;
     for (int tap = 0; tap < RecurrenceSpec::kTaps; ++tap) {
-      inputs[tap] = row.input(token - row.first_token() + tap + 1 - RecurrenceSpec::kTaps);
+      inputs[tap] = row.tapped(offset, tap);
     }
     auto* qkv = prepared(token, 1).row<float>(0);
     workers_.kernels.recurrence.convolve(spec_, inputs, qkv);
@@ -81,14 +85,33 @@ class Recurrence final : public RecurrenceOp {
 
   void scan(const RecurrenceArguments& arguments, const ref::RecurrentRow& row, int strip,
             int thread) const {
-    float* state = row.state() + strip * strip_size();
-    if (row.is_tentative()) {
-      auto* trial = reinterpret_cast<float*>(workers_.scratch_of(thread));
-      std::copy_n(state, strip_size(), trial);
-      state = trial;
+    float* stored = row.state() + strip * strip_size();
+    float* state = row.is_tentative() ? reinterpret_cast<float*>(workers_.scratch_of(thread)) : stored;
+    row.tree().for_each_path([&](const RowPath& path) {
+      if (row.is_fresh()) {
+        std::fill_n(state, strip_size(), 0.0F);
+      } else if (state != stored) {
+        std::copy_n(stored, strip_size(), state);
+      }
+      for (int first = 0, end = 0; first < path.end; first = ++end) {
+        while (path.has(end)) {
+          ++end;
+        }
+        if (end > first) {
+          scan_run(arguments, row.first_token() + first, end - first, strip, state);
+        }
+      }
+    });
+    if (strip == 0) {
+      row.advance_tail();
     }
-    const Tensor tokens = prepared(row.first_token(), row.token_count());
-    const ScanTask task{
+  }
+
+  // Takes a strip through adjacent tokens.
+  void scan_run(const RecurrenceArguments& arguments, int first_token, int count, int strip,
+                float* state) const {
+    const Tensor tokens = prepared(first_token, count);
+    workers_.kernels.recurrence.scan({
         .spec = spec_,
         .head = strip / strips_,
         .first_column = strip % strips_ * kStripColumns,
@@ -96,15 +119,8 @@ class Recurrence final : public RecurrenceOp {
         .qkv = tokens,
         .decays = tokens.column_range(spec_.channels(), spec_.step_width()),
         .strengths = tokens.column_range(spec_.channels() + spec_.step_width(), spec_.value_heads),
-        .output = arguments.output.row_range(row.first_token(), row.token_count()),
-    };
-    if (row.is_fresh()) {
-      std::fill_n(task.strip, strip_size(), 0.0F);
-    }
-    workers_.kernels.recurrence.scan(task);
-    if (strip == 0) {
-      row.advance_tail();
-    }
+        .output = arguments.output.row_range(first_token, count),
+    });
   }
 
   Workers& workers_;

@@ -39,15 +39,7 @@ class Recurrence final : public RecurrenceOp {
       if (row.is_fresh()) {
         std::fill_n(row.state(), state_size(), 0.0F);
       }
-      std::vector<float> trial(row.state(), row.state() + (row.is_tentative() ? state_size() : 0));
-      float* states = row.is_tentative() ? trial.data() : row.state();
-      for (int offset = 0; offset < row.token_count(); ++offset) {
-        const std::vector<double> qkv = convolve(row, offset);
-        for (int head = 0; head < spec_.value_heads; ++head) {
-          float* state = states + int64_t{head} * spec_.value_size * spec_.key_size;
-          advance(arguments, row.first_token() + offset, head, qkv, state);
-        }
-      }
+      row.tree().for_each_path([&](const RowPath& path) { follow(arguments, row, path); });
       row.advance_tail();
     }
   }
@@ -55,11 +47,27 @@ class Recurrence final : public RecurrenceOp {
  private:
   int64_t state_size() const { return int64_t{spec_.value_width()} * spec_.key_size; }
 
+  void follow(const RecurrenceArguments& arguments, const RecurrentRow& row,
+              const RowPath& path) const {
+    std::vector<float> trial(row.state(), row.state() + (row.is_tentative() ? state_size() : 0));
+    float* states = row.is_tentative() ? trial.data() : row.state();
+    for (int offset = 0; offset < path.end; ++offset) {
+      if (!path.has(offset)) {
+        continue;
+      }
+      const std::vector<double> qkv = convolve(row, offset);
+      for (int head = 0; head < spec_.value_heads; ++head) {
+        float* state = states + int64_t{head} * spec_.value_size * spec_.key_size;
+        advance(arguments, row.first_token() + offset, head, qkv, state);
+      }
+    }
+  }
+
   std::vector<double> convolve(const RecurrentRow& row, int offset) const {
     const int channels = spec_.channels();
     std::vector<double> qkv(spec_.filter_bias, spec_.filter_bias + channels);
     for (int tap = 0; tap < RecurrenceSpec::kTaps; ++tap) {
-      const float* input = row.input(offset - kTailTokens + tap);
+      const float* input = row.tapped(offset, tap);
       for (int channel = 0; channel < channels; ++channel) {
         qkv[channel] += double{spec_.filter[tap * channels + channel]} * input[channel];
       }
@@ -146,7 +154,7 @@ class OutputGate final : public OutputGateOp {
 }  // namespace
 
 RecurrentRow::RecurrentRow(const RecurrenceArguments& arguments, int index)
-    : arguments_(arguments), row_(arguments.batch.rows[index]) {}
+    : arguments_(arguments), row_(arguments.batch.rows[index]), tree_(arguments.batch, index) {}
 
 float* RecurrentRow::page(PlaneView plane) const {
   const int32_t page = arguments_.batch.state.page_table(arguments_.group, row_.slot)[0];
@@ -158,6 +166,10 @@ float* RecurrentRow::input(int offset) const {
                      : page(arguments_.tails) + (kTailTokens + offset) * arguments_.qkv.columns;
 }
 
+const float* RecurrentRow::tapped(int offset, int tap) const {
+  return input(tree_.ancestor(offset, kTailTokens - tap));
+}
+
 void RecurrentRow::clear_fresh_tail() const {
   if (is_fresh()) {
     std::fill_n(input(-kTailTokens), kTailTokens * arguments_.qkv.columns, 0.0F);
@@ -165,8 +177,8 @@ void RecurrentRow::clear_fresh_tail() const {
 }
 
 void RecurrentRow::advance_tail() const {
-  for (int offset = -kTailTokens; offset < 0 && !is_tentative(); ++offset) {
-    std::copy_n(input(offset + row_.token_count), arguments_.qkv.columns, input(offset));
+  for (int tap = 1; tap <= kTailTokens && !is_tentative(); ++tap) {
+    std::copy_n(tapped(tree_.end() - 1, tap), arguments_.qkv.columns, input(tap - 1 - kTailTokens));
   }
 }
 

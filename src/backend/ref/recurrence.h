@@ -5,6 +5,7 @@
 
 #include "ops/output_gate.h"
 #include "ops/recurrence.h"
+#include "ops/row_tree.h"
 #include "ops/streams.h"
 
 namespace sapwood::ref {
@@ -15,21 +16,23 @@ class RecurrentRow {
   RecurrentRow(const RecurrenceArguments& arguments, int index);
 
   int first_token() const { return row_.first_token; }
-  int token_count() const { return row_.token_count; }
+  const RowTree& tree() const { return tree_; }
   bool is_fresh() const { return arguments_.batch.positions[row_.first_token] == 0; }
   bool is_tentative() const { return arguments_.batch.shape.tentative; }
   float* state() const { return page(arguments_.states); }
 
-  // The convolution's input at this offset from the first token. The tail has those before it.
-  float* input(int offset) const;
+  // What a tap of the convolution reads for the token at this offset from the first.
+  const float* tapped(int offset, int tap) const;
   void clear_fresh_tail() const;
   void advance_tail() const;
 
  private:
   float* page(PlaneView plane) const;
+  float* input(int offset) const;  // the tail has those before the first token
 
   const RecurrenceArguments& arguments_;
   BatchRow row_;
+  RowTree tree_;
 };
 
 Plane tail_plane(const RecurrenceSpec& spec);

@@ -1,12 +1,15 @@
 // Chooses the round that yields the most tokens a second, from the acceptance and the step times
 // that it is told of. It has no clock of its own.
 //
-// It explores by optimism alone. Acceptance fades towards a high prior while none is measured, and
-// a round whose time is unknown or old is taken to cost little more than a shallower one.
+// Finding out is paid from a credit of time. Plain steps add a small share of theirs, and rounds what
+// they gain or lose against those. While there is credit, it tries the shallowest round even if that
+// has been losing, and hopes that one whose time is unknown or old costs little more than a
+// shallower one.
 #pragma once
 
 #include <array>
 #include <cstdint>
+#include <limits>
 #include <map>
 #include <span>
 #include <vector>
@@ -17,13 +20,21 @@ namespace sapwood {
 
 class DepthPolicy {
  public:
-  // No round verifies more than `most_tokens`. Unless it `adapts`, the policy only obeys that.
-  DepthPolicy(const RoundShape& largest, bool adapts, int most_tokens);
+  // Over all rows of a round.
+  struct Room {
+    int verified_tokens = 0;
+    int positions = 0;
+  };
+
+  // Unless it `adapts`, the policy only keeps to the room.
+  DepthPolicy(const RoundShape& largest, bool adapts, const Room& room);
 
   // From the plain step to the largest round.
   const std::vector<RoundShape>& shapes() const { return shapes_; }
 
-  RoundShape choose(int rows) const;
+  // `waking_seconds` would have to be spent before any round. `charge` tells what has been.
+  RoundShape choose(int rows, double waking_seconds = 0);
+  void charge(double seconds) { credit_seconds_ -= seconds; }
 
   // `advances` has the tokens that each request gained, and `rows` counts padding too.
   void record(int rows, const RoundShape& shape, std::span<const int> advances, double seconds);
@@ -36,24 +47,32 @@ class DepthPolicy {
 
   // A step can be held up but not hurried, so the least of the last few counts.
   struct Timing {
+    double least() const;  // 0: unknown
+
     std::array<double, 4> seconds{};
     size_t count = 0;
     int64_t latest_step = 0;
   };
 
   struct Batches {  // of one size
+    bool is_old(size_t shape) const;
+
     int64_t steps = 0;
     std::vector<Timing> timings;  // for each shape
   };
 
+  bool fits(int rows, const RoundShape& shape) const;
+  Batches& batches_of(int rows);
+  RoundShape fastest(int rows, const Batches& batches, bool has_credit) const;
   double expected_tokens(int depth) const;
-  static double seconds_of(const Batches& batches, size_t shape);  // 0: unknown
+  void count_acceptance(const RoundShape& shape, std::span<const int> advances);
 
   bool adapts_;
-  int most_tokens_;
+  Room room_;
   std::vector<RoundShape> shapes_;
   std::vector<Level> levels_;
   std::map<int, Batches> batches_;  // by rows
+  double credit_seconds_ = std::numeric_limits<double>::infinity();
 };
 
 }  // namespace sapwood

@@ -59,19 +59,10 @@ Drafter::Drafter(Backend& backend, const Builder& builder, Assembly& assembly, c
   std::vector<int>& tapped = assembly.outline.tapped_layers = traits.taps;
   tapped.erase(std::ranges::unique(tapped).begin(), tapped.end());
 
-  for (const Assembly::Claim& claim : std::span(assembly.claims).subspan(target_claims)) {
-    if (assembly.layout.groups[claim.group].retention.kind == Retention::Kind::kSnapshot) {
-      throw StartupError("the draft {} has recurrent layers, which only a target may have",
-                         speculation.draft_name);
-    }
-  }
-  const bool masks = std::ranges::all_of(
-      assembly.claims, [](const Assembly::Claim& claim) { return claim.heads > 0; });
-  if (speculation.largest.is_tree() && !masks) {
-    throw StartupError(
-        "sparse or dual-chunk attention and recurrent layers verify chains, not trees; pass "
-        "--speculative-eagle-topk 1");
-  }
+  is_recurrent = std::ranges::any_of(
+      std::span(assembly.claims).subspan(target_claims), [&](const Assembly::Claim& claim) {
+        return assembly.layout.groups[claim.group].retention.kind == Retention::Kind::kSnapshot;
+      });
 }
 
 }  // namespace sapwood

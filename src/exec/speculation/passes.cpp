@@ -5,6 +5,7 @@
 #include <cstring>
 #include <utility>
 
+#include "format/snapshot_interval.h"
 #include "layers/relay.h"
 
 namespace sapwood {
@@ -35,6 +36,14 @@ void list_arrays(const CacheLayout& layout, const Assembly::Claim& claim, PlaneV
   }
 }
 
+void commit(const Ledger& ledger, Batch pass, const BatchRow* kept_rows) {
+  pass.shape.tentative = false;
+  pass.rows = kept_rows;
+  for (const Ledger::Commit& deferred : ledger.commits) {
+    deferred(pass);
+  }
+}
+
 }  // namespace
 
 SpeculationPasses::SpeculationPasses(Backend& backend, Drafter drafter,
@@ -56,7 +65,7 @@ SpeculationPasses::SpeculationPasses(Backend& backend, Drafter drafter,
   resources.observer = has_head() ? this : nullptr;
 }
 
-// A round has at most as many tokens as there are rows of logits.
+// A round verifies at most as many tokens as there are rows of logits, and replays at most a step's.
 int64_t SpeculationPasses::lay_out(Arena arena) {
   const RunnerLimits& limits = runner_.limits();
   const DraftTraits& traits = drafter_.traits;
@@ -66,8 +75,8 @@ int64_t SpeculationPasses::lay_out(Arena arena) {
       .lookahead = resources_.assembly.layout.lookahead,
       .pass = {.rows = arena.allocate<BatchRow>(rows),
                .tokens = arena.allocate<TokenId>(limits.step_tokens),
-               .skipped = arena.allocate<uint64_t>(tokens),
-               .tree_positions = arena.allocate<int32_t>(tokens),
+               .skipped = arena.allocate<uint64_t>(limits.step_tokens),
+               .tree_positions = arena.allocate<int32_t>(limits.step_tokens),
                .sources = arena.allocate<int32_t>(tokens),
                .lasts = arena.allocate<int32_t>(rows)},
       .draws = {.rows = arena.allocate<BatchRow>(tokens),
@@ -82,7 +91,9 @@ int64_t SpeculationPasses::lay_out(Arena arena) {
   spare_state_ = {.lengths = arena.allocate<int32_t>(limits.slots),
                   .last_tokens = arena.allocate<TokenId>(limits.slots)};
   zero_ = arena.allocate<int32_t>(1);
-  kept_rows_ = arena.allocate<BatchRow>(rows);
+  kept_ = {.targets = arena.allocate<BatchRow>(rows),
+           .drafts = arena.allocate<BatchRow>(rows),
+           .tips = arena.allocate<int32_t>(rows)};
   drawn_ = arena.allocate<TokenId>(rows);
   choices_ = arena.allocate<Candidate>(tokens * (1 + largest_.breadth));
   row_planes_ = arena.allocate<RowPlane>(kMostPageArrays * drafter_.target_claims);
@@ -111,7 +122,9 @@ void SpeculationPasses::allocate_activations(MemoryPlan& memory) {
     const int columns =
         drafter_.traits.tokens.empty() ? runner_.model().vocabulary() : own_logits_.columns;
     const Tensor logits = Tensor::dense(nullptr, DType::kF32, limits.logit_rows, columns);
-    drafter_.model->head(drafting, drafter_.model->forward(drafting, states_), logits);
+    const Tensor hidden = drafter_.model->forward(drafting, states_);
+    activations.allocate(DType::kF32, drafter_.is_recurrent ? logits.rows : 0, hidden.columns);
+    drafter_.model->head(drafting, hidden, logits);
   }
   activations_ = memory.allocate("draft activations", activations.peak_bytes());
 
@@ -119,6 +132,11 @@ void SpeculationPasses::allocate_activations(MemoryPlan& memory) {
   const Batch tree{.shape = uniform_shape(1, limits.logit_rows)};
   Step verifying(resources_, tree, unused, &ledger_);
   runner_.model().forward(verifying);
+  if (drafter_.is_recurrent) {
+    ledger_.arena.rewind(0);
+    Step settling(resources_, tree, unused, &ledger_);
+    drafter_.model->cache(settling, {});
+  }
   if (ledger_.arena.peak_bytes() > 0) {
     lasting_ = memory.allocate("inputs of recurrences", ledger_.arena.peak_bytes());
   }
@@ -235,6 +253,10 @@ void SpeculationPasses::share_nodes(const Round& round) const {
 void SpeculationPasses::draft_with_model(const Round& round, Step& opening) const {
   Tensor hidden = slot_states_;
   for (int level = 1; level <= round.shape.depth; ++level) {
+    if (drafter_.is_recurrent) {
+      replay_and_grow(round, level);
+      continue;
+    }
     const Batch batch = tree_pass(round, round.shape.parents(level));
     if (has_head() && (level == 1 || round.shape.is_tree())) {
       hidden = gather_states(hidden, batch.shape.tokens, level);
@@ -248,6 +270,19 @@ void SpeculationPasses::draft_with_model(const Round& round, Step& opening) cons
     hidden = drafter_.model->forward(step, hidden);
     grow(round, level, step, hidden);
   }
+}
+
+void SpeculationPasses::replay_and_grow(const Round& round, int level) const {
+  const ReplayLevels layout{round, level};
+  drafter_.op->run(layout);
+  const Batch batch = tree_pass(round, layout.row_tokens());
+  Arena arena = activations_.arena();
+  Step step(resources_, batch, arena);
+  const Tensor hidden = drafter_.model->forward(step, {});
+  const Tensor frontier =
+      arena.allocate(DType::kF32, round.blocks() * round.shape.parents(level), hidden.columns);
+  resources_.ops.gather(hidden, round.pass.sources, frontier);
+  grow(round, level, step, frontier);
 }
 
 Tensor SpeculationPasses::gather_states(Tensor states, int tokens, int turn) const {
@@ -302,26 +337,35 @@ void SpeculationPasses::sample_adjusted(const StepMessages& step) const {
 void SpeculationPasses::settle(const StepMessages& step) const {
   const Round round = round_of(step);
   int32_t* paths = step.download.paths;
-  drafter_.op->run(AcceptPaths{round, step.download.tokens, paths, kept_rows_, adjuster_.tallies(),
-                               adjuster_.tally_stride()});
+  drafter_.op->run(AcceptPaths{round, step.download.tokens, paths, kept_, adjuster_.tallies(),
+                               adjuster_.tally_stride(),
+                               snapshot_interval(resources_.assembly.layout)});
   if (round.shape.is_tree() && row_plane_count_ > 0) {
     drafter_.op->run(CompactPaths{round, paths, row_planes_, row_plane_count_, page_shift_});
   }
   striped_paths_.compact(round, paths);
 
-  Batch kept = tree_pass(round, round.shape.width);
-  kept.shape.tentative = false;
-  kept.rows = kept_rows_;
-  for (const Ledger::Commit& commit : ledger_.commits) {
-    commit(kept);
+  Batch verified = tree_pass(round, round.shape.width);
+  verified.sampled_tokens = kept_.tips;
+  commit(ledger_, verified, kept_.targets);
+  if (drafter_.drafts) {
+    settle_drafter(round);
   }
-  if (!drafter_.drafts) {
+}
+
+// The pass is padded, so recurrent layers take its tokens in afterwards, as the target's do.
+void SpeculationPasses::settle_drafter(const Round& round) const {
+  const Batch batch = pass_over(round, uniform_shape(round.blocks(), round.shape.longest_path()));
+  if (!drafter_.is_recurrent) {
+    feed_drafter(batch, has_head() ? gather_states(states_, batch.shape.tokens, 0) : Tensor(),
+                 /*only_caches=*/false);
     return;
   }
-
-  const Batch batch = pass_over(round, uniform_shape(round.blocks(), round.shape.longest_path()));
-  feed_drafter(batch, has_head() ? gather_states(states_, batch.shape.tokens, 0) : Tensor(),
-               /*only_caches=*/false);
+  Ledger ledger{.arena = lasting_.arena()};
+  Arena arena = activations_.arena();
+  Step step(resources_, batch, arena, &ledger);
+  drafter_.model->cache(step, {});
+  commit(ledger, batch, kept_.drafts);
 }
 
 void SpeculationPasses::follow(const StepMessages& step, bool only_caches) const {
@@ -329,6 +373,12 @@ void SpeculationPasses::follow(const StepMessages& step, bool only_caches) const
   drafter_.op->run(RepeatStep{round.step, step.upload.next_tokens, round.lookahead, round.pass});
   feed_drafter(pass_over(round, step.sizes.shape), states_.row_range(0, step.sizes.shape.tokens),
                only_caches);
+}
+
+void SpeculationPasses::read(Batch batch) const {
+  batch.state.lengths = spare_state_.lengths;
+  batch.binding_count = zero_;
+  feed_drafter(batch, {}, /*only_caches=*/true);
 }
 
 void SpeculationPasses::feed_drafter(const Batch& batch, Tensor states, bool only_caches) const {

@@ -28,6 +28,7 @@ class SpeculationPasses final : public LayerObserver {
   // Once the resources have their planes.
   void start();
 
+  const Drafter& drafter() const { return drafter_; }
   bool has_head() const { return drafter_.traits.is_head(); }
   const DraftedToken* trees() const { return round_.trees; }
 
@@ -40,6 +41,9 @@ class SpeculationPasses final : public LayerObserver {
   // Brings the draft's cache up to date after any other step. With `only_caches`, a head is not
   // ready to draft for these rows until a later step has been followed in full.
   void follow(const StepMessages& step, bool only_caches) const;
+
+  // Has a whole draft model cache rows that it has missed.
+  void read(Batch batch) const;
 
   void observe(Step& step, int layer, Tensor rows) const override;
 
@@ -57,8 +61,10 @@ class SpeculationPasses final : public LayerObserver {
 
   void share_nodes(const Round& round) const;
   void draft_with_model(const Round& round, Step& opening) const;
+  void replay_and_grow(const Round& round, int level) const;
   Tensor gather_states(Tensor states, int tokens, int turn) const;
   void grow(const Round& round, int level, Step& step, Tensor hidden) const;
+  void settle_drafter(const Round& round) const;
   void feed_drafter(const Batch& batch, Tensor states, bool only_caches) const;
 
   Backend& backend_;
@@ -74,7 +80,7 @@ class SpeculationPasses final : public LayerObserver {
   Round round_;              // the pointers that no step sets
   SlotState spare_state_;    // takes the lengths and last tokens of passes that are only drafts
   int32_t* zero_ = nullptr;  // bindings, of those passes
-  BatchRow* kept_rows_ = nullptr;
+  KeptRows kept_;
   TokenId* drawn_ = nullptr;
   Candidate* choices_ = nullptr;
   RowPlane* row_planes_ = nullptr;  // the target's, but for those in stripes
@@ -90,7 +96,7 @@ class SpeculationPasses final : public LayerObserver {
 
   PathExchange striped_paths_;
   Allocation activations_;
-  Allocation lasting_;
+  Allocation lasting_;  // of the target's ledger, and then of the draft's
   Ledger ledger_;  // of the last verification that was enqueued
 };
 

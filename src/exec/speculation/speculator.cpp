@@ -6,9 +6,6 @@
 namespace sapwood {
 namespace {
 
-// After this many plain steps a head rests: it only keeps its cache, and takes a step to wake.
-constexpr int kStepsBeforeRest = 8;
-
 // A policy goes by its own rank's clock, so all take the first rank's choice.
 RoundShape agree(RoundShape shape, const Assembly& assembly) {
   if (assembly.comm != nullptr) {
@@ -35,31 +32,49 @@ Speculator::Speculator(Backend& backend, Drafter drafter, const SpeculationOptio
       adjuster_(adjuster),
       resources_(resources),
       passes_(backend, std::move(drafter), options, runner, adjuster, resources, memory),
-      policy_(options.largest, options.adapts, runner.limits().logit_rows),
+      backlog_(Backlog::make(backend, passes_, runner, resources, memory)),
+      policy_(options.largest, options.adapts,
+              {runner.limits().logit_rows, runner.limits().step_tokens}),
       staged_trees_(backend.allocate_staging(sizeof(DraftedToken) * runner.limits().logit_rows)),
       trees_fence_(backend.make_fence()) {}
 
 RoundShape Speculator::choose(const StepPlan& plan) {
-  Launch& launch = launches_.emplace_back(Launch{.time = Clock::now()});
   const auto continues = [](const StepRow& row) { return row.token_count == 0 && row.samples; };
-  const int rows = static_cast<int>(plan.rows.size());
-  if (rows == 0 || !std::ranges::all_of(plan.rows, continues)) {
-    launch.only_caches = is_resting_;
-    return {};
-  }
-  launch.rows = rows <= limits_.graph_rows ? graph_bucket(rows, limits_.graph_rows) : rows;
-  const RoundShape wanted = agree(policy_.choose(launch.rows), resources_.assembly);
-  launch.shape = is_resting_ ? RoundShape() : wanted;
-  plain_streak_ = wanted.depth > 0 ? 0 : std::min(plain_streak_ + 1, kStepsBeforeRest);
-  is_resting_ = resources_.assembly.layout.lookahead > 0 && plain_streak_ == kStepsBeforeRest;
-  launch.only_caches = is_resting_;
-  for (int row = 0; row < rows && launch.shape.depth > 0; ++row) {
+  const bool may_draft = !plan.rows.empty() && std::ranges::all_of(plan.rows, continues);
+  Launch& launch = launches_.emplace_back(may_draft ? plan_round(plan) : Launch{});
+  launch.time = Clock::now();
+  for (int row = 0; row < std::ssize(plan.rows) && launch.shape.depth > 0; ++row) {
     SAPWOOD_CHECK(plan.rows[row].start + launch.shape.positions() <= limits_.step.context_tokens);
     if (plan.rows[row].masked) {
       launch.masked_rows.push_back(row);
     }
   }
+  if (backlog_) {
+    backlog_->track(plan, is_resting_);
+  }
   return launch.shape;
+}
+
+Speculator::Launch Speculator::plan_round(const StepPlan& plan) {
+  int rows = static_cast<int>(plan.rows.size());
+  rows = rows <= limits_.graph_rows ? graph_bucket(rows, limits_.graph_rows) : rows;
+  const double waking_seconds = backlog_ ? backlog_->waking_seconds(plan) : 0;
+  const RoundShape wanted = agree(policy_.choose(rows, waking_seconds), resources_.assembly);
+  const bool is_ready = wanted.depth == 0 || wake(plan);
+  is_resting_ = wanted.depth == 0;
+  return is_ready ? Launch{.rows = rows, .shape = wanted} : Launch{};
+}
+
+// Returns whether this very step can be a round. A head must first follow one in full.
+bool Speculator::wake(const StepPlan& plan) {
+  if (!backlog_) {
+    return !is_resting_ || resources_.assembly.layout.lookahead == 0;
+  }
+  if (!backlog_->catch_up(plan)) {
+    return false;
+  }
+  policy_.charge(backlog_->take_seconds());
+  return true;
 }
 
 // The trees leave before the target's pass, so that masks are computed while it runs.
@@ -93,7 +108,7 @@ void Speculator::finish(const PackedStep& packed, const Upload& upload, const Do
   if (step.sizes.round.depth == 0) {
     runner_.finish(step.sizes, upload, download, adjuster_);
     if (packed.has_rows() && runner_.has_head()) {
-      play(launches_.back().only_caches ? Stage::kCache : Stage::kFollow, packed, step);
+      follow(packed, step);
     }
     return;
   }
@@ -102,6 +117,15 @@ void Speculator::finish(const PackedStep& packed, const Upload& upload, const Do
   }
   runner_.conclude(step.sizes, upload, download);
   play(Stage::kSettle, packed, step);
+}
+
+void Speculator::follow(const PackedStep& packed, const StepMessages& step) {
+  if (!backlog_ || !is_resting_) {
+    play(is_resting_ && passes_.has_head() ? Stage::kCache : Stage::kFollow, packed, step);
+  }
+  if (backlog_) {
+    backlog_->note(runner_.batch_for(step.sizes.shape, step.upload), is_resting_);
+  }
 }
 
 // The stages of a round share the rest of their key. So a settling is captured right after its own

@@ -9,9 +9,11 @@
 #include <deque>
 #include <functional>
 #include <map>
+#include <memory>
 #include <tuple>
 
 #include "exec/packing.h"
+#include "exec/speculation/backlog.h"
 #include "exec/speculation/depth_policy.h"
 #include "exec/speculation/passes.h"
 
@@ -46,12 +48,14 @@ class Speculator {
 
   struct Launch {
     Clock::time_point time;
-    int rows = 0;  // with padding; 0: it could not have been a round
+    int rows = 0;  // with padding; 0: its time says nothing about the choice of a round
     RoundShape shape;
-    bool only_caches = false;
     std::vector<int> masked_rows{};
   };
 
+  Launch plan_round(const StepPlan& plan);
+  bool wake(const StepPlan& plan);
+  void follow(const PackedStep& packed, const StepMessages& step);
   void play(Stage stage, const PackedStep& packed, const StepMessages& step);
   void enqueue(Stage stage, const StepMessages& step);
 
@@ -61,6 +65,7 @@ class Speculator {
   Adjuster& adjuster_;
   const StepResources& resources_;
   SpeculationPasses passes_;
+  std::unique_ptr<Backlog> backlog_;  // null unless the draft can sleep
   DepthPolicy policy_;
   std::map<std::tuple<Stage, BatchShape, RoundShape, int, bool, bool>, std::function<void()>>
       graphs_;
@@ -70,7 +75,7 @@ class Speculator {
 
   std::deque<Launch> launches_;  // in flight
   Clock::time_point last_result_;
-  int plain_streak_ = 0;  // steps in a row for which the policy wanted no drafts
+  // The policy last wanted no drafts. A head then only keeps its cache, and a whole model sleeps.
   bool is_resting_ = false;
 };
 

@@ -97,6 +97,40 @@ struct GrowLevel : Round {
   const Candidate* choices = nullptr;  // of a tree: from StepOps::score
 };
 
+// Lays out a pass over all that has been fed before a level, for a draft whose recurrent layers keep
+// nothing of a tentative pass. Its sources are the rows that the level grows from.
+struct ReplayLevels : Round {
+  // A tentative row has more than one token, so a lone root is fed twice.
+  constexpr int row_tokens() const { return level == 1 ? 2 : 1 + (level - 1) * shape.breadth; }
+
+  SAPWOOD_TASK void operator()(const auto& team, int row) const {
+    const DraftNode* all = nodes_of(row);
+    const int first = row * row_tokens();
+    const auto feed = [&](int node, int place) {
+      pass.tokens[first + place] = all[node].token;
+      pass.skipped[first + place] = skipped_places(all, node);
+      pass.tree_positions[first + place] = starts[row] + ceil_div(place, shape.breadth);
+    };
+    team.each(shape.first_node(level), [&](int node) {
+      if (node == 0 || all[node].place > 0) {
+        feed(node, all[node].place);
+      }
+    });
+    team.each(shape.parents(level), [&](int rank) {
+      const int parent = frontier[row * shape.breadth + rank];
+      pass.sources[row * shape.parents(level) + rank] = first + all[parent].place;
+      if (level == 1) {
+        feed(0, 1);
+      }
+      if (rank == 0) {
+        pass.rows[row] = {slot(row), first, row_tokens(), starts[row]};
+      }
+    });
+  }
+
+  int level = 0;
+};
+
 // Keeps the best nodes as the tree, and lays out the target's pass over it.
 struct PruneTrees : Round {
   SAPWOOD_TASK void operator()(const auto& team, int row) const {
@@ -198,28 +232,57 @@ struct TokenPlane {
 };
 
 // Drafts what followed the longest earlier occurrence of a sequence's end; of equals, the latest.
-// If that runs into the end, the draft goes on repeating it.
+// If that runs into the end, the draft goes on repeating it. Each further branch of a tree is the
+// best occurrence that goes on with another token.
 struct LookUpNgram : Round {
+  struct Match {
+    int length = 0;
+    int next = 0;  // the position after it
+  };
+
+  // A match of n tokens is taken to go on, token by token, with odds of n + 1 to 1, and each token
+  // by which it falls short of the best to halve its chance.
   SAPWOOD_TASK void operator()(const auto& team, int row) const {
     DraftNode* all = nodes_of(row);
+    team.each(shape.nodes() - 1, [&](int index) { all[1 + index] = {0, 0, 0, -INFINITY}; });
+    int longest = 0;
+    for (int branch = 0; branch < shape.breadth; ++branch) {
+      const Match match = find(team, row, branch);
+      const int first = 1 + branch * shape.depth;
+      longest = std::max(longest, match.length);
+      const float handicap = logf(0.5F) * static_cast<float>(longest - match.length);
+      const float step_score = logf(1 - 1 / static_cast<float>(match.length + 2));
+      team.each(shape.depth, [&](int index) {
+        all[first + index] = {
+            .token = token_at(row, match.next + index % (starts[row] + 1 - match.next)),
+            .parent = index == 0 ? 0 : first + index - 1,
+            .score = handicap + step_score * static_cast<float>(index + 1)};
+      });
+    }
+  }
+
+  SAPWOOD_TASK Match find(const auto& team, int row, int branch) const {
     const int root = starts[row];
     const int first = plane.window > 0 && root >= plane.window ? root - plane.window + 1 : 0;
-    const TokenId last = all[0].token;
-    const auto token_at = [&, own_slot = slot(row)](int position) {
-      return position == root ? last : plane.at(step.state, own_slot, position);
-    };
-    const uint64_t best = team.largest(root - first, [&](int offset) {
+    const uint64_t best = team.largest(root - first, [&](int offset) -> uint64_t {
+      for (int earlier = 0; earlier < branch; ++earlier) {
+        if (token_at(row, first + offset + 1) == nodes_of(row)[1 + earlier * shape.depth].token) {
+          return 0;
+        }
+      }
       int matched = 0;
       while (matched <= offset && matched < longest_match &&
-             token_at(first + offset - matched) == token_at(root - matched)) {
+             token_at(row, first + offset - matched) == token_at(row, root - matched)) {
         ++matched;
       }
       return static_cast<uint64_t>(matched) << 32 | static_cast<uint32_t>(offset + 1);
     });
-    const int next = first + static_cast<int>(static_cast<uint32_t>(best));
-    team.each(shape.depth, [&](int index) {
-      all[1 + index] = {token_at(next + index % (root + 1 - next)), index};
-    });
+    return {static_cast<int>(best >> 32), first + static_cast<int>(static_cast<uint32_t>(best))};
+  }
+
+  SAPWOOD_TASK TokenId token_at(int row, int position) const {
+    return position == starts[row] ? nodes_of(row)[0].token
+                                   : plane.at(step.state, slot(row), position);
   }
 
   TokenPlane plane;

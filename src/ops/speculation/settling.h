@@ -6,14 +6,21 @@
 
 namespace sapwood {
 
+// The passes of a round, cut to what each row keeps.
+struct KeptRows {
+  BatchRow* targets = nullptr;
+  BatchRow* drafts = nullptr;
+  int32_t* tips = nullptr;  // each path's last token in the target's pass
+};
+
 // Advances each slot along its path. Lays out the draft's pass over the path, padded to the longest
 // with its last token, whose sources are rows of the target's pass.
 struct AcceptPaths : Round {
   SAPWOOD_TASK void operator()(const auto& team, int row) const {
     const int first = row * shape.width;
-    team.each(1, [&](int) { advance(row, find_path(first)); });
+    team.each(1, [&](int) { advance(row, find_path(row)); });
     team.each(shape.longest_path(), [&](int offset) {
-      const int count = kept[row].token_count;
+      const int count = kept.targets[row].token_count;
       const int source = first + paths[first + (offset < count ? offset : count - 1)];
       const int token = row * shape.longest_path() + offset;
       pass.tokens[token] = lookahead > 0 ? samples[source] : trees[source].token;
@@ -22,13 +29,17 @@ struct AcceptPaths : Round {
   }
 
   // Returns its length.
-  SAPWOOD_TASK int find_path(int first) const {
+  SAPWOOD_TASK int find_path(int row) const {
+    const int first = row * shape.width;
+    const int most =
+        snapshot_interval > 0 ? snapshot_interval - starts[row] % snapshot_interval : shape.width;
     int length = 1;
     int tip = 0;
     paths[first] = 0;
     for (int node = 1; node < shape.width; ++node) {
       paths[first + node] = -1;
-      if (trees[first + node].parent == tip && trees[first + node].token == samples[first + tip]) {
+      const DraftedToken draft = trees[first + node];
+      if (length < most && draft.parent == tip && draft.token == samples[first + tip]) {
         paths[first + length++] = tip = node;
       }
     }
@@ -38,22 +49,25 @@ struct AcceptPaths : Round {
   SAPWOOD_TASK void advance(int row, int length) const {
     const int first = row * shape.width;
     step.state.lengths[slot(row)] = starts[row] + length;
-    step.state.last_tokens[slot(row)] = samples[first + paths[first + length - 1]];
+    kept.tips[row] = first + paths[first + length - 1];
+    step.state.last_tokens[slot(row)] = samples[kept.tips[row]];
     for (int index = 0; index < length && sampling(row).penalties.any(); ++index) {
       const TokenId token = trees[first + paths[first + index]].token;
       Tally& tally = tallies[int64_t{slot(row)} * tally_stride + token];
       tally = count_once_more(tally);
     }
-    kept[row] = {slot(row), first, length, starts[row]};
+    kept.targets[row] = {slot(row), first, length, starts[row]};
+    kept.drafts[row] = {slot(row), row * shape.longest_path(), length, starts[row]};
     pass.rows[row] = {slot(row), row * shape.longest_path(), shape.longest_path(), starts[row]};
     pass.lasts[row] = row * shape.longest_path() + length - 1;
   }
 
   const TokenId* samples = nullptr;  // [rows, width] after each token of the tree
   int32_t* paths = nullptr;          // [rows, width] places in the tree, then -1
-  BatchRow* kept = nullptr;          // [rows] the target's pass, cut to each path's length
+  KeptRows kept;
   Tally* tallies = nullptr;          // as in Adjustments
   int tally_stride = 0;
+  int snapshot_interval = 0;  // as in format/snapshot_interval.h
 };
 
 // One layer's share of a plane whose page starts with [heads, page_tokens] equal rows.

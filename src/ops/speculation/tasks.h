@@ -4,6 +4,7 @@
 #include <variant>
 
 #include "ops/op.h"
+#include "ops/speculation/backlog.h"
 #include "ops/speculation/drafting.h"
 #include "ops/speculation/settling.h"
 #include "ops/speculation/striped_paths.h"
@@ -11,8 +12,8 @@
 namespace sapwood {
 
 using SpeculationTask =
-    std::variant<PlantRoots, GrowLevel, PruneTrees, WidenLogits, AddNoise, LookUpNgram, AcceptPaths,
-                 CompactPaths, MailPaths, RepeatStep, KeepStates, RecordTokens>;
+    std::variant<PlantRoots, GrowLevel, ReplayLevels, PruneTrees, WidenLogits, AddNoise, LookUpNgram, AcceptPaths,
+                 CompactPaths, MailPaths, RepeatStep, KeepStates, RecordTokens, NoteUnread, FindUnread, RecallUnread>;
 
 class SpeculationOp : public Op {
  public:

@@ -1,6 +1,7 @@
 // The passes around a recurrent state that are bound by memory: the convolution before it, a
-// decoding row's one step, and the gate after it.
+// decoding row's one step or the few of a row of drafts, and the gate after it.
 #include "backend/cuda/kernels/recurrence.cuh"
+#include "ops/row_tree.h"
 
 namespace sapwood::cuda {
 namespace {
@@ -73,6 +74,10 @@ constexpr int key_blocks(const RecurrenceSpec& spec) {
   return ceil_div(spec.key_width(), 8 * kPairs);
 }
 
+constexpr int channel_blocks(const RecurrenceSpec& spec) {
+  return key_blocks(spec) + ceil_div(spec.value_width(), 8 * kThreads);
+}
+
 // The whole block must call this, for one token after another. Only the keys' threads get a result.
 __device__ float overlap_of_pair(const RecurrenceSpec& spec, const Channels& values, int turn) {
   __shared__ float4 queries[2][2][kPairs];
@@ -92,66 +97,126 @@ __device__ float overlap_of_pair(const RecurrenceSpec& spec, const Channels& val
                        values);
 }
 
-// A thread takes 8 channels through one chunk of at most kTokens. The one that reads a row's tail
+// A row's inputs to the convolution, for 8 channels. The tail has those before its first token.
+struct RowInputs {
+  __device__ RowInputs(const RecurrenceProblem& problem, const BatchRow& row, int channel)
+      : first(element_at(problem.qkv, row.first_token, channel)),
+        stride(problem.qkv.stride),
+        tail(page_of<Bf16>(problem, problem.tails, row.slot) + channel),
+        channels(problem.spec.channels()),
+        fresh(is_fresh(problem.batch, row)) {}
+
+  __device__ uint4 operator[](int offset) const {
+    if (offset >= 0) {
+      return vector_at<uint4>(first + offset * stride);
+    }
+    return fresh ? uint4{} : vector_at<uint4>(tail + (kTailTokens + offset) * channels);
+  }
+
+  // The last inputs on the way to a token.
+  template <int kCount>
+  __device__ void read_up_to(const RowTree& tree, int offset, uint4 (&inputs)[kCount]) const {
+#pragma unroll
+    for (int index = kCount - 1; index >= 0; --index, offset = tree.parent(offset)) {
+      inputs[index] = (*this)[offset];
+    }
+  }
+
+  __device__ void replace_tail(const uint4 (&last)[kTailTokens]) const {
+#pragma unroll
+    for (int index = 0; index < kTailTokens; ++index) {
+      vector_at<uint4>(tail + index * channels) = last[index];
+    }
+  }
+
+  const Bf16* first;
+  int64_t stride;
+  Bf16* tail;
+  int channels;
+  bool fresh;
+};
+
+// A thread's 8 channels of the convolution.
+struct Convolver {
+  __device__ explicit Convolver(const RecurrenceSpec& spec)
+      : has_keys(blockIdx.y < key_blocks(spec)),
+        part(has_keys ? threadIdx.x / kPairs : 2),
+        column(8 * (has_keys ? blockIdx.y * kPairs + threadIdx.x % kPairs
+                             : (blockIdx.y - key_blocks(spec)) * kThreads + threadIdx.x)),
+        writes(column < (has_keys ? spec.key_width() : spec.value_width())),
+        channel(writes ? part * spec.key_width() + column : 0),
+        filter(spec, channel) {}
+
+  // The whole block must call this, for one token after another.
+  __device__ void operator()(const RecurrenceProblem& problem, int token,
+                             const uint4* inputs) const {
+    const RecurrenceSpec& spec = problem.spec;
+    Channels values = filter(inputs);
+    if (has_keys && spec.is_delta()) {
+      set_length(spec, part == 0, values);
+    }
+    const float overlap = has_keys ? overlap_of_pair(spec, values, token) : 0;
+    if (part == 1 && writes && column % spec.key_size == 0) {
+      problem.own_overlaps[token * spec.key_heads + column / spec.key_size] = overlap;
+    }
+    if (writes) {
+      vector_at<uint4>(element_at(problem.convolved, token, channel)) = values.pack();
+    }
+  }
+
+  bool has_keys;
+  int part;  // queries, keys or values
+  int column;
+  bool writes;
+  int channel;
+  Filter filter;
+};
+
+// A block takes its channels through one chunk of at most kTokens. The thread that reads a row's tail
 // also replaces it.
 template <int kTokens>
 __global__ void __launch_bounds__(kThreads)
     convolve_kernel(const __grid_constant__ RecurrenceProblem problem) {
-  const RecurrenceSpec& spec = problem.spec;
-  const bool has_keys = blockIdx.y < key_blocks(spec);
-  const int part = has_keys ? threadIdx.x / kPairs : 2;  // queries, keys or values
-  const int column = 8 * (has_keys ? blockIdx.y * kPairs + threadIdx.x % kPairs
-                                   : (blockIdx.y - key_blocks(spec)) * kThreads + threadIdx.x);
-  const bool writes = column < (has_keys ? spec.key_width() : spec.value_width());
-  const int channel = writes ? part * spec.key_width() + column : 0;
   const Chunk chunk = find_chunk(problem.batch, blockIdx.x);
-  const Filter filter(spec, channel);
-  const bool fresh = is_fresh(problem.batch, chunk.row);
-  Bf16* tail = page_of<Bf16>(problem, problem.tails, chunk.row.slot) + channel;
-  const auto input = [&](int offset) {
-    if (offset >= 0) {
-      return vector_at<uint4>(element_at(problem.qkv, chunk.row.first_token + offset, channel));
-    }
-    return fresh ? uint4{} : vector_at<uint4>(tail + (kTailTokens + offset) * spec.channels());
-  };
+  const Convolver convolver(problem.spec);
+  const RowInputs row(problem, chunk.row, convolver.channel);
   take_turn();
 
   const int count = chunk.token_count();
   uint4 inputs[kTailTokens + kTokens];
 #pragma unroll
   for (int index = -kTailTokens; index < kTokens; ++index) {
-    inputs[kTailTokens + index] = index < count ? input(chunk.offset + index) : uint4{};
+    inputs[kTailTokens + index] = index < count ? row[chunk.offset + index] : uint4{};
   }
-  if (chunk.offset == 0 && writes && !problem.batch.shape.tentative) {
+  if (chunk.offset == 0 && convolver.writes && !problem.batch.shape.tentative) {
     uint4 last[kTailTokens];
 #pragma unroll
     for (int index = 0; index < kTailTokens; ++index) {
       last[index] =
-          kTokens == 1 ? inputs[index + 1] : input(chunk.row.token_count - kTailTokens + index);
+          kTokens == 1 ? inputs[index + 1] : row[chunk.row.token_count - kTailTokens + index];
     }
-#pragma unroll
-    for (int index = 0; index < kTailTokens; ++index) {
-      vector_at<uint4>(tail + index * spec.channels()) = last[index];
-    }
+    row.replace_tail(last);
   }
-  const bool leads_key = part == 1 && writes && column % spec.key_size == 0;
-  float* overlaps =
-      problem.own_overlaps + chunk.first_token() * spec.key_heads + column / spec.key_size;
 #pragma unroll
   for (int index = 0; index < kTokens; ++index) {
     if (index < count) {
-      Channels values = filter(inputs + index);
-      if (has_keys && spec.is_delta()) {
-        set_length(spec, part == 0, values);
-      }
-      if (const float overlap = has_keys ? overlap_of_pair(spec, values, index) : 0; leads_key) {
-        overlaps[index * spec.key_heads] = overlap;
-      }
-      if (writes) {
-        vector_at<uint4>(element_at(problem.convolved, chunk.first_token() + index, channel)) =
-            values.pack();
-      }
+      convolver(problem, chunk.first_token() + index, inputs + index);
     }
+  }
+}
+
+// A block takes one token. Any of them may read the tail, so `walk_kernel` replaces it.
+__global__ void __launch_bounds__(kThreads)
+    convolve_drafts_kernel(const __grid_constant__ RecurrenceProblem problem) {
+  const BatchRow row = problem.batch.rows[blockIdx.z];
+  const RowTree tree(problem.batch, blockIdx.z);
+  const Convolver convolver(problem.spec);
+  const RowInputs row_inputs(problem, row, convolver.channel);
+  take_turn();
+  if (const int offset = blockIdx.x; offset < tree.end()) {
+    uint4 inputs[kTaps];
+    row_inputs.read_up_to(tree, offset, inputs);
+    convolver(problem, row.first_token + offset, inputs);
   }
 }
 
@@ -166,72 +231,186 @@ __device__ float4 load_four(const Tensor& tensor, int row, int column) {
   return unpack_four(vector_at<uint2>(element_at(tensor, row, column)));
 }
 
-// Eight lanes hold one value column of a head. The state is read before the inputs are ready, and
-// is streamed, since a step passes before it is wanted again.
+// What a value column needs of a token, beyond its query and key.
+struct ColumnInputs {
+  __device__ static ColumnInputs of(const RecurrenceProblem& problem, int token, int column) {
+    const RecurrenceSpec& spec = problem.spec;
+    const int head = column / spec.value_size;
+    const float step = spec.is_channelwise() ? 0 : head_step(problem, token, head);
+    return {
+        .value =
+            __bfloat162float(*element_at(problem.convolved, token, 2 * spec.key_width() + column)),
+        .factor = strength(problem, token, head),
+        .overlap = own_overlap(problem, token, head),
+        .decay = __expf(log_decay(spec, spec.rates[head], step)),
+    };
+  }
+
+  float value;
+  float factor;  // of the update
+  float overlap;
+  float decay;  // unless it differs by channel
+};
+
+// Eight lanes hold one value column of a head's state. It is streamed, since a step passes before it
+// is wanted again.
+template <int kKeySize, bool kChannelwise>
+struct StateColumn {
+  static constexpr int kStride = 4 * kColumnLanes;
+  static constexpr int kVectors = kKeySize / kStride;
+
+  __device__ StateColumn(const RecurrenceProblem& problem, const BatchRow& row)
+      : column(blockIdx.x * kBlockColumns + threadIdx.x / kColumnLanes),
+        head(column / problem.spec.value_size),
+        channel(threadIdx.x % kColumnLanes * 4),
+        rate(problem.spec.rates[head]),
+        skip(problem.spec.skips[head]),
+        cells(&vector_at<float4>(page_of<float>(problem, problem.states, row.slot) +
+                                 column * kKeySize + channel)) {
+    const bool fresh = is_fresh(problem.batch, row);
+#pragma unroll
+    for (int index = 0; index < kVectors; ++index) {
+      state[index] = fresh ? float4{} : __ldcs(cells + index * kColumnLanes);
+    }
+  }
+
+  __device__ void store() const {
+#pragma unroll
+    for (int index = 0; index < kVectors; ++index) {
+      __stcs(cells + index * kColumnLanes, state[index]);
+    }
+  }
+
+  __device__ float4 channel_decays(const RecurrenceProblem& problem, int token, int index) const {
+    const int first = head * kKeySize + channel + index * kStride;
+    const float4 steps =
+        load_four(problem.steps, token, first) + vector_at<float4>(problem.spec.step_bias + first);
+    const auto decay = [&](float step) { return __expf(log_decay(problem.spec, rate, step)); };
+    return {decay(steps.x), decay(steps.y), decay(steps.z), decay(steps.w)};
+  }
+
+  // Takes a token in, and writes its output.
+  __device__ void advance(const RecurrenceProblem& problem, int token, const Bf16* query,
+                          const Bf16* key, const ColumnInputs& inputs) {
+    float4 keys[kVectors];
+    float recalled = 0;
+    float output = 0;
+#pragma unroll
+    for (int index = 0; index < kVectors; ++index) {
+      const int offset = channel + index * kStride;
+      keys[index] = unpack_four(vector_at<uint2>(key + offset));
+      if constexpr (kChannelwise) {
+        state[index] = state[index] * channel_decays(problem, token, index);
+      } else {
+        state[index] = state[index] * inputs.decay;
+      }
+      recalled += dot(state[index], keys[index]);
+      output += dot(state[index], unpack_four(vector_at<uint2>(query + offset)));
+    }
+    recalled = warp_reduce<1, kColumnLanes>(recalled, Sum{});
+    output = warp_reduce<1, kColumnLanes>(output, Sum{});
+    const float update = inputs.factor * (inputs.value - (problem.spec.is_delta() ? recalled : 0));
+#pragma unroll
+    for (int index = 0; index < kVectors; ++index) {
+      state[index] = state[index] + keys[index] * update;
+    }
+    if (channel == 0) {
+      *element_at(problem.output, token, column) =
+          __float2bfloat16(output + inputs.overlap * update + skip * inputs.value);
+    }
+  }
+
+  int column;
+  int head;
+  int channel;
+  float rate;
+  float skip;
+  float4* cells;
+  float4 state[kVectors];
+};
+
+// The state is read before the inputs are ready.
 template <int kKeySize, bool kChannelwise>
 __global__ void __launch_bounds__(kThreads)
     step_kernel(const __grid_constant__ RecurrenceProblem problem) {
-  constexpr int kStride = 4 * kColumnLanes;
-  constexpr int kVectors = kKeySize / kStride;
   const RecurrenceSpec& spec = problem.spec;
   const BatchRow row = problem.batch.rows[blockIdx.y];
-  const int token = row.first_token;
-  const int column = blockIdx.x * kBlockColumns + threadIdx.x / kColumnLanes;
-  const int head = column / spec.value_size;
-  const int channel = threadIdx.x % kColumnLanes * 4;
-  auto* cells = &vector_at<float4>(page_of<float>(problem, problem.states, row.slot) +
-                                   column * kKeySize + channel);
-  const bool fresh = is_fresh(problem.batch, row);
-  float4 state[kVectors];
-#pragma unroll
-  for (int index = 0; index < kVectors; ++index) {
-    state[index] = fresh ? float4{} : __ldcs(cells + index * kColumnLanes);
-  }
-  const float rate = spec.rates[head];
-  const float skip = spec.skips[head];
-  const auto decay = [&](float step) { return __expf(log_decay(spec, rate, step)); };
+  StateColumn<kKeySize, kChannelwise> own(problem, row);
   take_turn();
+  const int token = row.first_token;
+  own.advance(problem, token, element_at(problem.convolved, token, spec.query_column(own.head)),
+              element_at(problem.convolved, token, spec.key_column(own.head)),
+              ColumnInputs::of(problem, token, own.column));
+  own.store();
+}
 
-  float4 queries[kVectors];
-  float4 keys[kVectors];
-  const float value =
-      __bfloat162float(*element_at(problem.convolved, token, 2 * spec.key_width() + column));
-#pragma unroll
-  for (int index = 0; index < kVectors; ++index) {
-    const int offset = channel + index * kStride;
-    queries[index] = load_four(problem.convolved, token, spec.query_column(head) + offset);
-    keys[index] = load_four(problem.convolved, token, spec.key_column(head) + offset);
+// What a block's columns need of one draft, in shared memory. They belong to one head.
+template <int kKeySize>
+struct alignas(16) StagedDraft {
+  Bf16 query[kKeySize];
+  Bf16 key[kKeySize];
+  ColumnInputs columns[kBlockColumns];
+};
+
+template <int kKeySize>
+__device__ void stage_drafts(const RecurrenceProblem& problem, int first_token, int count, int head,
+                             StagedDraft<kKeySize>* drafts) {
+  constexpr int kPieces = kKeySize / 8;
+  for (int index = threadIdx.x; index < count * kPieces; index += kThreads) {
+    const int channel = index % kPieces * 8;
+    const Bf16* source = element_at(problem.convolved, first_token + index / kPieces, channel);
+    StagedDraft<kKeySize>& draft = drafts[index / kPieces];
+    copy_async(draft.query + channel, source + problem.spec.query_column(head), true);
+    copy_async(draft.key + channel, source + problem.spec.key_column(head), true);
   }
-  const float factor = strength(problem, token, head);
-  const float overlap = own_overlap(problem, token, head);
-  const float head_decay = kChannelwise ? 1 : decay(head_step(problem, token, head));
-  float recalled = 0;
-#pragma unroll
-  for (int index = 0; index < kVectors; ++index) {
-    if constexpr (kChannelwise) {
-      const int first = head * kKeySize + channel + index * kStride;
-      const float4 steps =
-          load_four(problem.steps, token, first) + vector_at<float4>(spec.step_bias + first);
-      state[index] =
-          state[index] * float4{decay(steps.x), decay(steps.y), decay(steps.z), decay(steps.w)};
-    } else {
-      state[index] = state[index] * head_decay;
+  commit_copies();
+  for (int index = threadIdx.x; index < count * kBlockColumns; index += kThreads) {
+    const int column = index % kBlockColumns;
+    drafts[index / kBlockColumns].columns[column] = ColumnInputs::of(
+        problem, first_token + index / kBlockColumns, blockIdx.x * kBlockColumns + column);
+  }
+  await_copies<0>();
+  __syncthreads();
+}
+
+// The blocks of a row share its channels out.
+__device__ void advance_tail(const RecurrenceProblem& problem, const BatchRow& row,
+                             const RowTree& tree) {
+  for (int channel = 8 * (blockIdx.x * kThreads + threadIdx.x); channel < problem.spec.channels();
+       channel += 8 * gridDim.x * kThreads) {
+    const RowInputs inputs(problem, row, channel);
+    uint4 last[kTailTokens];
+    inputs.read_up_to(tree, tree.end() - 1, last);
+    inputs.replace_tail(last);
+  }
+}
+
+// As `step_kernel`, along each path of a row of drafts. The state is read once, and stays in
+// registers for the next path to start from.
+template <int kKeySize, bool kChannelwise>
+__global__ void __launch_bounds__(kThreads)
+    walk_kernel(const __grid_constant__ RecurrenceProblem problem) {
+  extern __shared__ uint4 memory[];
+  auto* drafts = reinterpret_cast<StagedDraft<kKeySize>*>(memory);
+  const BatchRow row = problem.batch.rows[blockIdx.y];
+  const RowTree tree(problem.batch, blockIdx.y);
+  const StateColumn<kKeySize, kChannelwise> stored(problem, row);
+  take_turn();
+  stage_drafts(problem, row.first_token, tree.end(), stored.head, drafts);
+  tree.for_each_path([&](const RowPath& path) {
+    StateColumn<kKeySize, kChannelwise> own = stored;
+    for (int offset = 0; offset < path.end; ++offset) {
+      if (const StagedDraft<kKeySize>& draft = drafts[offset]; path.has(offset)) {
+        own.advance(problem, row.first_token + offset, draft.query, draft.key,
+                    draft.columns[threadIdx.x / kColumnLanes]);
+      }
     }
-    recalled += dot(state[index], keys[index]);
-  }
-  recalled = warp_reduce<1, kColumnLanes>(recalled, Sum{});
-  const float update = factor * (spec.is_delta() ? value - recalled : value);
-
-  float output = 0;
-#pragma unroll
-  for (int index = 0; index < kVectors; ++index) {
-    output += dot(state[index], queries[index]);
-    __stcs(cells + index * kColumnLanes, state[index] + keys[index] * update);
-  }
-  output = warp_reduce<1, kColumnLanes>(output, Sum{});
-  if (channel == 0) {
-    *element_at(problem.output, token, column) =
-        __float2bfloat16(output + overlap * update + skip * value);
+    if (!problem.batch.shape.tentative) {
+      own.store();
+    }
+  });
+  if (!problem.batch.shape.tentative) {
+    advance_tail(problem, row, tree);
   }
 }
 
@@ -269,8 +448,7 @@ __global__ void __launch_bounds__(kThreads)
 void convolve(const Queue& queue, const RecurrenceProblem& problem) {
   const BatchShape& shape = problem.batch.shape;
   const bool decodes = shape.single_rows == shape.rows;
-  const dim3 blocks(chunk_count(shape),
-                    key_blocks(problem.spec) + ceil_div(problem.spec.value_width(), 8 * kThreads));
+  const dim3 blocks(chunk_count(shape), channel_blocks(problem.spec));
   launch(queue, decodes ? convolve_kernel<1> : convolve_kernel<kChunkTokens>,
          {.blocks = blocks, .threads = kThreads, .shares_multiprocessor = decodes}, problem);
 }
@@ -282,6 +460,20 @@ void scan_single_rows(const Queue& queue, const RecurrenceProblem& problem) {
                   .shares_multiprocessor = rows <= 4};
   with_head_shape(problem.spec, [&](auto key_size, auto channelwise) {
     launch(queue, step_kernel<key_size, channelwise>, grid, problem);
+  });
+}
+
+void walk_drafts(const Queue& queue, const RecurrenceProblem& problem) {
+  const RecurrenceSpec& spec = problem.spec;
+  const BatchShape& shape = problem.batch.shape;
+  launch(queue, convolve_drafts_kernel,
+         {dim3(shape.longest_row, channel_blocks(spec), shape.rows), kThreads}, problem);
+  const dim3 blocks(spec.value_width() / kBlockColumns, shape.rows);
+  with_head_shape(spec, [&](auto key_size, auto channelwise) {
+    constexpr int kDraftBytes = sizeof(StagedDraft<key_size>);
+    static_assert(TreeMask::kReach * kDraftBytes <= 99 * 1024);
+    launch(queue, walk_kernel<key_size, channelwise>,
+           {blocks, kThreads, shape.longest_row * kDraftBytes}, problem);
   });
 }
 

@@ -53,6 +53,8 @@ struct RecurrenceProblem {
 void convolve(const Queue& queue, const RecurrenceProblem& problem);
 void scan_single_rows(const Queue& queue, const RecurrenceProblem& problem);
 void scan_long_rows(const Queue& queue, const RecurrenceProblem& problem);
+// All three for rows of at most 64 tokens, which may be trees, one token at a time.
+void walk_drafts(const Queue& queue, const RecurrenceProblem& problem);
 
 // Each is described by its op. Widths are multiples of 4.
 void gate_output(const Queue& queue, const OutputGateSpec& spec, Tensor values, Tensor gates);
