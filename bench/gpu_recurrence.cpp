@@ -138,7 +138,6 @@ int run() {
   for (const auto& [name, spec] : shapes) {
     for (const Workload& work : kWorkloads) {
       const double seconds = Bench(spec, work).layer_seconds();
-      if (work.kind == Rows::kChains) { setenv("WALK", "1", 1); std::printf("walk %8.1f | ", Bench(spec, work).layer_seconds() * 1e6); unsetenv("WALK"); } // TEMP
       const double bytes = 8.0 * work.rows * spec.value_width() * spec.key_size;
       std::printf("%-14s %4d rows of %4d %-18s %8.1f us %6.0f GB/s\n", name, work.rows,
                   work.row_tokens, kRowNames[static_cast<int>(work.kind)], seconds * 1e6,

@@ -34,8 +34,8 @@ constexpr IgnoredFlags kIgnored[] = {
     {"speculative-attention-mode speculative-draft-attention-backend "
      "speculative-moe-runner-backend",
      Arity::kOne, kOwnKernels},
-    {"speculative-ngram-min-bfs-breadth speculative-ngram-capacity",
-     Arity::kOne, "NGRAM looks only in the sequence itself"},
+    {"speculative-ngram-min-bfs-breadth speculative-ngram-capacity", Arity::kOne,
+     "NGRAM looks only in the sequence itself"},
     {"speculative-use-rejection-sampling", Arity::kNone,
      "speculation always keeps the model's distribution"},
     {"grammar-backend", Arity::kOne, "constraints always run on XGrammar"},

@@ -1,8 +1,8 @@
 // The order in which a recurrence takes the tokens of a row that may be a tree of drafts.
 //
-// Each token follows its parent, and sees nothing of other branches. In a batch of trees that is not
-// tentative, a row has been settled: it takes in only the path to its entry of `sampled_tokens`, and
-// owes no output.
+// Each token follows its parent, and sees nothing of other branches. In a batch of trees that is
+// not tentative, a row has been settled: it takes in only the path to its entry of
+// `sampled_tokens`, and owes no output.
 #pragma once
 
 #include <cstdint>

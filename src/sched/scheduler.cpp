@@ -165,8 +165,8 @@ void Scheduler::add_row(SlotId id, StepRow row, Draft& draft) {
   const int advance = row.token_count > 0 ? row.token_count : limits_.max_advance;
   const int end = row.start + advance;
   cache_.cover(lease, end, id, draft.plan);
-  // A row that speculates may end anywhere from one token a step on, so each step that could stop at
-  // the position gets a copy.
+  // A row that speculates may end anywhere from one token a step on, so each step that could stop
+  // at the position gets a copy.
   const int least_end = end - (row.token_count > 0 ? 0 : slot.unsure_tokens + advance - 1);
   slot.unsure_tokens = end - least_end;
   if (const int position = cache_.next_snapshot_position(lease, least_end - 1); position <= end) {

@@ -134,7 +134,8 @@ class Scheduler {
   void plan_known_tokens(SlotId id, Draft& draft);
   void add_row(SlotId id, StepRow row, Draft& draft);
   static void describe_sample(const Slot& slot, StepRow& row, StepPlan& plan);
-  void complete_row(StepId step, const RowInFlight& row, RowResult& result, std::span<const TokenId> samples);
+  void complete_row(StepId step, const RowInFlight& row, RowResult& result,
+                    std::span<const TokenId> samples);
   void end_early(RequestId id, FinishReason reason);
   void finish(Sequence& sequence, FinishReason reason);
 

@@ -51,7 +51,8 @@ class Spy final : public DraftModel {
     const int64_t count = int64_t{logits.rows} * logits.columns;
     const Json pass = Json::object(
         {{"fed", download(backend_, batch.tokens + first, logits.rows)},
-         {"skipped", skipped != nullptr ? download(backend_, skipped + first, logits.rows) : Json()},
+         {"skipped",
+          skipped != nullptr ? download(backend_, skipped + first, logits.rows) : Json()},
          {"logits", download(backend_, logits.row<float>(0), count)}});
     std::cout << pass.dump() << '\n';
   }

@@ -16,8 +16,8 @@ constexpr int kRequestSteps = 128;
 
 struct World {
   double acceptance = 0;
-  double draft_seconds = 0;  // for each level, where a plain step of one row takes 1
-  int free_tokens = 0;       // beyond these, a step's time grows with its tokens
+  double draft_seconds = 0;    // for each level, where a plain step of one row takes 1
+  int free_tokens = 0;         // beyond these, a step's time grows with its tokens
   double reading_seconds = 0;  // for each token that a sleeping draft has missed
 
   double seconds(int rows, const RoundShape& shape) const {

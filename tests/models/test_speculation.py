@@ -208,7 +208,9 @@ def test_a_hybrids_next_turn_resumes_from_a_snapshot_within_the_output(target):
     ) as running:
         replies = ask(running, [stem] * 3, [dict(temperature=30.0)] * 3, new_tokens=20)
         turns = [stem + reply["output_ids"] for reply in replies]
-        replies += ask(running, turns, [HOT] * 3, new_tokens=4, return_logprob=True, top_logprobs_num=2)
+        replies += ask(
+            running, turns, [HOT] * 3, new_tokens=4, return_logprob=True, top_logprobs_num=2
+        )
     assert accepted(replies[:3]) > 20
     judge = hybrid.Oracle(pair.bare_target, target[1])
     for turn, reply in zip(turns, replies[3:], strict=True):

@@ -72,8 +72,7 @@ class RecurrenceRun {
   void feed(const std::vector<BatchRow>& rows) { run(batches_->upload({rows, bindings_})); }
 
   // Tries one tree in each of the first slots, and then keeps the paths to their tips.
-  void verify(const Parents& parents, const std::vector<int>& starts,
-              std::vector<int32_t> tips) {
+  void verify(const Parents& parents, const std::vector<int>& starts, std::vector<int32_t> tips) {
     const int width = static_cast<int>(parents.size());
     std::vector<BatchRow> rows;
     std::vector<uint64_t> skipped;

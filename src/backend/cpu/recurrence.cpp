@@ -86,7 +86,8 @@ class Recurrence final : public RecurrenceOp {
   void scan(const RecurrenceArguments& arguments, const ref::RecurrentRow& row, int strip,
             int thread) const {
     float* stored = row.state() + strip * strip_size();
-    float* state = row.is_tentative() ? reinterpret_cast<float*>(workers_.scratch_of(thread)) : stored;
+    float* state =
+        row.is_tentative() ? reinterpret_cast<float*>(workers_.scratch_of(thread)) : stored;
     row.tree().for_each_path([&](const RowPath& path) {
       if (row.is_fresh()) {
         std::fill_n(state, strip_size(), 0.0F);

@@ -8,10 +8,6 @@
 namespace sapwood::cuda {
 namespace {
 
-bool walking_is_faster(const BatchShape& shape) {
-  return getenv("WALK") && shape.longest_row > 1 && shape.longest_row <= 64;
-}
-
 class Recurrence : public RecurrenceOp {
  public:
   Recurrence(Context& context, const RecurrenceSpec& spec) : context_(context), spec_(spec) {
@@ -27,7 +23,9 @@ class Recurrence : public RecurrenceOp {
     }
   }
 
-  std::string kernels() const override { return "convolution, one-pass decode, walk of drafts, mma chunked scan"; }
+  std::string kernels() const override {
+    return "convolution, one-pass decode, walk of drafts, mma chunked scan";
+  }
 
   std::vector<Plane> planes() const override {
     const int64_t tail_bytes = int64_t{2} * (RecurrenceSpec::kTaps - 1) * spec_.channels();
@@ -57,7 +55,7 @@ class Recurrence : public RecurrenceOp {
         .lasting_keys = rows_in(lasting_keys_, spec_.key_width()),
         .chunk_decays = chunk_decays_.data<float>(),
     };
-    if (arguments.batch.skipped != nullptr || walking_is_faster(shape)) {
+    if (arguments.batch.skipped != nullptr) {
       return walk_drafts(context_.queue(), problem);
     }
     convolve(context_.queue(), problem);

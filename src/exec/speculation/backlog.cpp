@@ -189,7 +189,7 @@ int Backlog::read(std::span<const UnreadRun> runs, int most_tokens) const {
   }
   const std::span rows(staged_.rows, shape.rows);
   std::ranges::partition(rows, [](const BatchRow& row) { return row.token_count == 1; });
-  for (int first_token = 0; BatchRow& row : rows) {
+  for (int first_token = 0; BatchRow & row : rows) {
     row.first_token = std::exchange(first_token, first_token + row.token_count);
   }
   backend_.upload(staged_.rows, device_.rows, static_cast<int64_t>(rows.size_bytes()));

@@ -1,8 +1,8 @@
 // Lets a whole draft model sleep while its drafts are not wanted, since following every step would
 // cost its share of the target's time. Its tokens are only noted, and it reads them when it wakes.
 //
-// The notes are in the cache, where a prefix hit may bring them too. The host knows only which slots
-// may have some, and asks the device before their next round.
+// The notes are in the cache, where a prefix hit may bring them too. The host knows only which
+// slots may have some, and asks the device before their next round.
 #pragma once
 
 #include <chrono>

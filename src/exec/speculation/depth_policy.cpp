@@ -75,7 +75,8 @@ RoundShape DepthPolicy::fastest(int rows, const Batches& batches, bool has_credi
   double best_rate = 1 / seconds;
   for (size_t index = 1; index < shapes_.size() && fits(rows, shapes_[index]); ++index) {
     const int depth = shapes_[index].depth;
-    const double measured = has_credit && batches.is_old(index) ? 0 : batches.timings[index].least();
+    const double measured =
+        has_credit && batches.is_old(index) ? 0 : batches.timings[index].least();
     const double guessed = seconds * (1 + level_cost * (depth - shapes_[index - 1].depth));
     seconds = measured > 0 ? measured : guessed;
     if (const double rate = expected_tokens(depth) / seconds; rate > best_rate) {

@@ -1,9 +1,9 @@
 // Chooses the round that yields the most tokens a second, from the acceptance and the step times
 // that it is told of. It has no clock of its own.
 //
-// Finding out is paid from a credit of time. Plain steps add a small share of theirs, and rounds what
-// they gain or lose against those. While there is credit, it tries the shallowest round even if that
-// has been losing, and hopes that one whose time is unknown or old costs little more than a
+// Finding out is paid from a credit of time. Plain steps add a small share of theirs, and rounds
+// what they gain or lose against those. While there is credit, it tries the shallowest round even
+// if that has been losing, and hopes that one whose time is unknown or old costs little more than a
 // shallower one.
 #pragma once
 

@@ -22,7 +22,7 @@ struct Drafter {
   std::unique_ptr<DraftModel> model;
   DraftTraits traits;
   bool is_recurrent = false;  // some layer of the model is
-  ClaimId token_claim;  // valid if it drafts with no model
+  ClaimId token_claim;        // valid if it drafts with no model
 };
 
 }  // namespace sapwood

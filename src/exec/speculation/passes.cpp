@@ -65,7 +65,8 @@ SpeculationPasses::SpeculationPasses(Backend& backend, Drafter drafter,
   resources.observer = has_head() ? this : nullptr;
 }
 
-// A round verifies at most as many tokens as there are rows of logits, and replays at most a step's.
+// A round verifies at most as many tokens as there are rows of logits, and replays at most a
+// step's.
 int64_t SpeculationPasses::lay_out(Arena arena) {
   const RunnerLimits& limits = runner_.limits();
   const DraftTraits& traits = drafter_.traits;

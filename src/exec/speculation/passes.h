@@ -97,7 +97,7 @@ class SpeculationPasses final : public LayerObserver {
   PathExchange striped_paths_;
   Allocation activations_;
   Allocation lasting_;  // of the target's ledger, and then of the draft's
-  Ledger ledger_;  // of the last verification that was enqueued
+  Ledger ledger_;       // of the last verification that was enqueued
 };
 
 }  // namespace sapwood

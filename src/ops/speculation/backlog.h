@@ -49,8 +49,8 @@ struct NotePlane {
   int page_shift = 0;
 };
 
-// Notes the tokens of a step. If the draft has followed it, that was in vain only for rows that have
-// earlier notes, and the others get none.
+// Notes the tokens of a step. If the draft has followed it, that was in vain only for rows that
+// have earlier notes, and the others get none.
 struct NoteUnread {
   constexpr int blocks() const { return step.shape.rows; }
 

@@ -97,8 +97,8 @@ struct GrowLevel : Round {
   const Candidate* choices = nullptr;  // of a tree: from StepOps::score
 };
 
-// Lays out a pass over all that has been fed before a level, for a draft whose recurrent layers keep
-// nothing of a tentative pass. Its sources are the rows that the level grows from.
+// Lays out a pass over all that has been fed before a level, for a draft whose recurrent layers
+// keep nothing of a tentative pass. Its sources are the rows that the level grows from.
 struct ReplayLevels : Round {
   // A tentative row has more than one token, so a lone root is fed twice.
   constexpr int row_tokens() const { return level == 1 ? 2 : 1 + (level - 1) * shape.breadth; }

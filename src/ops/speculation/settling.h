@@ -65,7 +65,7 @@ struct AcceptPaths : Round {
   const TokenId* samples = nullptr;  // [rows, width] after each token of the tree
   int32_t* paths = nullptr;          // [rows, width] places in the tree, then -1
   KeptRows kept;
-  Tally* tallies = nullptr;          // as in Adjustments
+  Tally* tallies = nullptr;  // as in Adjustments
   int tally_stride = 0;
   int snapshot_interval = 0;  // as in format/snapshot_interval.h
 };

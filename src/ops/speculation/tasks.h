@@ -12,8 +12,9 @@
 namespace sapwood {
 
 using SpeculationTask =
-    std::variant<PlantRoots, GrowLevel, ReplayLevels, PruneTrees, WidenLogits, AddNoise, LookUpNgram, AcceptPaths,
-                 CompactPaths, MailPaths, RepeatStep, KeepStates, RecordTokens, NoteUnread, FindUnread, RecallUnread>;
+    std::variant<PlantRoots, GrowLevel, ReplayLevels, PruneTrees, WidenLogits, AddNoise,
+                 LookUpNgram, AcceptPaths, CompactPaths, MailPaths, RepeatStep, KeepStates,
+                 RecordTokens, NoteUnread, FindUnread, RecallUnread>;
 
 class SpeculationOp : public Op {
  public:

@@ -172,8 +172,8 @@ struct Convolver {
   Filter filter;
 };
 
-// A block takes its channels through one chunk of at most kTokens. The thread that reads a row's tail
-// also replaces it.
+// A block takes its channels through one chunk of at most kTokens. The thread that reads a row's
+// tail also replaces it.
 template <int kTokens>
 __global__ void __launch_bounds__(kThreads)
     convolve_kernel(const __grid_constant__ RecurrenceProblem problem) {
@@ -252,8 +252,8 @@ struct ColumnInputs {
   float decay;  // unless it differs by channel
 };
 
-// Eight lanes hold one value column of a head's state. It is streamed, since a step passes before it
-// is wanted again.
+// Eight lanes hold one value column of a head's state. It is streamed, since a step passes before
+// it is wanted again.
 template <int kKeySize, bool kChannelwise>
 struct StateColumn {
   static constexpr int kStride = 4 * kColumnLanes;
