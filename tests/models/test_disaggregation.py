@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import os
+import resource
 import signal
 import socket
 import time
@@ -208,6 +210,32 @@ def test_a_failure_ends_a_stream_with_an_error_and_metrics_name_each_side(pair, 
     pair.check_no_leak()
     for name in "prefill", "decode":
         assert metric(getattr(pair, name), "max_total_num_tokens", f'engine_type="{name}"') > 0
+
+
+@contextmanager
+def without_room_for_threads(running):
+    """The stacks that glibc keeps from earlier threads still serve a few."""
+    running.set_limit(resource.RLIMIT_DATA, running.memory("VmData") + (6 << 20))
+    yield
+    running.set_limit(resource.RLIMIT_DATA, resource.getrlimit(resource.RLIMIT_DATA)[0])
+
+
+@pytest.mark.skipif("SAPWOOD_SANITIZER" in os.environ, reason="a sanitizer dies without memory")
+def test_a_side_that_cannot_start_a_thread_refuses_that_transfer_and_goes_on():
+    with launch_pair(checkpoints.shared(), CPU) as pair:
+        with without_room_for_threads(pair.prefill), ExitStack() as callers:
+            for _ in range(12):
+                callers.enter_context(socket.create_connection(("127.0.0.1", pair.port)))
+            server.eventually(lambda: "cannot start a thread" in pair.prefill.log())
+
+        with ThreadPoolExecutor(12) as pool, without_room_for_threads(pair.decode):
+            with socket.create_server(("127.0.0.1", 0)) as silent:
+                elsewhere = dict(bootstrap_port=silent.getsockname()[1])
+                bodies = [ask(prompt(40, seed)) | pair.room() | elsewhere for seed in range(12)]
+                posts = [pool.submit(pair.decode.post, "/generate", **body) for body in bodies]
+                server.eventually(lambda: pair.decode.log().count("cannot start a thread") >= 8)
+            assert {post.result().status_code for post in posts} == {500}
+        check_against_prefill_alone(pair)
 
 
 @pytest.mark.parametrize("victim", ["prefill", "decode"])

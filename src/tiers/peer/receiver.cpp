@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <mutex>
 #include <optional>
-#include <system_error>
 #include <utility>
 #include <vector>
 
 #include "base/log.h"
 #include "tiers/peer/messages.h"
+#include "tiers/peer/threads.h"
 
 namespace sapwood::peer {
 namespace {
@@ -54,7 +54,12 @@ void Receiver::receive(const Room& room, Transfer transfer) {
   session.transfer = std::move(transfer);
   session.channels.resize(std::clamp<int64_t>(bytes / kBytesPerConnection, 1, kMostConnections));
   ++open_rooms_;
-  session.done = std::async(std::launch::async, [this, &session] { run(session); });
+  if (Result<std::future<void>> started = start_thread([this, &session] { run(session); })) {
+    session.done = *std::move(started);
+  } else {
+    end(session, std::vector<uint8_t>(session.transfer.pages.size()), started.error());
+    sessions_.pop_back();
+  }
 }
 
 void Receiver::cancel(RequestId request) {
@@ -84,15 +89,21 @@ void Receiver::run(Session& session) {
     }
   };
   std::vector<std::future<void>> shares;
-  try {
-    for (int share = 0; fingerprint && share < std::ssize(session.channels); ++share) {
-      shares.push_back(std::async(std::launch::async, take, share));
+  for (int share = 0; fingerprint && share < std::ssize(session.channels); ++share) {
+    Result<std::future<void>> started = start_thread([&take, share] { take(share); });
+    if (!started) {
+      fail(started.error());
+      break;
     }
-  } catch (const std::system_error& failure) {  // the transfer must still be answered
-    fail(invalid("cannot start a thread: {}", failure.code().message()));
+    shares.push_back(*std::move(started));
   }
   shares.clear();  // which waits for them
   session.cut();
+  end(session, arrived, error);
+}
+
+void Receiver::end(const Session& session, std::span<const uint8_t> arrived,
+                   const std::optional<Error>& error) {
   if (error && !session.is_cancelled) {
     const Room& room = session.room;
     const std::string reason = format("the transfer of room {} from {}:{} failed: {}", room.number,

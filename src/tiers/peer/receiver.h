@@ -25,7 +25,7 @@ namespace sapwood::peer {
 class Receiver {
  public:
   // A request fails if its peer is out of reach, refuses, dies or takes too long. That is reported
-  // on another thread, before the transfer's end.
+  // as a rule on another thread, before the transfer's end.
   using OnFailure = std::function<void(RequestId, const std::string& reason)>;
   // Throws a StartupError.
   Receiver(Link link, Terms terms, OnFailure on_failure);
@@ -55,6 +55,8 @@ class Receiver {
   };
 
   void run(Session& session);
+  void end(const Session& session, std::span<const uint8_t> arrived,
+           const std::optional<Error>& error);
   Status greet(Channel& channel, const Room& room, const Digest& fingerprint);
   Status receive_share(Session& session, int index, const Digest& fingerprint,
                        std::span<uint8_t> arrived);

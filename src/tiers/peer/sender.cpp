@@ -8,6 +8,7 @@
 
 #include "base/log.h"
 #include "tiers/peer/messages.h"
+#include "tiers/peer/threads.h"
 
 namespace sapwood::peer {
 namespace {
@@ -82,16 +83,8 @@ void Sender::listen(const std::stop_token& stop) {
       return visit.done.wait_for(Seconds(0)) == std::future_status::ready;
     });
     pollfd watched{visits.size() < kMostVisits ? listener_.number() : -1, POLLIN};
-    if (poll(&watched, 1, kGlance.count()) > 0) {
-      if (store::Descriptor accepted{accept4(listener_.number(), nullptr, nullptr, SOCK_CLOEXEC)}) {
-        Visit& visit = visits.emplace_back(std::move(accepted));
-        visit.done = std::async(std::launch::async, [this, &visit] {
-          serve(visit.channel);
-          visit.channel.cut();
-        });
-      } else {
-        std::this_thread::sleep_for(kGlance);  // out of descriptors
-      }
+    if (poll(&watched, 1, kGlance.count()) > 0 && !admit(visits)) {
+      std::this_thread::sleep_for(kGlance);
     }
     const std::scoped_lock lock(mutex_);
     tidy();
@@ -99,6 +92,27 @@ void Sender::listen(const std::stop_token& stop) {
   for (Visit& visit : visits) {
     visit.channel.cut();
   }
+}
+
+// Fails for want of a descriptor, which leaves the caller in the backlog, or of a thread, which
+// hangs up on it.
+bool Sender::admit(std::list<Visit>& visits) {
+  store::Descriptor accepted{accept4(listener_.number(), nullptr, nullptr, SOCK_CLOEXEC)};
+  if (!accepted) {
+    return false;
+  }
+  Visit& visit = visits.emplace_back(std::move(accepted));
+  Result<std::future<void>> started = start_thread([this, &visit] {
+    serve(visit.channel);
+    visit.channel.cut();
+  });
+  if (!started) {
+    log_warning("refused a decode server: {}", started.error().message);
+    visits.pop_back();
+    return false;
+  }
+  visit.done = *std::move(started);
+  return true;
 }
 
 bool Sender::greet(Channel& channel) const {

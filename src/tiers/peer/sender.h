@@ -64,6 +64,7 @@ class Sender {
   };
 
   void listen(const std::stop_token& stop);
+  bool admit(std::list<Visit>& visits);
   bool greet(Channel& channel) const;
   void serve(Channel& channel);
   bool send_pages(const Channel& channel, Stock& room, std::span<const Wanted> pages,
