@@ -4,21 +4,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/arithmetic.h"
 #include "base/check.h"
 
 namespace sapwood {
-namespace {
-
-// A chunk's pages travel to the decode server while the next step runs. A prompt with no other
-// work beside it is therefore cut into a few, each still large enough to keep a GPU busy.
-int lone_handoff_tokens(int prompt_tokens) {
-  constexpr int kChunks = 4;
-  constexpr int kUnitTokens = 1024;
-  return round_up(ceil_div(prompt_tokens, kChunks), kUnitTokens);
-}
-
-}  // namespace
 
 Scheduler::Scheduler(const CacheLayout& layout, const StepLimits& limits,
                      const SchedulerOptions& options)
@@ -49,6 +37,7 @@ void Scheduler::submit(Request request) {
   SAPWOOD_CHECK(is_new);
   if (const auto announcement = announced_.extract(id)) {
     entry->second.handoff = announcement.mapped();
+    offered_tokens_ += entry->second.offered_tokens();
   }
   waiting_.add(entry->second);
 }
@@ -69,6 +58,7 @@ std::optional<StepPlan> Scheduler::plan() {
       plan_decoding(running_[index], draft);
     }
   }
+  draft.spare_tokens = std::min(draft.spare_tokens, prompt_pace());
   for (size_t index = 0; index < running_.size() && draft.spare_tokens > 0; ++index) {
     if (!slots_[running_[index].value].decoding) {
       plan_known_tokens(running_[index], draft);
@@ -117,12 +107,9 @@ void Scheduler::plan_known_tokens(SlotId id, Draft& draft) {
   const Lease& lease = leases_[id.value];
   const Sequence& sequence = *slot.sequence;
   const int start = slot.planned_tokens;
-  const int most_tokens =
-      sequence.handoff == Handoff::kPrefill && sequences_.size() == 1 && options_.chunked_prefill
-          ? std::min(draft.spare_tokens, lone_handoff_tokens(sequence.prompt_tokens))
-          : draft.spare_tokens;
-  const int wanted_end = std::min(start + std::min(sequence.known_tokens() - start, most_tokens),
-                                  cache_.next_snapshot_position(lease, start));
+  const int wanted_end =
+      std::min(start + std::min(sequence.known_tokens() - start, draft.spare_tokens),
+               cache_.next_snapshot_position(lease, start));
   draft.short_of_pages |= cache_.reach(lease) < wanted_end;
   while (cache_.reach(lease) == start) {
     if (!retract_for(id, draft.plan.id)) {
@@ -272,6 +259,7 @@ void Scheduler::finish(Sequence& sequence, FinishReason reason) {
   if (sequence.handoff == Handoff::kPrefill) {
     cache_.host().end_offers(id);
   }
+  offered_tokens_ -= sequence.offered_tokens();
   sequences_.erase(id);
 }
 

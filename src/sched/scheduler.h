@@ -139,6 +139,8 @@ class Scheduler {
   void end_early(RequestId id, FinishReason reason);
   void finish(Sequence& sequence, FinishReason reason);
 
+  int prompt_pace() const;  // in tier_events.cpp
+
   // Slots, in admission.cpp.
   void preempt();
   void admit_waiting(Draft& draft);
@@ -164,6 +166,7 @@ class Scheduler {
 
   std::map<RequestId, Sequence> sequences_;
   std::map<RequestId, Handoff> announced_;
+  int64_t offered_tokens_ = 0;  // of all sequences
   int64_t arrivals_ = 0;
   WaitingQueue waiting_;
   std::vector<Slot> slots_;

@@ -28,6 +28,7 @@ struct Sequence {
 
   int known_tokens() const { return static_cast<int>(tokens.size()); }
   int output_tokens() const { return known_tokens() - prompt_tokens; }
+  int offered_tokens() const { return handoff == Handoff::kPrefill ? prompt_tokens : 0; }
 
   // A request for no tokens still samples one and drops it, so that every prompt ends the same way.
   int remaining_samples() const { return std::max(request.max_new_tokens, 1) - output_tokens(); }

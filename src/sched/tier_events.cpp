@@ -1,4 +1,7 @@
 // The scheduler's events that concern the host and storage tiers, and peers.
+#include <algorithm>
+
+#include "base/arithmetic.h"
 #include "base/check.h"
 #include "sched/scheduler.h"
 
@@ -15,6 +18,18 @@ void Scheduler::announce(RequestId id, Handoff handoff) {
   if (handoff == Handoff::kDecode) {
     prefetcher_.expect_peers();
   }
+}
+
+// The most prompt tokens of a step. Its pages travel to decode servers while the next one runs, so
+// the prompts for them are spread over a few steps, each still large enough to keep a GPU busy.
+int Scheduler::prompt_pace() const {
+  constexpr int kSteps = 4;
+  constexpr int kUnitTokens = 1024;
+  if (offered_tokens_ == 0 || !options_.chunked_prefill) {
+    return limits_.step_tokens;
+  }
+  const int64_t share = round_up(ceil_div(offered_tokens_, kSteps), kUnitTokens);
+  return static_cast<int>(std::min<int64_t>(share, limits_.step_tokens));
 }
 
 void Scheduler::finish_transfer(const TransferResult& result) {

@@ -99,20 +99,20 @@ TEST(Tiers, APrefillServerOffersJustWhatADecodeServerResumesFrom) {
   }
 }
 
-TEST(Tiers, ALonePromptIsOfferedInChunksAndOneInCompanyIsNotCut) {
-  for (const int requests : {1, 2}) {
+TEST(Tiers, AStepTakesAQuarterOfThePromptsThatAreToBeOffered) {
+  for (const int requests : {1, 2, 8}) {
     Scene scene = roomy();
     scene.limits.step_tokens = scene.limits.context_tokens = 8192;
-    scene.limits.pages = scene.options.host_pages = {1000};
+    scene.limits.pages = scene.options.host_pages = {3000};
     Rig rig(scene);
     for (int variant = 0; variant < requests; ++variant) {
       rig.submit({.prompt = prompt_of(4096, variant), .max_new_tokens = 1}, Handoff::kPrefill);
     }
-    EXPECT_EQ(rig.launch()->rows[0].token_count, requests == 1 ? 1024 : 4096);
+    EXPECT_EQ(std::ssize(rig.launch()->tokens), requests * 1024);
     rig.complete();
     // The offer does not wait for the backup's result.
     EXPECT_EQ(count_in_flight(rig, kBackup), 1);
-    EXPECT_EQ(count_in_flight(rig, kOffer), requests);
+    EXPECT_EQ(count_in_flight(rig, kOffer), requests == 8 ? 2 : 1);
     rig.run();
   }
 }
