@@ -174,8 +174,11 @@ LocalExecutor::LocalExecutor(std::unique_ptr<Backend> backend, const Checkpoint&
     builder.cache_group(retention);
   }
   if (options.adaptation) {
+    AdaptationOptions own = *options.adaptation;
+    own.must_exist &=
+        options.mesh.stages == 1;  // or else the plan of the whole model has seen to it
     assembly_.adaptation =
-        &adaptation_.emplace(*options.adaptation, backend_->is_host() ? 1 : kVectorColumns);
+        &adaptation_.emplace(std::move(own), backend_->is_host() ? 1 : kVectorColumns);
   }
   model_ = build(builder);
   if (options.vision) {
@@ -226,8 +229,8 @@ LocalExecutor::LocalExecutor(std::unique_ptr<Backend> backend, const Checkpoint&
   }
   if (adaptation_) {
     resources_->low_rank = low_rank_.get();
-    adapters_ =
-        DeviceAdapters::make(*backend_, *adaptation_, most.slots, resources_->adapters, memory);
+    adapters_ = DeviceAdapters::make(*backend_, *adaptation_, options.outline.projections,
+                                     most.slots, resources_->adapters, memory);
   }
   allocate_messages(largest_step(most, limits_), memory);
 }

@@ -68,10 +68,21 @@ def test_adapters_are_divided_as_their_products_are(family, mesh):
             trio.check(running, "float32", lengths=(40, 21, 17, 9))
 
 
-def test_adapters_of_interleaved_modules_are_divided(tmp_path):
+@oracle.on(images.EXACT_AND_GPU)
+def test_each_stage_has_the_terms_of_its_own_layers(target):
+    oracle.require(target[0])
+    trio = adapters.trio_of("llama")
+    flags = "--pp-size", 2, "--pp-micro-batch-tokens", 7, "--max-loras-per-batch", 2
+    on_gpu = target[0] == "cuda"
+    with hosts.nodes(1, checkpoints.shared(), *trio.flags(), *flags, on_gpu=on_gpu) as running:
+        trio.check(running, target[1], lengths=(40, 21, 17, 9))
+
+
+@pytest.mark.parametrize("mesh", [THREADS, (*STAGES, "--tp-size", 2)], ids=["threads", "stages"])
+def test_adapters_of_interleaved_modules_are_divided(tmp_path, mesh):
     model = hybrids.make("qwen3_next", tmp_path / "model")
     trio = adapters.Trio(model, tmp_path, dict(all=dict(modules=r"attn\.\w*proj\w*$")))
-    with launch(THREADS, model, *trio.flags()) as running:
+    with launch(mesh, model, *trio.flags()) as running:
         trio.check(running, "float32", lengths=(40, 9))
 
 
@@ -85,6 +96,17 @@ def test_every_rank_sees_the_images(family, mesh):
     with launch(mesh, judge.folder, "--chunked-prefill-size", 50) as running:
         judge.ask(running, images.MIXED[:2])
         judge.ask(running, images.MIXED[3:])
+
+
+# Micro-batches cut the pictures. The second stage of qwen3_vl gets features between its layers.
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
+@oracle.on(images.EXACT_AND_GPU)
+def test_stages_see_the_images(family, target):
+    oracle.require(target[0])
+    judge = images.judge_of(family, target[1])
+    flags = "--pp-size", 2, "--pp-micro-batch-tokens", 7, "--chunked-prefill-size", 50
+    with hosts.nodes(1, judge.folder, *flags, on_gpu=target[0] == "cuda") as running:
+        judge.ask(running, images.MIXED)
 
 
 @pytest.mark.parametrize(

@@ -147,8 +147,6 @@ def test_a_rank_that_cannot_load_ends_the_start(tmp_path):
     [
         ("--tp-size 3", "does not divide the model's 4 attention heads"),
         ("--ep-size 2", "must divide --tp-size"),
-        ("--pp-size 2 --speculative-algorithm NGRAM", "--speculative-algorithm"),
-        ("--pp-size 2 --enable-lora", "--enable-lora"),
     ],
 )
 def test_what_cannot_run_is_refused(flags, words):

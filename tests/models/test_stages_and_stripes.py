@@ -111,8 +111,6 @@ def test_stripes_refuse_dual_chunk_attention():
     ("flags", "words"),
     [
         ("--pp-size 3", "more than the model's 2 layers"),
-        ("--pp-size 2 --speculative-algorithm NGRAM", "--speculative-algorithm"),
-        ("--pp-size 2 --enable-lora", "--enable-lora"),
         ("--dcp-size 2", "must divide --tp-size"),
         ("--tp-size 2 --dcp-size 2", "--tp-size must be a multiple of 4"),
         ("--tp-size 4 --dcp-size 2 --page-size 1", "must divide --page-size"),

@@ -154,10 +154,13 @@ bool AdapterShape::is_divided() const {
   });
 }
 
-std::vector<std::byte> AdapterShape::own_part_of(std::span<const std::byte> image) const {
+std::vector<std::byte> AdapterShape::own_part_of(std::span<const std::byte> image,
+                                                 std::span<const int> terms) const {
   std::vector<LowRankTerm> whole(projections.size());
   const size_t table_bytes = whole.size() * sizeof(LowRankTerm);
-  std::memcpy(whole.data(), image.data(), table_bytes);
+  for (size_t index = 0; index < whole.size(); ++index) {
+    std::memcpy(&whole[index], &image[terms[index] * sizeof(LowRankTerm)], sizeof(LowRankTerm));
+  }
   std::vector<LowRankTerm> own = whole;
   std::vector<std::byte> part(lay_out(*this, Extent::kOwn, own));
   std::memcpy(part.data(), own.data(), table_bytes);
@@ -184,6 +187,23 @@ std::vector<std::byte> AdapterShape::own_part_of(std::span<const std::byte> imag
 int64_t AdapterShape::largest_image_bytes() const {
   std::vector<LowRankTerm> terms(projections.size(), {.rank = max_rank});
   return lay_out(*this, Extent::kOwn, terms);
+}
+
+std::vector<int> AdapterShape::terms_in(const AdapterShape& whole) const {
+  const auto undivided = [](Projection projection) {
+    projection.own_inputs = projection.own_outputs = {};
+    return projection;
+  };
+  std::vector<int> terms;
+  auto next = whole.projections.begin();
+  for (const Projection& own : projections) {
+    next = std::ranges::find(next, whole.projections.end(), undivided(own), undivided);
+    if (next == whole.projections.end()) {
+      throw StartupError("stages cannot adapt {}, which the config does not foretell", own.module);
+    }
+    terms.push_back(static_cast<int>(next++ - whole.projections.begin()));
+  }
+  return terms;
 }
 
 Adapter::Adapter(const PeftAdapter& modules, const AdapterShape& shape, bool is_pinned)

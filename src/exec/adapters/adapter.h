@@ -20,8 +20,12 @@ struct AdapterShape {
   // An adapter's image has whole factors. A rank holds those parts that meet its own inputs and
   // outputs, so its terms are partial sums wherever its products are.
   bool is_divided() const;
-  std::vector<std::byte> own_part_of(std::span<const std::byte> image) const;
+  // `terms` gives the image's term for each projection here, as `terms_in` finds them.
+  std::vector<std::byte> own_part_of(std::span<const std::byte> image,
+                                     std::span<const int> terms) const;
   int64_t largest_image_bytes() const;  // of such a part
+  // A stage has only some projections of the whole model. Throws a StartupError if it has another.
+  std::vector<int> terms_in(const AdapterShape& whole) const;
 
   bool operator==(const AdapterShape&) const = default;
 };

@@ -14,10 +14,10 @@ constexpr size_t kStageBytes = 4 << 20;
 
 class Bank final : public DeviceAdapters {
  public:
-  Bank(Backend& backend, const Adaptation& adaptation, int slots, AdapterBank& step_bank,
-       MemoryPlan& memory);
+  Bank(Backend& backend, const Adaptation& adaptation, const std::vector<Projection>& whole,
+       int slots, AdapterBank& step_bank, MemoryPlan& memory);
 
-  const AdapterShape& shape() const override { return shape_; }
+  const AdapterShape& shape() const override { return whole_; }
   void prepare(const StepPlan& plan, const AdapterOf& adapter_of) override;
 
  private:
@@ -39,6 +39,8 @@ class Bank final : public DeviceAdapters {
 
   Backend& backend_;
   AdapterShape shape_;
+  AdapterShape whole_;
+  std::vector<int> terms_;  // of the whole, for each of this rank's
   AdapterBank& step_bank_;
   int64_t image_bytes_;
   Allocation images_;
@@ -50,10 +52,12 @@ class Bank final : public DeviceAdapters {
   int64_t step_ = 0;
 };
 
-Bank::Bank(Backend& backend, const Adaptation& adaptation, int slots, AdapterBank& step_bank,
-           MemoryPlan& memory)
+Bank::Bank(Backend& backend, const Adaptation& adaptation, const std::vector<Projection>& whole,
+           int slots, AdapterBank& step_bank, MemoryPlan& memory)
     : backend_(backend),
       shape_{adaptation.projections(), adaptation.options().max_rank, backend.activation_dtype()},
+      whole_{whole.empty() ? shape_.projections : whole, shape_.max_rank, shape_.dtype},
+      terms_(shape_.terms_in(whole_)),
       step_bank_(step_bank),
       image_bytes_(shape_.largest_image_bytes()),
       images_(memory.allocate("adapters", image_bytes_ * adaptation.options().device_adapters)),
@@ -107,9 +111,10 @@ int Bank::bring(const Adapter& adapter) {
   const auto place = std::ranges::min_element(places_, {}, [this](const Place& each) {
     return std::tuple(each.last_step == step_, each.pinned, each.last_step);
   });
+  const bool is_whole = !shape_.is_divided() && terms_.size() == whole_.projections.size();
   const std::vector<std::byte> part =
-      shape_.is_divided() ? shape_.own_part_of(adapter.image) : std::vector<std::byte>();
-  const std::vector<std::byte>& image = part.empty() ? adapter.image : part;
+      is_whole ? std::vector<std::byte>() : shape_.own_part_of(adapter.image, terms_);
+  const std::vector<std::byte>& image = is_whole ? adapter.image : part;
   SAPWOOD_CHECK(place->last_step != step_ && std::ssize(image) <= image_bytes_);
   *place = {adapter.identity, adapter.pinned, step_};
   const auto index = static_cast<int>(place - places_.begin());
@@ -133,9 +138,10 @@ void Bank::send(std::span<const std::byte> bytes, std::byte* target) {
 }  // namespace
 
 std::unique_ptr<DeviceAdapters> DeviceAdapters::make(Backend& backend, const Adaptation& adaptation,
+                                                     const std::vector<Projection>& whole,
                                                      int slots, AdapterBank& step_bank,
                                                      MemoryPlan& memory) {
-  return std::make_unique<Bank>(backend, adaptation, slots, step_bank, memory);
+  return std::make_unique<Bank>(backend, adaptation, whole, slots, step_bank, memory);
 }
 
 }  // namespace sapwood

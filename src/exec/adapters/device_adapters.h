@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <memory>
+#include <vector>
 
 #include "exec/adapters/adapter.h"
 #include "exec/memory_plan.h"
@@ -14,10 +15,11 @@ class DeviceAdapters {
  public:
   using AdapterOf = std::function<const Adapter*(RequestId)>;
 
-  // `slots` includes the spare one. Steps find their adapters in `step_bank`.
+  // `slots` includes the spare one. Steps find their adapters in `step_bank`. A stage is given
+  // the projections of the `whole` model, for which adapters are read.
   static std::unique_ptr<DeviceAdapters> make(Backend& backend, const Adaptation& adaptation,
-                                              int slots, AdapterBank& step_bank,
-                                              MemoryPlan& memory);
+                                              const std::vector<Projection>& whole, int slots,
+                                              AdapterBank& step_bank, MemoryPlan& memory);
   virtual ~DeviceAdapters() = default;
 
   virtual const AdapterShape& shape() const = 0;
