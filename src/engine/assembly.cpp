@@ -158,7 +158,7 @@ ComputeParts ComputeParts::load(const EngineOptions& options, const ModelFiles& 
 
   std::shared_ptr<TieredCache> tiers;
   if (options.tiers.enabled) {
-    tiers = std::make_shared<TieredCache>(options.tiers, setup.executor.mesh, *executor,
+    tiers = std::make_shared<TieredCache>(options.tiers, setup.executor, *executor,
                                           std::move(fingerprint), wake);
     setup.scheduler.host_pages = tiers->host_pages();
   }

@@ -158,7 +158,7 @@ Setup choose_fitting_setup(const EngineOptions& options, const ModelDescription&
   }
   check_tiers(options, undivided_layout(options, model, plan), plan.footprint.limits.pages,
               on_gpu ? (ref::host_memory().free_bytes - offloaded_bytes) / mesh.schedulers()
-                     : spare_beside_ranks(plan.footprint.memory, mesh));
+                     : spare_beside_ranks(plan.footprint.memory, plan.setup.executor));
   return plan.setup;
 }
 

@@ -83,11 +83,7 @@ void check_features(const EngineOptions& options, const Modes& modes) {
     refuse({modes.groups, modes.halves}, "--speculative-algorithm");
   }
   if (options.adapters.any()) {
-    refuse({modes.stages, modes.groups, modes.halves}, "--enable-lora");
-  }
-  if (options.tiers.enabled) {
-    const Mode hosts{options.mesh.hosts.hosts > 1, "--nnodes above 1"};
-    refuse({hosts}, "--enable-hierarchical-cache or --disaggregation-mode");
+    refuse({modes.groups, modes.halves}, "--enable-lora");
   }
 }
 

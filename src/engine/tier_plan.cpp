@@ -68,13 +68,15 @@ void check_tiers(const EngineOptions& options, const CacheLayout& layout,
       throw StartupError("{}", plan.error().message);
     }
   }
-  plan_host_pool(tiers, layout, device_pages, spare_bytes);
+  if (options.mesh.hosts.index == 0) {  // which has all host pools
+    plan_host_pool(tiers, layout, device_pages, spare_bytes);
+  }
 }
 
 // The ranks' pools have not been touched yet, so the system counts them as free.
-int64_t spare_beside_ranks(const DeviceMemory& memory, const Mesh& mesh) {
-  return (memory.free_bytes - (mesh.devices() - 1) * memory.allocated_bytes) /
-         (int64_t{mesh.replicas} * mesh.attention_groups);
+int64_t spare_beside_ranks(const DeviceMemory& memory, const ExecutorOptions& ranks) {
+  const int others = ranks.mesh.devices() / ranks.machines - 1;
+  return (memory.free_bytes - others * memory.allocated_bytes) / ranks.mesh.schedulers();
 }
 
 std::vector<PoolShape> plan_host_pool(const TierOptions& options, const CacheLayout& layout,

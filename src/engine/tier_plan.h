@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "engine/options.h"
-#include "exec/footprint.h"
+#include "exec/executor.h"
 #include "format/cache_layout.h"
 #include "format/pool_shape.h"
 
@@ -20,7 +20,7 @@ void check_tiers(const EngineOptions& options, const CacheLayout& layout,
                  std::span<const int> device_pages, int64_t spare_bytes);
 
 // What one scheduler's host pool may take where the device is the host, given what a rank sees.
-int64_t spare_beside_ranks(const DeviceMemory& memory, const Mesh& mesh);
+int64_t spare_beside_ranks(const DeviceMemory& memory, const ExecutorOptions& ranks);
 
 // Throws a StartupError.
 std::vector<PoolShape> plan_host_pool(const TierOptions& options, const CacheLayout& layout,

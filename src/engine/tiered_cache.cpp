@@ -16,10 +16,10 @@ using Seconds = std::chrono::duration<double>;
 constexpr std::chrono::milliseconds kDrainTime(5000);
 constexpr std::chrono::milliseconds kDrainGlance(100);
 
-std::vector<PoolShape> shape_beside(const TierOptions& options, const Mesh& mesh,
+std::vector<PoolShape> shape_beside(const TierOptions& options, const ExecutorOptions& ranks,
                                     const Executor& executor, const CacheLayout& layout) {
   const Backend& backend = executor.backend();
-  const int64_t spare_bytes = backend.is_host() ? spare_beside_ranks(backend.memory(), mesh)
+  const int64_t spare_bytes = backend.is_host() ? spare_beside_ranks(backend.memory(), ranks)
                                                 : ref::host_memory().free_bytes;
   return plan_host_pool(options, layout, executor.limits().pages, spare_bytes);
 }
@@ -43,15 +43,15 @@ PageMover::Methods choose_methods(TierCopies copies) {
 
 }  // namespace
 
-TieredCache::TieredCache(const TierOptions& options, const Mesh& mesh, Executor& executor,
-                         Fingerprint fingerprint, std::function<void()> wake)
+TieredCache::TieredCache(const TierOptions& options, const ExecutorOptions& ranks,
+                         Executor& executor, Fingerprint fingerprint, std::function<void()> wake)
     : role_(options.peer.role),
       wake_(std::move(wake)),
       news_{.has_new_policies = true},
       options_(options),
       fingerprint_(with_layout(std::move(fingerprint), map_pages(executor.device_caches()).layout)),
       // Mooncake's client is another process.
-      host_(shape_beside(options, mesh, executor, fingerprint_->layout),
+      host_(shape_beside(options, ranks, executor, fingerprint_->layout),
             options.storage.backend == "mooncake") {
   join_device(executor);
   log_info("host cache: {}, {:.2f} times the device's pages",

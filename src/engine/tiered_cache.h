@@ -31,7 +31,7 @@ class TieredCache {
 
   // Throws a StartupError. `wake` is called, on any thread, when there is news for `inform`.
   // It completes each fingerprint that it gets with the layout.
-  TieredCache(const TierOptions& options, const Mesh& mesh, Executor& executor,
+  TieredCache(const TierOptions& options, const ExecutorOptions& ranks, Executor& executor,
               Fingerprint fingerprint, std::function<void()> wake);
   ~TieredCache();
 

@@ -47,8 +47,13 @@ void PageMover::add_rank(const DeviceCache& cache, const std::vector<PageMap::La
   SAPWOOD_CHECK(count_layers(cache) == std::ssize(cache.layers));
   Rank& rank = ranks_.emplace_back();
   rank.arrivals = cache.arrivals;
-  rank.backups = cache.backend->make_copy_queue(methods.backup);
-  rank.restores = cache.backend->make_copy_queue(methods.restore);
+  rank.is_remote = cache.backend == nullptr;
+  const auto make_queue = [&](CopyMethod method, CopyWay way) {
+    return rank.is_remote ? cache.open_remote_queue(method, way)
+                          : cache.backend->make_copy_queue(method);
+  };
+  rank.backups = make_queue(methods.backup, CopyWay::kToHost);
+  rank.restores = make_queue(methods.restore, CopyWay::kToDevice);
   for (size_t index = 0; index < places.size(); ++index) {
     const DeviceCache::Layer& own = cache.layers[index];
     const PageMap::Layer& place = places[index];
@@ -98,14 +103,21 @@ void PageMover::back_up(const Transfer& backup) {
   });
 }
 
-void PageMover::prepare(const StepPlan& plan) {
-  if (plan.after_backup.valid()) {
-    for (const std::shared_ptr<CopyMark>& mark : backup_marks_.at(plan.after_backup)) {
-      mark->hold_steps();
-      for (const Rank& rank : ranks_) {  // each may read what another has written
-        rank.restores->await(*mark);
+// Any rank may restore what another has backed up. Holding steps for a remote rank waits for it.
+void PageMover::hold_back(const Marks& backup) const {
+  for (size_t writer = 0; writer < ranks_.size(); ++writer) {
+    backup[writer]->hold_steps();
+    if (!ranks_[writer].is_remote) {
+      for (const Rank& reader : ranks_) {
+        reader.restores->await(*backup[writer]);
       }
     }
+  }
+}
+
+void PageMover::prepare(const StepPlan& plan) {
+  if (plan.after_backup.valid()) {
+    hold_back(backup_marks_.at(plan.after_backup));
   }
   if (plan.restores.empty()) {
     return;

@@ -53,6 +53,7 @@ class PageMover {
   };
 
   struct Rank {
+    bool is_remote = false;
     Arrivals* arrivals = nullptr;
     std::unique_ptr<CopyQueue> backups;
     std::unique_ptr<CopyQueue> restores;
@@ -64,6 +65,7 @@ class PageMover {
 
   void add_rank(const DeviceCache& cache, const std::vector<PageMap::Layer>& places,
                 const HostPool& host, const Methods& methods);
+  void hold_back(const Marks& backup) const;
   static void join(const Strip& next, std::vector<Strip>& strips);
 
   int groups_;

@@ -148,7 +148,6 @@ def test_callers_that_do_not_belong_are_turned_away():
         ("--node-rank 1", "must be below --nnodes"),
         ("--tp-size 2 --nnodes 2 --dist-init-addr 127.0.0.1", "HOST:PORT"),
         ("--tp-size 2 --nnodes 2 --dist-init-addr {} --dist-timeout 0.1", "node 1 has not come"),
-        ("--tp-size 2 --nnodes 2 --enable-hierarchical-cache", "--enable-hierarchical-cache"),
         ("--tp-size 2 --numa-node 0", "a node for each of this process's 2 ranks"),
         ("--numa-node 1023", "which this machine does not have"),
     ],

@@ -31,6 +31,23 @@ def test_processes_equal_one_rank(mode):
         assert hosts.exit_statuses([running]) == [0]
 
 
+def test_a_prefix_comes_back_from_the_host_to_every_process():
+    flags = "--tp-size", 2, "--enable-hierarchical-cache", "--hicache-ratio", 8
+    with hosts.mpirun(2, os.environ[MODEL], *flags, "--max-total-tokens", 256) as (running, _):
+
+        def ask(salt):
+            settings = dict(max_new_tokens=4, temperature=0)
+            body = dict(input_ids=list(range(200)), sampling_params=settings, return_logprob=True)
+            info = running.generate(**body, cache_salt=salt)["meta_info"]
+            return info["output_token_logprobs"], info["cached_tokens_details"]["host"]
+
+        ask("kept")
+        expected, _ = ask("kept")
+        ask("other")
+        ask("another")
+        assert ask("kept") == (expected, 192)
+
+
 @pytest.mark.parametrize(
     ("number", "options"),
     [(signal.SIGKILL, ["--enable-recovery"]), (signal.SIGSTOP, [])],

@@ -1,11 +1,13 @@
 #include "exec/mesh/follower.h"
 
 #include <map>
+#include <thread>
 #include <utility>
 
 #include "base/error.h"
 #include "exec/adapters/device_adapters.h"
 #include "exec/mesh/orders.h"
+#include "exec/mesh/remote_pages.h"
 
 namespace sapwood {
 namespace {
@@ -18,6 +20,7 @@ struct Post {
   Shelf<Picture> pictures;
   Shelf<Adapter> adapters;
   std::span<uint32_t> masks;
+  std::map<std::pair<int, CopyWay>, std::jthread> lanes;  // by rank and way
 };
 
 class Follower {
@@ -36,6 +39,12 @@ class Follower {
       end_launch(post);
     } else if (order.verb == Verb::kCollect) {
       send_result(post);
+    } else if (order.verb == Verb::kShow) {
+      answer(post.executor->device_caches());
+    } else if (order.verb == Verb::kOpenLane) {
+      const auto lane = message.read<Lane>();
+      post.lanes[{lane.rank, lane.way}] =
+          serve_lane(network_, lane, post.executor->device_caches().at(lane.rank));
     } else if (order.verb == Verb::kDrop) {
       posts_.erase(order.executor);
       answer(Report());

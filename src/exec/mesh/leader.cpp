@@ -1,12 +1,14 @@
 // Each call goes to the other hosts first, so that they work while this one's ranks do.
 #include "exec/mesh/leader.h"
 
+#include <map>
 #include <optional>
 #include <utility>
 
 #include "base/error.h"
 #include "exec/adapters/device_adapters.h"
 #include "exec/mesh/orders.h"
+#include "exec/mesh/remote_pages.h"
 
 namespace sapwood {
 namespace {
@@ -49,6 +51,12 @@ class Followers {
     for (const int host : hosts_) {
       network_.send(host, {Topic::Kind::kOrders, crew_}, order.bytes());
     }
+  }
+
+  std::unique_ptr<CopyQueue> open_lane(int host, int rank, CopyWay way, CopyMethod method) const {
+    const Lane lane{crew_, rank, way, method};
+    network_.send(host, {Topic::Kind::kOrders, crew_}, begin(Verb::kOpenLane, lane).bytes());
+    return make_remote_queue(network_, host, lane);
   }
 
   template <class Answer>
@@ -102,10 +110,26 @@ class Leader final : public Executor, private DeviceAdapters {
   const StepLimits& limits() const override { return room_.limits; }
   int64_t cache_tokens() const override { return room_.cache_tokens; }
   const std::vector<std::string>& kernels() const override { return first_->kernels(); }
-  std::vector<DeviceCache> device_caches() override { SAPWOOD_UNREACHABLE(); }  // tiers are refused
   DeviceAdapters* adapters() override { return first_->adapters() != nullptr ? this : nullptr; }
   int64_t weight_bytes() const override { return room_.weight_bytes; }
   uint64_t weight_checksum() override { return is_here_ ? first_->weight_checksum() : 0; }
+
+  std::vector<DeviceCache> device_caches() override {
+    followers_.send(followers_.begin(Verb::kShow));
+    std::vector<DeviceCache> caches =
+        is_here_ ? first_->device_caches() : std::vector<DeviceCache>();
+    for (const int host : followers_.hosts()) {
+      auto theirs = followers_.receive<std::vector<DeviceCache>>(host);
+      for (int rank = 0; rank < std::ssize(theirs); ++rank) {
+        DeviceCache& cache = caches.emplace_back(std::move(theirs[rank]));
+        cache.arrivals = &arrivals_[{host, rank}];
+        cache.open_remote_queue = [this, host, rank](CopyMethod method, CopyWay way) {
+          return followers_.open_lane(host, rank, way, method);
+        };
+      }
+    }
+    return caches;
+  }
 
   void release_cache() override {
     together(followers_.begin(Verb::kRelease), [&] { first_->release_cache(); });
@@ -130,6 +154,9 @@ class Leader final : public Executor, private DeviceAdapters {
     wire::Writer order = followers_.begin(Verb::kLaunch, plan);
     write_pictures(order);
     write_adapters(order);
+    for (auto& [rank, arrivals] : arrivals_) {
+      arrivals.await_all();
+    }
     followers_.send(order);
     if (is_here_) {
       return masks_ = first_->launch(plan);
@@ -238,6 +265,7 @@ class Leader final : public Executor, private DeviceAdapters {
   CommonRoom room_;
 
   // For the next launch.
+  std::map<std::pair<int, int>, Arrivals> arrivals_;  // by other host, and rank there
   std::vector<std::pair<RequestId, const PromptPictures*>> attached_;
   std::vector<std::pair<RequestId, const Adapter*>> adapted_;
   ShelfKeeper picture_shelf_{kShelvedPictures};

@@ -34,6 +34,7 @@ struct Topic {
     kResults,
     kCollective,  // these two pass between ranks of a team
     kExchange,
+    kPages,  // on a lane of a crew
   };
 
   Kind kind = Kind::kPulse;

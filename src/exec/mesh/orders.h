@@ -8,6 +8,8 @@
 //   kRelease                                                  a Report
 //   kRestore  the numbers of pages                            a Report
 //   kDrop                                                     a Report
+//   kShow                                                     each rank's DeviceCache
+//   kOpenLane a Lane; see remote_pages.h
 //
 // Each step is answered by its StepResult: on a CPU when it ends, and on a GPU, where the next may
 // be launched first, at kCollect. The speaker is the crew's first host; from the others, a result
@@ -28,7 +30,17 @@
 namespace sapwood {
 
 struct Order {
-  enum class Verb : int32_t { kLoad, kLaunch, kResume, kCollect, kRelease, kRestore, kDrop };
+  enum class Verb : int32_t {
+    kLoad,
+    kLaunch,
+    kResume,
+    kCollect,
+    kRelease,
+    kRestore,
+    kDrop,
+    kShow,
+    kOpenLane
+  };
 
   Verb verb = Verb::kLoad;
   int32_t executor = 0;  // a crew has two while its weights are replaced
@@ -113,6 +125,33 @@ inline auto fields(Report& report) {
 inline auto fields(Halt& halt) {
   auto& [mask_words, trees] = halt;
   return std::tie(mask_words, trees);
+}
+
+// The addresses of the planes travel, and only come back as those of copies.
+inline auto fields(DeviceCache& cache) {
+  auto& [backend, planes, layers, arrivals, layout, stage, open_remote_queue] = cache;
+  auto& [page_tokens, groups, lookahead] = layout;
+  return std::tie(planes, layers, page_tokens, groups, lookahead, stage);
+}
+
+inline auto fields(DeviceCache::Layer& own) {
+  auto& [group, plane, layer, cuts] = own;
+  return std::tie(group, plane, layer, cuts);
+}
+
+inline auto fields(PageCut& cut) {
+  auto& [peer, rounds, sections, is_stripe] = cut;
+  return std::tie(peer, rounds, sections, is_stripe);
+}
+
+inline auto fields(CacheGroup& group) {
+  auto& [retention, planes] = group;
+  return std::tie(retention, planes);
+}
+
+inline auto fields(Plane& plane) {
+  auto& [name, format, page_bytes, layers, array_row_bytes] = plane;
+  return std::tie(name, format, page_bytes, layers, array_row_bytes);
 }
 
 // What concerns cache tiers stays behind.
