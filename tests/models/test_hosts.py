@@ -7,8 +7,6 @@ import signal
 import socket
 from pathlib import Path
 
-import anthropic
-import openai
 import pytest
 import test_expert_families as experts
 import test_mpi
@@ -65,6 +63,7 @@ def test_a_lost_node_fails_the_requests_and_ends_all(number, timeout, words):
 
 
 def test_a_lost_node_ends_a_stream_as_its_client_expects():
+    anthropic, openai = map(pytest.importorskip, ["anthropic", "openai"])
     flags = "--tp-size", 2, "--device", "ref", "--max-running-requests", 1
     with hosts.spawn_nodes(checkpoints.shared(), [flags] * 2) as (first, second):
         hosts.await_health(first, second)
@@ -94,6 +93,15 @@ def test_the_others_end_with_the_first_even_when_idle():
         assert "node 0 has died" in second.log()
 
 
+def test_another_node_outlives_the_reader_of_its_log():
+    unread = "bash", "-c", 'exec 2> >(true); wait $!; exec "$@"', "-"
+    with hosts.spawn_nodes(checkpoints.shared(), [TP, TP], [(), unread]) as (first, second):
+        hosts.await_health(first, second)
+        assert first.generate(input_ids=[5], sampling_params=dict(max_new_tokens=1))
+        first.process.terminate()
+        assert hosts.exit_statuses([first, second]) == [0, 0]
+
+
 def test_only_a_second_signal_ends_another_node():
     with hosts.spawn_nodes(checkpoints.shared(), [TP, TP]) as (first, second):
         hosts.await_health(first, second)
@@ -108,6 +116,7 @@ def test_only_a_second_signal_ends_another_node():
     ("change", "words"),
     [
         (lambda _: ["--page-size", 4], "node 1 differs in --page-size: it has 4, not 16"),
+        (lambda _: ["--dist-timeout", 7], "node 1 differs in --dist-timeout"),
         (
             lambda folder: ["--json-model-override-args", '{"rope_theta": 9}'],
             "node 1 has other weights or another config.json",
@@ -118,7 +127,7 @@ def test_only_a_second_signal_ends_another_node():
         ),
         (lambda folder: ["--model-path", folder / "absent"], "node 1 cannot serve"),
     ],
-    ids=["flag", "config", "weights", "files"],
+    ids=["flag", "timeout", "config", "weights", "files"],
 )
 def test_nodes_that_disagree_all_say_why(tmp_path, change, words):
     with hosts.spawn_nodes(checkpoints.shared(), [TP, [*TP, *change(tmp_path)]]) as servers:

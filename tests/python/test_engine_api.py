@@ -231,6 +231,21 @@ def test_calls_fail_once_the_server_has_ended(model, end):
     assert not is_alive(pid)
 
 
+def test_a_stream_that_fails_midway_raises_the_cause(model):
+    port = server.free_port()
+    mesh = dict(tp_size=2, nnodes=2, dist_init_addr=f"127.0.0.1:{port}")
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in (FLAGS | mesh).items()]
+    with (
+        server.spawn(model, [*flags, "--node-rank", 1, "--api-key", "oak"]) as other,
+        sapwood.Engine(model, **FLAGS, **mesh, api_key="oak") as engine,
+    ):
+        events = engine.generate("a", ENDLESS, stream=True)
+        next(events)
+        other.process.kill()
+        with pytest.raises(sapwood.RequestError, match="node 1 has died"):
+            list(events)
+
+
 def test_the_server_outlives_the_thread_that_made_it_but_not_the_engine(model):
     made = []
     thread = threading.Thread(target=lambda: made.append(sapwood.Engine(model, **FLAGS)))

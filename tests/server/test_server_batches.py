@@ -14,7 +14,7 @@ from pathlib import Path
 import openai
 import pytest
 from exchanges import CHAT, ENDLESS, GENERATE, PATHS, TEXT, body_for, texts_of, wait_for_requests
-from support import server
+from support import hosts, server
 from support.server import eventually
 
 
@@ -224,6 +224,21 @@ def test_a_killed_batch_resumes_with_each_line_answered_once(launch, model, tmp_
     assert sorted(path.suffix for path in tmp_path.glob("*/*")) == [".data", ".json", ".json"]
     with launch(*flags) as running:
         assert final(client_of(running), batch) == state
+
+
+def test_a_lost_node_fails_no_line_of_a_batch(launch, model, tmp_path):
+    storage = "--file-storage-path", tmp_path
+    flags = "--tp-size", 2, "--max-running-requests", 2, "--served-model-name", "org/tiny"
+    with hosts.spawn_nodes(model, [[*flags, *storage], flags]) as nodes:
+        hosts.await_health(*nodes)
+        batch = start(client_of(nodes[0]), numbered(300))
+        journal = tmp_path / "batches" / f"{batch}.journal"
+        wait_for_rows(journal, 1)
+        nodes[1].process.kill()
+        assert hosts.exit_statuses(nodes[:1]) == [1]
+    assert len(parse_rows(journal.read_bytes())) < 300
+    with launch(*storage) as running:
+        assert len(answers(client_of(running), batch)) == 300
 
 
 def test_storage_of_version_1_is_read_and_a_later_one_is_refused(launch, model, tmp_path):

@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "backend/ref/host_copy_queue.h"
+#include "backend/ref/host_limits.h"
 #include "base/error.h"
 
 namespace sapwood::ref {
@@ -108,7 +109,7 @@ std::unique_ptr<Fence> HostBackend::make_fence() {
 }
 
 std::unique_ptr<CopyQueue> HostBackend::make_copy_queue(CopyMethod /*method*/) {
-  return ref::make_copy_queue();
+  return ref::make_copy_queue(options().threads > 0 ? options().threads : usable_cores());
 }
 
 const float* HostBackend::load_floats(std::span<const float> values) {

@@ -7,6 +7,6 @@
 
 namespace sapwood::ref {
 
-std::unique_ptr<CopyQueue> make_copy_queue();
+std::unique_ptr<CopyQueue> make_copy_queue(int threads = 1);
 
 }  // namespace sapwood::ref
