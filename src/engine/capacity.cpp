@@ -116,9 +116,6 @@ CapacityPlan plan_capacity(const EngineOptions& options, const ModelDescription&
   Setup setup =
       choose_setup_for(device, options, options.context_tokens ? longest : model.context_tokens);
   setup.executor.speculation = choose_speculation(options, model);
-  if (model.vision) {
-    check_images(setup.executor.mesh);
-  }
   setup.executor.vision = model.vision;
   setup.executor.image_cache_tokens = options.images.cache_tokens;
   setup.executor.adaptation = choose_adaptation(options.adapters);

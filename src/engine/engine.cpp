@@ -57,9 +57,8 @@ class EngineThread {
         adapters_ =
             std::make_unique<AdapterLibrary>(options.adapters, parts.executor->adapters()->shape());
       }
-      if (!files.embedder && options.tiers.peer.role == Handoff::kNone &&
-          parts.setup.executor.mesh.attention_groups == 1) {
-        weights_ = LiveWeights::make(options, files, parts, mailbox_);
+      if (!files.embedder && options.tiers.peer.role == Handoff::kNone) {
+        weights_ = LiveWeights::make(options, files, parts, mailbox_, lockstep_.get());
       }
     } catch (...) {
       loaded_.set_exception(std::current_exception());

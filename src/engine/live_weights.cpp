@@ -66,8 +66,9 @@ bool has_room_for_another(const Backend& backend, int ranks) {
 class EngineWeights final : public LiveWeights {
  public:
   EngineWeights(const EngineOptions& options, const ModelFiles& files, ComputeParts& parts,
-                Mailbox& mailbox)
+                Mailbox& mailbox, Lockstep* groups)
       : mailbox_(mailbox),
+        groups_(groups),
         parts_(parts),
         setup_(parts.setup),
         model_(files.description),
@@ -95,6 +96,8 @@ class EngineWeights final : public LiveWeights {
 
  private:
   Status exclusively(const std::function<Status()>& change);
+  bool holds_for_all(bool fact) const;
+  void together(const std::function<void()>& attempt) const;
   Weights open(EngineOptions options) const;
   Footprint plan(const Weights& weights) const;
   void check_fit(const Weights& weights) const;
@@ -107,6 +110,7 @@ class EngineWeights final : public LiveWeights {
   void name_version(Loop& loop, const std::string& version);
 
   Mailbox& mailbox_;
+  Lockstep* groups_;  // null for a replica's only attention group
   ComputeParts& parts_;
 
   // What the scheduler, the tiers and the server rely on.
@@ -131,13 +135,14 @@ Result<int> EngineWeights::update(const WeightUpdate& update) {
     options.source.model_path = update.model_path;
     options.source.revision.clear();
     options.load_format = update.load_format.value_or(LoadFormat::kSafetensors);
-    Weights next = open(options);
+    std::optional<Weights> next;
+    together([&] { next = open(options); });
     if (update.on_accepted) {
       update.on_accepted();
     }
     return mailbox_.perform([&](Loop& loop) {
       const auto began = std::chrono::steady_clock::now();
-      Status replaced = replace(loop, next);
+      Status replaced = replace(loop, *next);
       paused_requests = parts_.scheduler->load().waiting_requests;
       if (replaced) {
         name_version(loop, update.version.value_or(state().version));
@@ -178,9 +183,9 @@ Status EngineWeights::release(MemoryKinds kinds) {
 Status EngineWeights::resume(MemoryKinds kinds) {
   return exclusively([&] {
     std::optional<Weights> rewritten;
-    if (kinds.weights && released_.weights && weights_.is_overwritten()) {
+    if (kinds.weights && released_.weights && !holds_for_all(!weights_.is_overwritten())) {
       log_warning("the checkpoint has been overwritten, so its new weights are loaded");
-      rewritten = open(weights_.options);
+      together([&] { rewritten = open(weights_.options); });
     }
     return mailbox_.perform([&](Loop& loop) -> Status {
       if (!released_.weights && !released_.cache) {
@@ -206,6 +211,24 @@ Status EngineWeights::exclusively(const std::function<Status()>& change) {
     return change();
   } catch (const StartupError& error) {
     return invalid("{}", error.what());
+  }
+}
+
+bool EngineWeights::holds_for_all(bool fact) const {
+  return groups_ != nullptr ? !groups_->vote(fact ? std::nullopt : std::optional<std::string>(""))
+                            : fact;
+}
+
+// Throws a StartupError if the attempt does, in this attention group or another.
+void EngineWeights::together(const std::function<void()>& attempt) const {
+  std::optional<std::string> failure;
+  try {
+    attempt();
+  } catch (const StartupError& error) {
+    failure = error.what();
+  }
+  if (const auto cause = groups_ != nullptr ? groups_->vote(failure) : failure) {
+    throw StartupError("{}", *cause);
   }
 }
 
@@ -264,7 +287,7 @@ void EngineWeights::check_fit(const Weights& weights) const {
 Status EngineWeights::replace(Loop& loop, Weights& next) {
   vacate(loop);
   const int ranks = setup_.executor.mesh.devices() / setup_.executor.machines;
-  if (parts_.executor && !has_room_for_another(parts_.executor->backend(), ranks)) {
+  if (parts_.executor && !holds_for_all(has_room_for_another(parts_.executor->backend(), ranks))) {
     parts_.executor.reset();
   }
   try {
@@ -306,14 +329,17 @@ void EngineWeights::load(Weights& weights) {
       throw StartupError("the files in {} have been overwritten", weights.files.folder.string());
     }
   };
-  check_files();
-  std::unique_ptr<Executor> executor =
-      parts_.crews->load(parts_.crew, {weights.options, weights.files, setup_, *weights.checkpoint},
-                         /*with_cache=*/false);
-  check_files();
-  if (adapter_shape_ && executor->adapters()->shape() != *adapter_shape_) {
-    throw StartupError("its layers have other shapes than the LoRA adapters were loaded for");
-  }
+  std::unique_ptr<Executor> executor;
+  together([&] {
+    check_files();
+    executor = parts_.crews->load(parts_.crew,
+                                  {weights.options, weights.files, setup_, *weights.checkpoint},
+                                  /*with_cache=*/false);
+    check_files();
+    if (adapter_shape_ && executor->adapters()->shape() != *adapter_shape_) {
+      throw StartupError("its layers have other shapes than the LoRA adapters were loaded for");
+    }
+  });
   parts_.executor = std::move(executor);
 }
 
@@ -327,7 +353,7 @@ Status EngineWeights::occupy(Loop& loop) {
     if (released_.weights || released_.cache) {
       return Ok{};
     }
-    parts_.executor->restore_cache(pages_);
+    together([&] { parts_.executor->restore_cache(pages_); });
   } catch (const StartupError& error) {
     if (parts_.executor) {
       parts_.executor->release_cache();
@@ -353,8 +379,8 @@ void EngineWeights::name_version(Loop& loop, const std::string& version) {
 
 std::unique_ptr<LiveWeights> LiveWeights::make(const EngineOptions& options,
                                                const ModelFiles& files, ComputeParts& parts,
-                                               Mailbox& mailbox) {
-  return std::make_unique<EngineWeights>(options, files, parts, mailbox);
+                                               Mailbox& mailbox, Lockstep* groups) {
+  return std::make_unique<EngineWeights>(options, files, parts, mailbox, groups);
 }
 
 }  // namespace sapwood

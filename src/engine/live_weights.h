@@ -15,6 +15,7 @@
 
 namespace sapwood {
 
+class Lockstep;
 class Mailbox;
 struct ComputeParts;
 struct ModelFiles;
@@ -40,9 +41,10 @@ struct WeightsState {
 // unless they are paused, and holds back those that come after it.
 class LiveWeights {
  public:
-  // For the engine's thread, which alone touches `parts` from then on.
+  // For the engine's thread, which alone touches `parts` from then on. With `groups`, every
+  // attention group must be asked for the same change, and it succeeds or fails for all.
   static std::unique_ptr<LiveWeights> make(const EngineOptions& options, const ModelFiles& files,
-                                           ComputeParts& parts, Mailbox& mailbox);
+                                           ComputeParts& parts, Mailbox& mailbox, Lockstep* groups);
   virtual ~LiveWeights() = default;
 
   // Returns how many paused requests will go on under the new weights.

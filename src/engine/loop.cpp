@@ -50,6 +50,7 @@ void Loop::run() {
   while (lockstep_ && lockstep_->is_still_needed()) {
     run_empty_step();
   }
+  collect_empty_step();
   if (tiers_ != nullptr) {
     tiers_->drain(scheduler_);
   }
@@ -112,8 +113,20 @@ void Loop::abort(RequestId id) {
 }
 
 void Loop::do_chore() {
+  using Muster = Lockstep::Muster;
+  const Muster muster = lockstep_ ? lockstep_->muster() : Muster::kComplete;
+  awaits_groups_ = muster == Muster::kIncomplete;
+  if (awaits_groups_) {
+    return;
+  }
+  while (muster == Muster::kComplete && is_behind()) {
+    run_empty_step();
+  }
+  collect_empty_step();
   deliver_progress();
-  Status outcome = chore_->work(*this);
+  Status outcome = muster == Muster::kComplete ? chore_->work(*this)
+                                               : Error{.message = "the engine is shutting down",
+                                                       .kind = ErrorKind::kUnavailable};
   for (auto& [id, request] : std::exchange(behind_chore_, {})) {
     scheduler_.submit(std::move(request));
   }
@@ -139,6 +152,7 @@ void Loop::launch_steps() {
   };
   while (const std::optional<StepPlan> plan = schedule()) {
     const trace::Span span("launch");
+    collect_empty_step();
     timeline::launched(*plan);
     publish_load();
     for (const StepRow& row : plan->rows) {
@@ -173,11 +187,20 @@ void Loop::launch_steps() {
   }
 }
 
-// Lends this group's ranks to the tokens of the others. No step may be in flight.
+// Lends this group's ranks to the tokens of the others. No step of its own may be in flight. The
+// newest stays uncollected, or the others could not launch their next until it had ended.
 void Loop::run_empty_step() {
   lockstep_->count_step();
   executor_->launch(StepPlan());
-  executor_->collect();
+  if (std::exchange(has_empty_step_, true)) {
+    executor_->collect();
+  }
+}
+
+void Loop::collect_empty_step() {
+  if (std::exchange(has_empty_step_, false)) {
+    executor_->collect();
+  }
 }
 
 void Loop::start_transfers() {

@@ -37,7 +37,7 @@ class Loop {
 
  private:
   bool idle() const;
-  bool is_held() const { return pause_ != Pause::kNone || executor_ == nullptr; }
+  bool is_held() const { return pause_ != Pause::kNone || executor_ == nullptr || awaits_groups_; }
   bool is_behind() const { return lockstep_ && lockstep_->is_behind(); }
   void read_mail();
   void abort(RequestId id);
@@ -45,6 +45,7 @@ class Loop {
   void pause(Pause wanted);
   void launch_steps();
   void run_empty_step();
+  void collect_empty_step();
   void start_transfers();
   void send_masks();
   void complete_step();
@@ -58,6 +59,8 @@ class Loop {
   bool on_host_;
   TieredCache* tiers_;
   std::optional<Lockstep::Member> lockstep_;
+  bool has_empty_step_ = false;  // in flight
+  bool awaits_groups_ = false;   // for its chore
   ThroughputLog throughput_;
   // By request id, until the last chunk has been delivered.
   std::unordered_map<int64_t, std::unique_ptr<Outlet>> outlets_;

@@ -57,33 +57,9 @@ struct Mode {
   std::string_view name;
 };
 
-struct Modes {
-  explicit Modes(const Mesh& mesh)
-      : tensor{mesh.is_divided(), "--tp-size above 1"},
-        stages{mesh.stages > 1, "--pp-size above 1"},
-        replicas{mesh.replicas > 1, "--dp-size above 1"},
-        groups{mesh.attention_groups > 1, "--attn-dp-size above 1"},
-        halves{mesh.traffic.overlaps_two_batches, "--enable-two-batch-overlap"} {}
-
-  Mode tensor;
-  Mode stages;
-  Mode replicas;
-  Mode groups;
-  Mode halves;
-};
-
 void refuse(std::initializer_list<Mode> modes, std::string_view feature) {
   if (const Mode* mode = std::ranges::find_if(modes, &Mode::is_on); mode != modes.end()) {
     throw StartupError("{} is not supported with {}", mode->name, feature);
-  }
-}
-
-void check_features(const EngineOptions& options, const Modes& modes) {
-  if (options.speculation.algorithm != DraftAlgorithm::kNone) {
-    refuse({modes.groups, modes.halves}, "--speculative-algorithm");
-  }
-  if (options.adapters.any()) {
-    refuse({modes.groups, modes.halves}, "--enable-lora");
   }
 }
 
@@ -107,25 +83,18 @@ Mesh mesh_of(const MeshOptions& options) {
 
 Mesh choose_mesh(const EngineOptions& options) {
   const Mesh mesh = mesh_of(options.mesh);
-  const Modes modes(mesh);
   check_experts(options, mesh);
   check_stripes(options, mesh);
   check_hosts(options.mesh.hosts, mesh);
-  check_features(options, modes);
   return mesh;
 }
 
 void check_gpu_modes(const Mesh& mesh) {
-  const Modes modes(mesh);
-  const Mode all_to_all{mesh.traffic.dispatch != Dispatch::kGather, "--moe-a2a-backend"};
-  refuse({modes.groups, modes.halves, all_to_all}, "a GPU; pass --device cpu");
+  refuse({{mesh.attention_groups > 1, "--attn-dp-size above 1"},
+          {mesh.traffic.dispatch != Dispatch::kGather, "--moe-a2a-backend"}},
+         "a GPU; pass --device cpu");
 
   refuse({{mesh.context_ranks > 1, "--dcp-size above 1"}}, "a GPU; pass --device cpu");
-}
-
-void check_images(const Mesh& mesh) {
-  const Modes modes(mesh);
-  refuse({modes.groups, modes.halves}, "images; pass --disable-images");
 }
 
 std::vector<NumaNode> choose_numa_nodes(const MeshOptions& options) {

@@ -16,9 +16,6 @@ Mesh choose_mesh(const EngineOptions& options);
 // For a server on GPUs. Throws a StartupError.
 void check_gpu_modes(const Mesh& mesh);
 
-// For a model that sees images. Throws a StartupError.
-void check_images(const Mesh& mesh);
-
 // For each rank of this host, or none. Throws a StartupError.
 std::vector<NumaNode> choose_numa_nodes(const MeshOptions& options);
 

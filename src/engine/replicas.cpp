@@ -179,7 +179,7 @@ std::unique_ptr<Engine> start_replicas(const EngineOptions& options, const Engin
   std::shared_ptr<Lockstep> lockstep;
   for (int index = 0; index < mesh.schedulers(); ++index) {
     if (mesh.attention_groups > 1 && index % mesh.attention_groups == 0) {
-      lockstep = std::make_shared<Lockstep>();
+      lockstep = std::make_shared<Lockstep>(mesh.attention_groups);
     }
     starting[index] = std::async(std::launch::async, start, index, lockstep);
   }

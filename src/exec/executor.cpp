@@ -17,6 +17,7 @@
 #include "exec/runner.h"
 #include "exec/speculation/speculator.h"
 #include "layers/builder.h"
+#include "layers/ferry.h"
 
 namespace sapwood {
 namespace {
@@ -126,7 +127,7 @@ class LocalExecutor final : public Executor {
   void allocate_cache(const std::vector<int>& pages);
 
   Upload send(Flight& flight, const StepPlan& plan, std::span<const PageBinding> bindings,
-              const RoundShape& round = {});
+              const Pace& pace = {}, const RoundShape& round = {});
   void bind_ahead(Flight& flight, std::span<const PageBinding> bindings);
   void run(const Flight& flight, const Upload& upload);
   void finish(Flight& flight);
@@ -149,6 +150,7 @@ class LocalExecutor final : public Executor {
   Allocation upload_;
   Allocation download_;
   std::unique_ptr<Runner> runner_;
+  std::unique_ptr<JointRunner> joint_;  // null unless steps run beside others
   std::unique_ptr<Adjuster> adjuster_;
   std::unique_ptr<DeviceAdapters> adapters_;
   std::unique_ptr<Speculator> speculator_;  // null if there is no speculation
@@ -198,7 +200,8 @@ LocalExecutor::LocalExecutor(std::unique_ptr<Backend> backend, const Checkpoint&
   backend_->finish_loading();
   kernels_ = list_kernels(assembly_.ops);
 
-  const bool uses_graphs = !backend_->is_host() || options.graphs_on_host;
+  const bool uses_graphs =
+      (!backend_->is_host() || options.graphs_on_host) && Ferry::can_be_captured(options.mesh);
   limits_ = {
       .step = {options.backend.max_rows, most.step_tokens, context_tokens,
                drafter ? options.speculation->largest.positions() : 1},
@@ -220,7 +223,8 @@ LocalExecutor::LocalExecutor(std::unique_ptr<Backend> backend, const Checkpoint&
   runner_ = std::make_unique<Runner>(*backend_, *model_, *resources_, most, memory);
   limits_.state_width = runner_->state_width();
   if (JointRunner::is_needed(options.mesh)) {
-    runner_->join_others(limits_, memory);
+    joint_ = std::make_unique<JointRunner>(*backend_, *runner_, *resources_, limits_, memory);
+    runner_->join_others(*joint_);
   }
   adjuster_ = std::make_unique<Adjuster>(*backend_, *step_ops_, limits_, memory);
   if (drafter) {
@@ -383,8 +387,13 @@ std::span<uint32_t> LocalExecutor::launch(const StepPlan& plan) {
   }
 
   copy_pages(plan.copies_before);
-  const Upload upload =
-      send(flight, plan, bindings, speculator_ ? speculator_->choose(plan) : RoundShape());
+  const Pace own_pace = Pace::of(plan, limits_.graph_rows);
+  const Pace pace = joint_ ? joint_->agree(own_pace) : own_pace;
+  const Upload upload = send(flight, plan, bindings, pace,
+                             speculator_ ? speculator_->choose(plan, pace) : RoundShape());
+  if (joint_) {
+    joint_->prepare(flight.packed, Upload(flight.upload.arena(), flight.packed.sizes()).rows);
+  }
   if (plan.rows.empty() && assembly_.mesh.attention_groups == 1) {  // or the others need its ranks
     runner_->bind_pages(flight.packed.sizes(), upload);
   } else if (images_) {
@@ -425,8 +434,9 @@ StepResult LocalExecutor::collect() {
 
 // Returns the upload as it will lie on the device.
 Upload LocalExecutor::send(Flight& flight, const StepPlan& plan,
-                           std::span<const PageBinding> bindings, const RoundShape& round) {
-  flight.packed.pack(plan, bindings, flight.upload.arena(), round);
+                           std::span<const PageBinding> bindings, const Pace& pace,
+                           const RoundShape& round) {
+  flight.packed.pack(plan, bindings, flight.upload.arena(), pace, round);
   const Upload upload(upload_.arena(), flight.packed.sizes());
   backend_->upload(flight.upload.buffer.get(), upload_.buffer.get(), upload.bytes);
   return upload;

@@ -5,19 +5,35 @@
 #include <vector>
 
 #include "base/log.h"
+#include "ops/speculation/tasks.h"
 
 namespace sapwood {
 namespace {
 
 constexpr int kLeastTokensToCut = 4;
+constexpr int kMorePieces = 3;  // than rows: the padding row, and one for each half
 
-// What a group tells the others of its step.
+// What a group tells the others of its packed step.
 struct Counts {
   std::array<int32_t, 2> tokens{};  // by half
   int32_t longest_row = 0;
-
-  Tensor message() { return Tensor::dense(this, DType::kU8, 1, sizeof(Counts)); }
 };
+
+// By attention group.
+template <class Message>
+std::vector<Message> hear_from_groups(const Assembly& assembly, Message own) {
+  const Team team = assembly.mesh.counterparts(assembly.mesh.attention_ranks());
+  std::vector<Message> all(team.size, own);
+  if (team.size > 1) {
+    const auto bytes_of = [](Message& message) {
+      return Tensor::dense(&message, DType::kU8, 1, sizeof(Message));
+    };
+    std::vector<Tensor> received(team.size);
+    std::ranges::transform(all, received.begin(), bytes_of);
+    assembly.comm->among(team).on_host().exchange(std::vector(team.size, bytes_of(own)), received);
+  }
+  return all;
+}
 
 }  // namespace
 
@@ -44,105 +60,176 @@ std::array<MicroBatch, 2> halve_batch(std::span<const BatchRow> rows, double lea
   return halves;
 }
 
-JointRunner::JointRunner(const Model& model, const StepResources& resources,
-                         const PackingLimits& limits, int64_t activation_bytes, int width,
-                         MemoryPlan& memory)
-    : model_(model), resources_(resources), limits_(limits) {
+JointRunner::JointRunner(Backend& backend, const Runner& runner, StepResources& resources,
+                         const PackingLimits& limits, MemoryPlan& memory)
+    : backend_(backend), runner_(runner), resources_(resources), limits_(limits) {
   if (!resources.assembly.mesh.traffic.overlaps_two_batches) {
     return;
   }
-  const int tokens = limits.step.step_tokens;
-  const auto lay_out = [&](Arena arena) {
-    second_arena_ = {arena.allocate<std::byte>(activation_bytes), activation_bytes};
-    for (Derived& derived : derived_) {
-      derived = {arena.allocate<TokenId>(tokens), arena.allocate<int32_t>(tokens),
-                 arena.allocate<int32_t>(tokens), arena.allocate<int32_t>(tokens)};
-    }
-    pieces_ = arena.allocate<BatchRow>(limits.step.slots + 2);
-    hidden_ = arena.allocate(DType::kF32, tokens, width);
-    return arena.used_bytes();
-  };
   memory_ = memory.allocate("second batch", lay_out(Arena()));
   lay_out(memory_.arena());
-  turns_.emplace();
+  courier_.emplace(backend, memory, "rows of two batches",
+                   (runner.limits().step_rows + kMorePieces) * int64_t{sizeof(BatchRow)});
+  turns_.emplace(backend.is_host() ? nullptr : &backend);
 }
 
-Tensor JointRunner::forward(Step& step) {
-  const Batch& batch = step.batch();
-  std::array<MicroBatch, 2> halves{};
-  if (batch.rows[0].slot != limits_.spare_slot().value) {  // or the group is idle
-    halves[0].shape = batch.shape;
-    if (turns_) {
-      halves = halve_batch(std::span(batch.rows, batch.shape.rows),
-                           step.mesh().traffic.least_batch_share, pieces_);
+int64_t JointRunner::lay_out(Arena arena) {
+  const RunnerLimits& limits = runner_.limits();
+  const int tokens = limits.step_tokens;
+  const int64_t bytes = runner_.activation_bytes();
+  halves_[0].arena = runner_.activations();
+  halves_[1].arena = {arena.allocate<std::byte>(bytes), bytes};
+  for (Half& half : halves_) {
+    half.derived = {arena.allocate<TokenId>(tokens), arena.allocate<int32_t>(tokens),
+                    arena.allocate<int32_t>(tokens), arena.allocate<int32_t>(tokens)};
+  }
+  lengths_ = arena.allocate<int32_t>(limits.slots);
+  detached_rows_ = arena.allocate<BatchRow>(limits.step_rows);
+  padding_token_ = arena.allocate<TokenId>(1);
+  hidden_ = arena.allocate(DType::kF32, tokens, runner_.state_width());
+  return arena.used_bytes();
+}
+
+Pace JointRunner::agree(const Pace& own) const {
+  const std::vector<Pace> all = hear_from_groups(resources_.assembly, own);
+  const auto busiest = std::ranges::max_element(all, {}, &Pace::rows);
+  return {.rows = busiest->rows,
+          .graph_rows = std::ranges::min(all, {}, &Pace::graph_rows).graph_rows,
+          .busiest_group = static_cast<int>(busiest - all.begin()),
+          .decodes = std::ranges::all_of(all, &Pace::decodes),
+          .continues = std::ranges::all_of(all, &Pace::continues)};
+}
+
+// The passes of a round have many shapes, but the same ones in every group.
+void JointRunner::prepare(const PackedStep& packed, const BatchRow* rows) {
+  const StepSizes& sizes = packed.sizes();
+  is_cut_ = false;
+  resources_.joint = nullptr;
+  if (sizes.round.depth > 0) {
+    return;
+  }
+  const bool is_idle = !packed.has_rows() && !packed.fits_graph();
+  halves_[0].part = {.shape = is_idle ? BatchShape() : sizes.shape};
+  halves_[1].part = {};
+  if (turns_) {
+    cut(std::span(rows, is_idle ? 0 : sizes.shape.rows));
+  }
+  count_tokens(packed);
+  if (whole_.tokens.size() > 1 && packed.fits_graph()) {
+    log_debug("the groups replay graphs of {} rows", sizes.shape.rows);
+  } else if (whole_.tokens.size() > 1) {
+    resources_.joint = &whole_;
+  }
+  if (is_cut_) {
+    log_debug("overlapping batches of {} and {} tokens", halves_[0].part.shape.tokens,
+              halves_[1].part.shape.tokens);
+  }
+}
+
+void JointRunner::cut(std::span<const BatchRow> rows) {
+  const int64_t count = std::ssize(rows) + kMorePieces;
+  auto* pieces = courier_->open().allocate<BatchRow>(count);
+  pieces[0] = {.slot = limits_.spare_slot().value, .token_count = 1};
+  if (!rows.empty()) {
+    const double least_share = resources_.assembly.mesh.traffic.least_batch_share;
+    const std::array parts = halve_batch(rows, least_share, pieces + 1);
+    halves_[0].part = parts[0];
+    halves_[1].part = parts[1];
+  }
+  courier_->send(count * int64_t{sizeof(BatchRow)});
+}
+
+void JointRunner::count_tokens(const PackedStep& packed) {
+  const Counts own{{halves_[0].part.shape.tokens, halves_[1].part.shape.tokens},
+                   packed.sizes().shape.longest_row};
+  const Assembly& assembly = resources_.assembly;
+  const std::vector<Counts> all = packed.fits_graph()
+                                      ? std::vector(assembly.mesh.attention_groups, own)
+                                      : hear_from_groups(assembly, own);
+  whole_ = halves_[0].pass = halves_[1].pass = {};
+  for (const auto& [tokens, longest_row] : all) {
+    is_cut_ |= tokens[1] > 0;
+    whole_.add_group(tokens[0] + tokens[1], tokens[0] + tokens[1], longest_row);
+    for (int half = 0; half < 2; ++half) {
+      halves_[half].pass.add_group(tokens[half], std::ranges::max(tokens), longest_row);
     }
   }
-  exchange_counts(step, halves);
-  if (std::ranges::max(passes_[1].tokens) > 0) {
-    return overlap(step, halves);
-  }
-  step.join(passes_[0]);
-  return model_.forward(step);
 }
 
-void JointRunner::exchange_counts(Step& step, const std::array<MicroBatch, 2>& halves) {
-  const Team team = step.mesh().counterparts(step.mesh().attention_ranks());
-  Counts own{{halves[0].shape.tokens, halves[1].shape.tokens}, step.batch().shape.longest_row};
-  std::vector<Counts> all(team.size);
-  std::vector<Tensor> received(team.size);
-  std::ranges::transform(all, received.begin(), &Counts::message);
-  step.exchange(team, std::vector(team.size, own.message()), received);
-
-  for (int half = 0; half < 2; ++half) {
-    JointPass& pass = passes_[half] = {};
-    for (const Counts& group : all) {
-      pass.tokens.push_back(group.tokens[half]);
-      pass.most_tokens = std::max({pass.most_tokens, group.tokens[0], group.tokens[1]});
-      pass.has_prompts |= group.longest_row > 1;
-    }
-  }
+Tensor JointRunner::forward(const Batch& whole) {
+  backend_.copy(whole.state.lengths, lengths_, sizeof(int32_t) * whole.state.slots);
+  const auto* padding = courier_->destination().allocate<BatchRow>(1);
+  const auto rows_of = [&](const MicroBatch& part) {
+    return part.shape.tokens > 0 ? padding + 1 + part.first_row : padding;
+  };
+  return overlap(whole, {rows_of(halves_[0].part), rows_of(halves_[1].part)});
 }
 
-// The whole batch has begun, so a row that continues now has a known token and position.
-Batch JointRunner::batch_of(const Batch& whole, const MicroBatch& half, const Derived& derived) {
+// Recurrent layers keep their inputs for the end of a round, which takes its rows as one batch.
+bool JointRunner::can_cut_round(const BatchShape& shape) const {
+  const auto is_recurrent = [](const CacheGroup& group) {
+    return group.retention.kind == Retention::Kind::kSnapshot;
+  };
+  return turns_ && shape.rows > 1 &&
+         std::ranges::none_of(resources_.assembly.layout.groups, is_recurrent);
+}
+
+Tensor JointRunner::verify(const Batch& whole, const SpeculationOp& op, Ledger& ledger) {
+  const int width = whole.shape.longest_row;
+  const int most_rows = ceil_div(whole.shape.rows, 2);
+  for (int index = 0; index < 2; ++index) {
+    Half& half = halves_[index];
+    half.part = {whole.shape, index * most_rows, index * most_rows * width};
+    BatchShape& shape = half.part.shape;
+    shape.rows = index == 0 ? most_rows : whole.shape.rows - most_rows;
+    shape.tokens = shape.rows * width;
+    half.pass = {.tokens = std::vector(resources_.assembly.mesh.attention_groups, shape.tokens),
+                 .most_tokens = most_rows * width};
+  }
+  log_debug("verifying in batches of {} and {} rows", most_rows, halves_[1].part.shape.rows);
+  op.run(DetachRows{whole.rows + most_rows, halves_[1].part.shape.rows, detached_rows_});
+  return overlap(whole, {whole.rows, detached_rows_}, &ledger);
+}
+
+Batch JointRunner::batch_of(const Batch& whole, const Half& half, const BatchRow* rows) const {
+  const auto& [shape, first_row, first_token] = half.part;
   Batch batch = whole;
-  batch.tokens = derived.tokens;
-  batch.positions = derived.positions;
-  batch.token_slots = derived.token_slots;
-  batch.row_lengths = derived.row_lengths;
-  if (half.shape.tokens == 0) {
-    padding_ = {.slot = limits_.spare_slot().value, .token_count = 1};
+  batch.shape = shape;
+  batch.state.lengths = lengths_;
+  batch.rows = rows;
+  batch.fed_tokens += first_token;
+  if (shape.tokens == 0) {
     batch.shape = {.rows = 1, .tokens = 1, .single_rows = 1, .longest_row = 1};
-    batch.rows = &padding_;
-    batch.fed_tokens = whole.tokens;
-    return batch;
+    batch.fed_tokens = padding_token_;
   }
-  for (BatchRow& piece : std::span(pieces_ + half.first_row, half.shape.rows)) {
-    piece.start = whole.positions[half.first_token + piece.first_token];
+  if (whole.skipped != nullptr) {
+    batch.skipped += first_token;
+    batch.tree_positions += first_token;
   }
-  batch.shape = half.shape;
-  batch.rows = pieces_ + half.first_row;
-  batch.fed_tokens = whole.tokens + half.first_token;
+  batch.tokens = half.derived.tokens;
+  batch.positions = half.derived.positions;
+  batch.token_slots = half.derived.token_slots;
+  batch.row_lengths = half.derived.row_lengths;
   return batch;
 }
 
 // The first half is never behind, so the second finds the start of a cut sequence in the cache.
-Tensor JointRunner::overlap(Step& step, const std::array<MicroBatch, 2>& halves) {
-  log_debug("overlapping batches of {} and {} tokens", halves[0].shape.tokens,
-            halves[1].shape.tokens);
-  const std::array batches = {batch_of(step.batch(), halves[0], derived_[0]),
-                              batch_of(step.batch(), halves[1], derived_[1])};
-  std::array arenas = {step.arena(), second_arena_};
-  arenas[0].rewind(0);  // the whole step has no use for its angles
-  turns_->run([&](int half) {
-    const auto& [shape, first_row, first_token] = halves[half];
-    passes_[half].turns = &*turns_;
-    Step own(resources_, batches[half], arenas[half], /*ledger=*/nullptr, first_token);
-    own.join(passes_[half]);
-    const Tensor hidden = model_.forward(own);
-    own.copy(hidden, hidden_.row_range(first_token, shape.tokens));
+// What a pass defers is done for all rows, so only one half notes it.
+Tensor JointRunner::overlap(const Batch& whole, const std::array<const BatchRow*, 2>& rows,
+                            Ledger* ledger) {
+  turns_->run([&](int index) {
+    Half& half = halves_[index];
+    half.pass.turns = &*turns_;
+    const Batch batch = batch_of(whole, half, rows[index]);
+    Arena arena = half.arena;
+    Step step(resources_, batch, arena, index == 0 ? ledger : nullptr, half.part.first_token);
+    step.join(half.pass);
+    const Tensor hidden = runner_.model().forward(step);
+    if (const int tokens = half.part.shape.tokens; tokens > 0) {
+      step.copy(hidden, hidden_.row_range(half.part.first_token, tokens));
+    }
   });
-  return hidden_.row_range(0, step.batch().shape.tokens);
+  return hidden_.row_range(0, whole.shape.tokens);
 }
 
 }  // namespace sapwood

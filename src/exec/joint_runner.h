@@ -1,17 +1,20 @@
 // What a runner does because its steps run beside others: those of the other attention groups, or,
-// with two-batch overlap, their own other half. It works on host memory.
+// with two-batch overlap, their own other half.
+//
+// Groups in which every row decodes pad their steps to one shape, so each can replay a graph. In
+// any other step they tell each other their numbers of tokens.
 #pragma once
 
 #include <array>
 #include <optional>
 #include <span>
 
+#include "exec/images/courier.h"
 #include "exec/memory_plan.h"
 #include "exec/micro_batches.h"
 #include "exec/packing.h"
+#include "exec/runner.h"
 #include "layers/joint_pass.h"
-#include "layers/model.h"
-#include "layers/step.h"
 #include "layers/turns.h"
 
 namespace sapwood {
@@ -27,12 +30,22 @@ class JointRunner {
     return mesh.attention_groups > 1 || mesh.traffic.overlaps_two_batches;
   }
 
-  // `activation_bytes` is what one pass needs, and `width` that of its result.
-  JointRunner(const Model& model, const StepResources& resources, const PackingLimits& limits,
-              int64_t activation_bytes, int width, MemoryPlan& memory);
+  // The references must outlive it.
+  JointRunner(Backend& backend, const Runner& runner, StepResources& resources,
+              const PackingLimits& limits, MemoryPlan& memory);
 
-  // Stands in for the model's `forward`. All ranks of the stage call it for each step.
-  Tensor forward(Step& step);
+  // All ranks of the stage call these two for each step, before and after it is packed. They wait
+  // for the other groups' hosts, and not for any device. `rows` are those that were packed.
+  Pace agree(const Pace& own) const;
+  void prepare(const PackedStep& packed, const BatchRow* rows);
+
+  // Whether the step runs in halves. If so, `forward` stands in for the model's, but comes before
+  // the step of the whole batch begins.
+  bool is_cut() const { return is_cut_; }
+  Tensor forward(const Batch& whole);
+  // The same for a round's pass through the target, which is cut between two of its rows.
+  bool can_cut_round(const BatchShape& shape) const;
+  Tensor verify(const Batch& whole, const SpeculationOp& op, Ledger& ledger);
 
  private:
   // The memory of a batch's derived arrays.
@@ -43,22 +56,35 @@ class JointRunner {
     int32_t* row_lengths = nullptr;
   };
 
-  void exchange_counts(Step& step, const std::array<MicroBatch, 2>& halves);
-  Batch batch_of(const Batch& whole, const MicroBatch& half, const Derived& derived);
-  Tensor overlap(Step& step, const std::array<MicroBatch, 2>& halves);
+  struct Half {
+    MicroBatch part{};  // with no tokens, it runs a padding row
+    JointPass pass;
+    Arena arena;
+    Derived derived;
+  };
 
-  const Model& model_;
-  const StepResources& resources_;
+  int64_t lay_out(Arena arena);
+  void cut(std::span<const BatchRow> rows);
+  void count_tokens(const PackedStep& packed);
+  Batch batch_of(const Batch& whole, const Half& half, const BatchRow* rows) const;
+  Tensor overlap(const Batch& whole, const std::array<const BatchRow*, 2>& rows,
+                 Ledger* ledger = nullptr);
+
+  Backend& backend_;
+  const Runner& runner_;
+  StepResources& resources_;
   const PackingLimits& limits_;
-  std::array<JointPass, 2> passes_;
+  JointPass whole_;
+  std::array<Half, 2> halves_;
+  bool is_cut_ = false;
 
   // Only with two-batch overlap.
   std::optional<Turns> turns_;
+  std::optional<Courier> courier_;  // of the padding row, and then the rows of both halves
   Allocation memory_;
-  Arena second_arena_;
-  std::array<Derived, 2> derived_;
-  BatchRow* pieces_ = nullptr;
-  BatchRow padding_;
+  int32_t* lengths_ = nullptr;         // [slots] a copy for the halves to advance
+  BatchRow* detached_rows_ = nullptr;  // of a round's second half
+  TokenId* padding_token_ = nullptr;
   Tensor hidden_;  // float32 [step_tokens, width]
 };
 

@@ -30,13 +30,25 @@ int graph_bucket(int rows, int most_rows) {
   return std::min(round_up(rows, spacing), most_rows);
 }
 
+Pace Pace::of(const StepPlan& plan, int graph_rows) {
+  const auto all_feed = [&](int most_tokens) {
+    return std::ranges::all_of(plan.rows, [=](const StepRow& row) {
+      return row.token_count <= most_tokens && row.samples;
+    });
+  };
+  return {.rows = static_cast<int>(plan.rows.size()),
+          .graph_rows = graph_rows,
+          .decodes = all_feed(1),
+          .continues = all_feed(0)};
+}
+
 void PackedStep::pack(const StepPlan& plan, std::span<const PageBinding> bindings, Arena staging,
-                      const RoundShape& round) {
+                      const Pace& pace, const RoundShape& round) {
   id_ = plan.id;
   sizes_ = {.bindings = static_cast<int>(bindings.size()), .round = round};
   order_rows(plan);
   count(plan);
-  pad();
+  pad(pace);
   sizes_.micro_batches = limits_.micro_batches(sizes_.shape.tokens);
 
   const Upload upload(staging, sizes_);
@@ -125,18 +137,18 @@ void PackedStep::count(const StepPlan& plan) {
   SAPWOOD_CHECK(shape.rows <= limits_.step.slots && shape.tokens <= limits_.step.step_tokens);
 }
 
-void PackedStep::pad() {
+void PackedStep::pad(const Pace& pace) {
   BatchShape& shape = sizes_.shape;
-  fits_graph_ =
-      shape.rows > 0 && shape.rows <= limits_.graph_rows && shape.sampled_rows == shape.tokens;
-  if (fits_graph_ || shape.rows == 0) {
-    const int rows = fits_graph_ ? graph_bucket(shape.rows, limits_.graph_rows) : 1;
+  fits_graph_ = pace.fits_graph();
+  const bool keeps_pace = fits_graph_ || sizes_.round.depth > 0;
+  if (keeps_pace || shape.rows == 0) {
+    const int rows = keeps_pace ? pace.padded_rows() : 1;
     shape = {
         .rows = rows,
         .tokens = rows,
         .single_rows = rows,
         .longest_row = 1,
-        .sampled_rows = fits_graph_ ? rows : 0,
+        .sampled_rows = keeps_pace ? rows : 0,
     };
   }
 }
@@ -167,7 +179,7 @@ void PackedStep::write_rows(const StepPlan& plan, const Upload& upload) const {
                               /*start=*/0};
     upload.fed_tokens[batch_row] = 0;
     upload.next_tokens[batch_row] = 0;
-    if (fits_graph_) {
+    if (sizes_.shape.sampled_rows > 0) {
       upload.sampled[batch_row] = {batch_row, {.temperature = 0}};
     }
   }

@@ -16,6 +16,20 @@ namespace sapwood {
 // The rows of the graph that serves `rows` rows: 1, 2, 3, 4, 6, 8, 16, 24, ... up to `most_rows`.
 int graph_bucket(int rows, int most_rows);
 
+// What decides how a step is padded, and whether it can be a round. Attention groups agree on one.
+struct Pace {
+  static Pace of(const StepPlan& plan, int graph_rows);
+
+  bool fits_graph() const { return decodes && rows > 0 && rows <= graph_rows; }
+  int padded_rows() const { return fits_graph() ? graph_bucket(rows, graph_rows) : rows; }
+
+  int rows = 0;  // of the busiest group
+  int graph_rows = 0;
+  int busiest_group = 0;
+  bool decodes = false;    // every row feeds one token and samples
+  bool continues = false;  // and that token is the last that it sampled
+};
+
 struct PackingLimits {
   StepLimits step;
   int vocabulary = 0;
@@ -37,9 +51,10 @@ class PackedStep {
   explicit PackedStep(const PackingLimits& limits) : limits_(limits) {}
 
   // Writes the upload into `staging`. The bindings stand in for the plan's own. A plan with no rows
-  // becomes one padding row that samples nothing. Aborts if the plan exceeds the limits.
+  // becomes one padding row that samples nothing, unless the pace asks for more. Aborts if the plan
+  // exceeds the limits.
   void pack(const StepPlan& plan, std::span<const PageBinding> bindings, Arena staging,
-            const RoundShape& round = {});
+            const Pace& pace = {}, const RoundShape& round = {});
 
   const StepSizes& sizes() const { return sizes_; }
   // Whether every row feeds one token and samples, and the rows are padded to a bucket.
@@ -72,7 +87,7 @@ class PackedStep {
   void check(const StepRow& row) const;
   void order_rows(const StepPlan& plan);
   void count(const StepPlan& plan);
-  void pad();
+  void pad(const Pace& pace);
   void write_rows(const StepPlan& plan, const Upload& upload) const;
   void write_watched(const StepPlan& plan, const Upload& upload) const;
   int first_sample(const Receipt& receipt) const { return receipt.sample * sizes_.round.width; }

@@ -68,11 +68,6 @@ void Runner::allocate_activations(MemoryPlan& memory) {
   }
 }
 
-void Runner::join_others(const PackingLimits& limits, MemoryPlan& memory) {
-  joint_ = std::make_shared<JointRunner>(model_, resources_, limits, activations_.bytes,
-                                         state_width(), memory);
-}
-
 std::vector<StepTraffic> Runner::count_traffic() const {
   if (resources_.assembly.mesh.replica_ranks() == 1) {
     return {};
@@ -120,10 +115,14 @@ void Runner::run(const StepSizes& sizes, const Upload& upload, const Download& d
   const trace::Span forward("forward");
   const Batch batch = batch_for(sizes.shape, upload);
   Arena arena = activations_.arena();
-  const bool is_cut = !sizes.micro_batches.empty();
-  const Tensor collected = is_cut ? stage_->forward(batch, sizes, upload, arena) : Tensor{};
+  std::optional<Tensor> collected;
+  if (!sizes.micro_batches.empty()) {
+    collected = stage_->forward(batch, sizes, upload, arena);
+  } else if (joint_ != nullptr && joint_->is_cut()) {
+    collected = joint_->forward(batch);
+  }
   Step step(resources_, batch, arena);
-  const Tensor hidden = is_cut ? collected : joint_ ? joint_->forward(step) : model_.forward(step);
+  const Tensor hidden = collected ? *collected : model_.forward(step);
   resources_.arrivals.await_all();
   if (!has_head()) {
     return;

@@ -4,7 +4,6 @@
 
 #include <functional>
 #include <map>
-#include <memory>
 #include <optional>
 #include <tuple>
 #include <vector>
@@ -19,7 +18,6 @@
 namespace sapwood {
 
 class JointRunner;
-struct PackingLimits;
 
 struct RunnerLimits {
   int slots = 0;  // the spare one included
@@ -35,8 +33,8 @@ class Runner {
   Runner(Backend& backend, const Model& model, const StepResources& resources,
          const RunnerLimits& limits, MemoryPlan& memory);
 
-  // For a rank whose steps run beside others. `limits` must outlive the runner.
-  void join_others(const PackingLimits& limits, MemoryPlan& memory);
+  // For a rank whose steps run beside others.
+  void join_others(JointRunner& joint) { joint_ = &joint; }
   // From dry runs of decoding, alone and in a full batch, and of a full step of one prompt.
   std::vector<StepTraffic> count_traffic() const;
 
@@ -55,9 +53,11 @@ class Runner {
 
   // The parts that speculation builds its own passes from.
   const Model& model() const { return model_; }
+  JointRunner* joint() const { return joint_; }  // null unless steps run beside others
   const RunnerLimits& limits() const { return limits_; }
   bool has_head() const;
   Arena activations() const { return activations_.arena(); }
+  int64_t activation_bytes() const { return activations_.bytes; }
   Tensor logits(int rows) const { return logits_.row_range(0, rows); }
   Batch batch_for(const BatchShape& shape, const Upload& upload) const;
   // `tokens` is as in Step::head_tokens.
@@ -88,7 +88,7 @@ class Runner {
   Tensor gathered_;             // float32 [logit_rows, width]
   Tensor logits_;               // float32 [logit_rows, vocabulary]
   std::optional<Stage> stage_;  // only in a pipeline
-  std::shared_ptr<JointRunner> joint_;
+  JointRunner* joint_ = nullptr;
   // By shape, state width, whether sampling is left out, and whether there are adapters.
   std::map<std::tuple<BatchShape, int, bool, bool>, std::function<void()>> graphs_;
 };

@@ -23,6 +23,11 @@ class Ferry {
            (mesh.is_divided() && mesh.traffic.dispatch != Dispatch::kGather);
   }
 
+  // With exact counts, the host reads them in every layer.
+  static bool can_be_captured(const Mesh& mesh) {
+    return !mesh.is_divided() || mesh.traffic.dispatch != Dispatch::kExactCounts;
+  }
+
   // For a dense network, which needs every token on every rank.
   Ferry(const Builder& builder, int width);
   // `code` is what rows are quantized to on their way, if anything.

@@ -2,6 +2,7 @@
 // A pass that has none of this takes theirs to have the same shape as its own.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 namespace sapwood {
@@ -9,6 +10,12 @@ namespace sapwood {
 class Turns;
 
 struct JointPass {
+  void add_group(int own_tokens, int longer_half, int longest_row) {
+    tokens.push_back(own_tokens);
+    most_tokens = std::max(most_tokens, longer_half);
+    has_prompts |= longest_row > 1;
+  }
+
   std::vector<int> tokens;   // by attention group; 0 for one that only runs a padding row
   int most_tokens = 0;       // of any group, in either half
   bool has_prompts = false;  // a row of some group feeds several tokens that are not drafts

@@ -5,6 +5,11 @@
 namespace sapwood {
 namespace {
 
+// Adapters belong to the requests of one attention group, so a network that has them does too.
+Builder home_of(const Builder& builder) {
+  return builder.is_adaptable() ? builder : builder.for_stage();
+}
+
 // Both products cut the inner width at the same places, which the blocks of the second decide.
 int inner_unit(const Builder& builder, const MlpSettings& settings) {
   if (!builder.mesh().is_divided()) {
@@ -12,7 +17,7 @@ int inner_unit(const Builder& builder, const MlpSettings& settings) {
   }
   const Shape shape = {settings.width, settings.inner_width};
   return input_unit(builder.at("down_proj").weight("weight", shape, Sharding::replicated()),
-                    builder.mesh().in_stage());
+                    home_of(builder).peer());
 }
 
 LinearSettings projections(const Builder& builder, const MlpSettings& settings) {
@@ -31,19 +36,18 @@ LinearSettings projections(const Builder& builder, const MlpSettings& settings) 
 }  // namespace
 
 Mlp::Mlp(const Builder& builder, const MlpSettings& settings)
-    : gate_up_proj_(builder.for_stage(), projections(builder, settings)),
+    : gate_up_proj_(home_of(builder), projections(builder, settings)),
       activation_(settings.activation ? builder.bind_activation(*settings.activation) : nullptr),
-      down_proj_(builder.for_stage(),
-                 {.modules = {"down_proj"},
-                  .inputs = settings.inner_width,
-                  .outputs = {settings.width},
-                  .sharding = Sharding::by_inputs(inner_unit(builder, settings)),
-                  .bias = settings.bias}),
+      down_proj_(home_of(builder), {.modules = {"down_proj"},
+                                    .inputs = settings.inner_width,
+                                    .outputs = {settings.width},
+                                    .sharding = Sharding::by_inputs(inner_unit(builder, settings)),
+                                    .bias = settings.bias}),
       inner_width_(down_proj_.inputs()) {
   if (!activation_) {
     gate_up_proj_.feed_only(down_proj_);
   }
-  if (builder.mesh().attention_groups > 1) {
+  if (builder.mesh().attention_groups > 1 && !builder.is_adaptable()) {
     norm_ = builder.bind_norm(settings.width);
     ferry_ = std::make_shared<Ferry>(builder, settings.width);
   }

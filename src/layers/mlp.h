@@ -33,7 +33,7 @@ class PendingMlp final : public Pending {
   Tensor rows_;  // the inner ones, or the normed input if it has yet to travel
 };
 
-// All ranks of a stage divide it, whichever attention group they are in.
+// All ranks of a stage divide it, whichever attention group they are in, unless it has adapters.
 class Mlp {
  public:
   Mlp(const Builder& builder, const MlpSettings& settings);
@@ -49,7 +49,7 @@ class Mlp {
   std::unique_ptr<ActivationOp> activation_;  // null if the product applies a gate
   Linear down_proj_;
   int inner_width_;
-  // Only with several attention groups.
+  // Only if several attention groups share it.
   std::unique_ptr<NormOp> norm_;
   std::shared_ptr<const Ferry> ferry_;
 };

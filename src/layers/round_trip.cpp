@@ -76,7 +76,7 @@ RoutedTokens RoundTrip::dispatch(const RoutedTokens& own) {
     exchange(comm, messages_in(outbox), cut(inbox, coming_), addresses_.counts);
   });
   const int count = step_.is_dry_run() ? inbox_rows_ : sum_of(coming_);
-  arrived.rows = arrived.rows.row_range(0, count);
+  arrived_rows_ = arrived.rows = arrived.rows.row_range(0, count);
   answers_ = answers_.row_range(0, count);
   if (!step_.is_dry_run()) {
     const int room = dispatch_ == Dispatch::kFixedCapacity ? addresses_.room : 0;
@@ -86,11 +86,19 @@ RoutedTokens RoundTrip::dispatch(const RoutedTokens& own) {
   return arrived;
 }
 
+// Experts answer in the activation type, to which their kernels have rounded each term already.
 void RoundTrip::combine(Tensor output) {
+  Tensor answers = answers_;
+  if (spec_.format.slots > 0 && arrived_rows_.dtype != DType::kF32) {
+    answers = arrived_rows_;
+    if (answers.rows > 0) {
+      step_.copy(answers_, answers);
+    }
+  }
   const Tensor returned =
-      step_.arena().allocate(DType::kF32, outbox_rows_ * spec_.group_ranks, output.columns);
+      step_.arena().allocate(answers.dtype, outbox_rows_ * spec_.group_ranks, output.columns);
   communicate([&](Comm& comm) {
-    exchange(comm, cut(answers_, coming_), cut(returned, leaving_), arrived_counts_);
+    exchange(comm, cut(answers, coming_), cut(returned, leaving_), arrived_counts_);
   });
   if (!step_.is_dry_run()) {
     waybill_.ops->combine(returned, addresses_, output);

@@ -55,6 +55,7 @@ class RoundTrip {
   int32_t* arrived_counts_ = nullptr;  // [ranks] right after the addresses' counts
   std::vector<int> leaving_;           // by rank, the rows of the message to it
   std::vector<int> coming_;            // and of that from it
+  Tensor arrived_rows_;                // whose memory the answers may take once they are complete
   Tensor answers_;
 };
 

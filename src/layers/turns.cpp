@@ -1,5 +1,9 @@
 #include "layers/turns.h"
 
+#include <utility>
+
+#include "ops/backend.h"
+
 namespace sapwood {
 
 Turns::~Turns() {
@@ -15,6 +19,7 @@ void Turns::run(const Half& half) {
   is_done_ = {false, false};
   lock.unlock();
   half(0);
+  await_comm();
   lock.lock();
   finish(0);
   changed_.wait(lock, [this] { return is_done_[1]; });
@@ -29,6 +34,7 @@ void Turns::serve() {
     }
     lock.unlock();
     (*half_)(1);
+    await_comm();
     lock.lock();
     finish(1);
   }
@@ -40,24 +46,37 @@ void Turns::finish(int half) {
   changed_.notify_all();
 }
 
+// The other half awaits this one's traffic before it gives the turn back.
 void Turns::step_aside(const std::function<void()>& communicate) {
   await_comm();
   std::unique_lock lock(mutex_);
   const int own = computing_;
-  computing_ = is_done_[1 - own] ? own : 1 - own;
-  is_communicating_ = true;
+  if (is_done_[1 - own]) {
+    communicate();
+    return;
+  }
+  if (device_ != nullptr) {
+    rejoin_ = device_->aside(communicate);
+  }
+  computing_ = 1 - own;
+  is_communicating_ = device_ == nullptr;
   changed_.notify_all();
-  lock.unlock();
-  communicate();
-  lock.lock();
-  is_communicating_ = false;
-  changed_.notify_all();
+  if (is_communicating_) {
+    lock.unlock();
+    communicate();
+    lock.lock();
+    is_communicating_ = false;
+    changed_.notify_all();
+  }
   changed_.wait(lock, [&] { return computing_ == own; });
 }
 
 void Turns::await_comm() {
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [this] { return !is_communicating_; });
+  if (rejoin_) {
+    std::exchange(rejoin_, nullptr)();
+  }
 }
 
 }  // namespace sapwood

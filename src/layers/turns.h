@@ -2,7 +2,8 @@
 //
 // Model code is straight-line, so each half has a thread, and they take strict turns. Only one at a
 // time uses the back end, only one at a time uses the Comm, and on every rank they do so in the
-// same order.
+// same order. On a device, a turn only enqueues: all computing goes to the first queue, and what a
+// half does while it stands aside goes to a second.
 #pragma once
 
 #include <array>
@@ -13,11 +14,14 @@
 
 namespace sapwood {
 
+class Backend;
+
 class Turns {
  public:
   using Half = std::function<void(int half)>;
 
-  Turns() : thread_([this] { serve(); }) {}
+  // `device` is null on the host.
+  explicit Turns(Backend* device = nullptr) : device_(device), thread_([this] { serve(); }) {}
   ~Turns();
 
   // Calls `half(0)`, which computes first, and `half(1)`. Returns when both have. It must not
@@ -33,6 +37,8 @@ class Turns {
   void serve();
   void finish(int half);
 
+  Backend* device_;
+  std::function<void()> rejoin_;  // of the traffic on its second queue, if there is any
   std::mutex mutex_;
   std::condition_variable changed_;
   const Half* half_ = nullptr;

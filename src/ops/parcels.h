@@ -84,7 +84,8 @@ class ParcelOps : public Op {
   virtual void unpack(Tensor inbox, int room, int32_t* counts,
                       const RoutedTokens& tokens) const = 0;
 
-  // Both take float32 rows. Each token's answers are added to its output in the order of the ranks.
+  // `output` is float32, and `answers` that or of the activation type. Each token's are added to
+  // its output in the order of the ranks.
   virtual void clear(Tensor output) const = 0;
   virtual void combine(Tensor answers, const Addresses& addresses, Tensor output) const = 0;
 

@@ -45,22 +45,26 @@ class Routed:
         return replies
 
 
-def check(judge, flags, target=CPU):
+def check_groups(judge, running):
     """Unequal batches on all groups at once, and then a prefix hit while the others are idle."""
+    info = running.get("/server_info").json()
+    groups = [Routed(running, group) for group in range(info["attn_dp_size"])]
+
+    def ask(routed):
+        prompts = [prompt(size, routed.group) for size in RAGGED[routed.group :]]
+        judge.check(routed, prompts, new_tokens=3 + routed.group)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(ask, groups))
+    stem = prompt(RAGGED[-2], len(groups) - 1)
+    [reply] = judge.check(groups[-1], [stem + prompt(20)], start=70, new_tokens=3)
+    assert reply["meta_info"]["cached_tokens"] > 0
+    return info
+
+
+def check(judge, flags, target=CPU):
     with launch(judge.folder, flags, target) as running:
-        info = running.get("/server_info").json()
-        groups = [Routed(running, group) for group in range(info["attn_dp_size"])]
-
-        def ask(routed):
-            prompts = [prompt(size, routed.group) for size in RAGGED[routed.group :]]
-            judge.check(routed, prompts, new_tokens=3 + routed.group)
-
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(ask, groups))
-        stem = prompt(RAGGED[-2], len(groups) - 1)
-        [reply] = judge.check(groups[-1], [stem + prompt(20)], start=70, new_tokens=3)
-        assert reply["meta_info"]["cached_tokens"] > 0
-        return info, running.log()
+        return check_groups(judge, running), running.log()
 
 
 def make_judge(family, folder, **changes):
@@ -73,8 +77,9 @@ def make_judge(family, folder, **changes):
 
 def test_groups_share_dense_networks_with_padding_and_two_steps_in_flight():
     flags = "--tp-size 4 --dp-size 2 --enable-dp-attention --enable-dp-lm-head"
-    flags += " --enable-cpu-graph --enable-cpu-overlap-schedule"
-    info, _ = check(oracle.of_family("gemma2", "float32"), flags)
+    flags += " --enable-cpu-graph --enable-cpu-overlap-schedule --log-level debug"
+    info, log = check(oracle.of_family("gemma2", "float32"), flags)
+    assert "the groups replay graphs" in log
     assert (info["attn_dp_size"], info["dp_size"]) == (2, 2)
 
 
@@ -105,7 +110,7 @@ def test_latent_experts_match_on_the_reference_back_end(tmp_path):
 @pytest.mark.parametrize(
     ("family", "flags"),
     [
-        ("qwen3_next", GROUPS),
+        ("qwen3_next", f"{GROUPS} --enable-cpu-graph"),
         ("glm_moe_dsa", f"{GROUPS} --pp-size 2 {ALL_TO_ALL} {SMALL_BUFFERS}"),
         ("gpt_oss", f"--tp-size 2 {ALL_TO_ALL}"),
     ],
@@ -134,6 +139,30 @@ def as_fp4(rows):
     return torch.cat([quantizers.nvfp4(row[None])[1] for row in rows])
 
 
+def judge_that_rounds(folder, rounded):
+    judge = oracle.Oracle(folder)
+    for name, module in judge._exact.named_modules():
+        if name.endswith(".experts"):
+            module.register_forward_pre_hook(lambda _, args: (rounded(args[0]), *args[1:]))
+    return judge
+
+
+def last_logprobs(running, prompts):
+    replies = running.generate(
+        input_ids=prompts,
+        sampling_params=dict(max_new_tokens=0),
+        return_logprob=True,
+        logprob_start_len=0,
+    )
+    return torch.tensor([reply["meta_info"]["input_token_logprobs"][-1][0] for reply in replies])
+
+
+def median_error(judge, prompts, found):
+    """A value that lies between two codes may go either way, so single prompts may differ."""
+    expected = [judge._logprobs(judge._exact, tokens)[-2, tokens[-1]] for tokens in prompts]
+    return (found - torch.tensor(expected)).abs().median()
+
+
 @pytest.mark.parametrize(
     ("case", "flags", "rounded"),
     [("fp8-blocks-latent", f"{GROUPS} {ALL_TO_ALL}", as_fp8), ("nvfp4", GROUPS, as_fp4)],
@@ -142,28 +171,11 @@ def test_tokens_are_rounded_on_their_way_only_if_asked(case, flags, rounded):
     packed, plain = schemes.case_pair(case)
     schemes.assert_matches(packed, plain, CPU, 1e-4, "--threads", 1, *flags.split())
 
-    judge, rounding = oracle.Oracle(plain), oracle.Oracle(plain)
-    for name, module in rounding._exact.named_modules():
-        if name.endswith(".experts"):
-            module.register_forward_pre_hook(lambda _, args: (rounded(args[0]), *args[1:]))
     prompts = [prompt(4, seed) for seed in range(16)]
     with launch(packed, f"{flags} --enable-quantized-dispatch") as running:
-        replies = running.generate(
-            input_ids=prompts,
-            sampling_params=dict(max_new_tokens=0),
-            return_logprob=True,
-            logprob_start_len=0,
-        )
-
-    # A value that lies between two codes may go either way, so single prompts may differ.
-    def median_error(truth):
-        errors = []
-        for tokens, reply in zip(prompts, replies, strict=True):
-            expected = truth._logprobs(truth._exact, tokens)[-2, tokens[-1]]
-            errors.append(abs(reply["meta_info"]["input_token_logprobs"][-1][0] - expected))
-        return torch.tensor(errors).median()
-
-    assert median_error(rounding) < 1e-4 < median_error(judge) / 10
+        found = last_logprobs(running, prompts)
+    rounding = median_error(judge_that_rounds(plain, rounded), prompts, found)
+    assert rounding < 1e-4 < median_error(oracle.Oracle(plain), prompts, found) / 10
 
 
 def test_deterministic_groups_give_the_same_bits_beside_any_other(tmp_path):
@@ -261,8 +273,6 @@ def test_a_plan_counts_what_a_rank_sends(tmp_path):
     [
         ("--tp-size 2 --attn-dp-size 3", "--attn-dp-size 3 must divide --tp-size 2"),
         ("--tp-size 6 --attn-dp-size 2", "over --attn-dp-size 2 does not divide the model's 4"),
-        (f"{GROUPS} --speculative-algorithm NGRAM", "not supported with --speculative-algorithm"),
-        (f"{GROUPS} --enable-lora", "not supported with --enable-lora"),
         (f"--tp-size 2 {ALL_TO_ALL} --enable-deterministic-inference", "equals --tp-size"),
         ("--tp-size 2 --enable-two-batch-overlap", "needs --attn-dp-size above 1, or"),
         ("--enable-quantized-dispatch", "needs --attn-dp-size above 1, or"),

@@ -80,7 +80,8 @@ Delivery deliver(Load load, const Target& target) {
 
   const Tensor sums = device.put_tensor(load.rows, DType::kF32, width, /*gap=*/8);
   ops->clear(sums.row_range(0, count / 2));
-  ops->combine(device.put_tensor(numbered_rows(answers, width), DType::kF32, width), addresses,
+  const DType answer_dtype = slots > 0 && answers <= 256 ? dtype : DType::kF32;  // and so exact
+  ops->combine(device.put_tensor(numbered_rows(answers, width), answer_dtype, width), addresses,
                sums);
   delivery.sums = device.read_tensor(sums);
   return delivery;

@@ -9,6 +9,8 @@
 #include <list>
 #include <mutex>
 
+#include "exec/mesh/host_comm.h"
+
 namespace sapwood {
 namespace {
 
@@ -31,7 +33,7 @@ wire::Writer pack(const Tensor& tensor, Portion columns) {
   return message;
 }
 
-class NetworkComm final : public Comm {
+class NetworkComm final : public HostComm {
  public:
   NetworkComm(Network& network, ReplicaPlace place, Team team, int rank, Comm& threads)
       : network_(network),

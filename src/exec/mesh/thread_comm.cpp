@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "exec/mesh/barrier.h"
+#include "exec/mesh/host_comm.h"
 
 namespace sapwood {
 namespace {
@@ -40,7 +41,7 @@ struct Meetings {
   std::list<Meeting> all;
 };
 
-class ThreadComm final : public Comm {
+class ThreadComm final : public HostComm {
  public:
   ThreadComm(std::shared_ptr<Meetings> meetings, Meeting& meeting, int rank)
       : meetings_(std::move(meetings)),

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <utility>
 
+#include "exec/joint_runner.h"
 #include "format/snapshot_interval.h"
 #include "layers/relay.h"
 
@@ -101,9 +102,10 @@ int64_t SpeculationPasses::lay_out(Arena arena) {
   columns_ = arena.allocate<int32_t>(traits.tokens.empty() ? 0 : runner_.model().vocabulary());
   own_logits_ =
       arena.allocate(DType::kF32, limits.logit_rows, static_cast<int>(traits.tokens.size()));
+  // One of two overlapping batches may be a padding row, after all the step's tokens.
   notes_ = arena.allocate(traits.float_notes ? DType::kF32 : resources_.activation_dtype,
-                          limits.step_tokens, traits.note_width);
-  states_ = arena.allocate(DType::kF32, limits.step_tokens, traits.state_width);
+                          limits.step_tokens + 1, traits.note_width);
+  states_ = arena.allocate(DType::kF32, limits.step_tokens + 1, traits.state_width);
   slot_states_ = arena.allocate(DType::kF32, limits.slots, traits.state_width);
   for (Tensor& gathered : gathered_) {
     gathered = arena.allocate(DType::kF32, limits.logit_rows, traits.state_width);
@@ -123,7 +125,8 @@ void SpeculationPasses::allocate_activations(MemoryPlan& memory) {
     const int columns =
         drafter_.traits.tokens.empty() ? runner_.model().vocabulary() : own_logits_.columns;
     const Tensor logits = Tensor::dense(nullptr, DType::kF32, limits.logit_rows, columns);
-    const Tensor hidden = drafter_.model->forward(drafting, states_);
+    const Tensor hidden =
+        drafter_.model->forward(drafting, states_.row_range(0, limits.step_tokens));
     activations.allocate(DType::kF32, drafter_.is_recurrent ? logits.rows : 0, hidden.columns);
     drafter_.model->head(drafting, hidden, logits);
   }
@@ -314,8 +317,11 @@ void SpeculationPasses::verify(const StepMessages& step) {
   const Batch batch = tree_pass(round, round.shape.width);
   ledger_ = {.arena = lasting_.arena()};
   Arena arena = runner_.activations();
+  JointRunner* joint = runner_.joint();
+  const bool is_cut = joint != nullptr && joint->can_cut_round(batch.shape);
+  const Tensor collected = is_cut ? joint->verify(batch, *drafter_.op, ledger_) : Tensor();
   Step pass(resources_, batch, arena, &ledger_);
-  const Tensor hidden = runner_.model().forward(pass);
+  const Tensor hidden = is_cut ? collected : runner_.model().forward(pass);
   if (!runner_.has_head()) {
     return;
   }

@@ -6,17 +6,17 @@
 namespace sapwood {
 namespace {
 
-// A policy goes by its own rank's clock, so all take the first rank's choice.
-RoundShape agree(RoundShape shape, const Assembly& assembly) {
+// A policy goes by its own rank's clock and requests, so all take the choice of the first rank of
+// the busiest attention group.
+RoundShape agree(RoundShape shape, const Assembly& assembly, int busiest_group) {
   if (assembly.comm != nullptr) {
+    const int leader = busiest_group * assembly.mesh.attention_ranks();
     const Tensor message = Tensor::dense(&shape, DType::kI32, 1, sizeof shape / sizeof(int32_t));
-    if (assembly.mesh.replica_rank() == 0) {
-      std::vector<Tensor> sent(assembly.mesh.replica_ranks(), message);
-      sent.front() = {};
-      assembly.comm->on_host().exchange(sent, {});
-    } else {
-      assembly.comm->on_host().exchange({}, {&message, 1});
-    }
+    const bool leads = assembly.mesh.replica_rank() == leader;
+    std::vector<Tensor> messages(assembly.mesh.replica_ranks(), leads ? message : Tensor());
+    messages[leader] = leads ? Tensor() : message;
+    leads ? assembly.comm->on_host().exchange(messages, {})
+          : assembly.comm->on_host().exchange({}, messages);
   }
   return shape;
 }
@@ -38,10 +38,9 @@ Speculator::Speculator(Backend& backend, Drafter drafter, const SpeculationOptio
       staged_trees_(backend.allocate_staging(sizeof(DraftedToken) * runner.limits().logit_rows)),
       trees_fence_(backend.make_fence()) {}
 
-RoundShape Speculator::choose(const StepPlan& plan) {
-  const auto continues = [](const StepRow& row) { return row.token_count == 0 && row.samples; };
-  const bool may_draft = !plan.rows.empty() && std::ranges::all_of(plan.rows, continues);
-  Launch& launch = launches_.emplace_back(may_draft ? plan_round(plan) : Launch{});
+RoundShape Speculator::choose(const StepPlan& plan, const Pace& pace) {
+  const bool may_draft = pace.rows > 0 && pace.continues;
+  Launch& launch = launches_.emplace_back(may_draft ? plan_round(plan, pace) : Launch{});
   launch.time = Clock::now();
   for (int row = 0; row < std::ssize(plan.rows) && launch.shape.depth > 0; ++row) {
     SAPWOOD_CHECK(plan.rows[row].start + launch.shape.positions() <= limits_.step.context_tokens);
@@ -55,11 +54,11 @@ RoundShape Speculator::choose(const StepPlan& plan) {
   return launch.shape;
 }
 
-Speculator::Launch Speculator::plan_round(const StepPlan& plan) {
-  int rows = static_cast<int>(plan.rows.size());
-  rows = rows <= limits_.graph_rows ? graph_bucket(rows, limits_.graph_rows) : rows;
+Speculator::Launch Speculator::plan_round(const StepPlan& plan, const Pace& pace) {
+  const int rows = pace.padded_rows();
   const double waking_seconds = backlog_ ? backlog_->waking_seconds(plan) : 0;
-  const RoundShape wanted = agree(policy_.choose(rows, waking_seconds), resources_.assembly);
+  const RoundShape wanted =
+      agree(policy_.choose(rows, waking_seconds), resources_.assembly, pace.busiest_group);
   const bool is_ready = wanted.depth == 0 || wake(plan);
   is_resting_ = wanted.depth == 0;
   return is_ready ? Launch{.rows = rows, .shape = wanted} : Launch{};
@@ -107,7 +106,8 @@ void Speculator::finish(const PackedStep& packed, const Upload& upload, const Do
   const StepMessages step{packed.sizes(), upload, download};
   if (step.sizes.round.depth == 0) {
     runner_.finish(step.sizes, upload, download, adjuster_);
-    if (packed.has_rows() && runner_.has_head()) {
+    const bool has_run = packed.has_rows() || resources_.assembly.mesh.attention_groups > 1;
+    if (has_run && runner_.has_head()) {
       follow(packed, step);
     }
     return;

@@ -31,7 +31,7 @@ class Speculator {
 
   // Each step comes here as it is launched, to `finish` in place of the runner, and last to
   // `learn`.
-  RoundShape choose(const StepPlan& plan);
+  RoundShape choose(const StepPlan& plan, const Pace& pace);
   void finish(const PackedStep& packed, const Upload& upload, const Download& download);
   void learn(const StepResult& result);
 
@@ -53,7 +53,7 @@ class Speculator {
     std::vector<int> masked_rows{};
   };
 
-  Launch plan_round(const StepPlan& plan);
+  Launch plan_round(const StepPlan& plan, const Pace& pace);
   bool wake(const StepPlan& plan);
   void follow(const PackedStep& packed, const StepMessages& step);
   void play(Stage stage, const PackedStep& packed, const StepMessages& step);

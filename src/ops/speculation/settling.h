@@ -109,6 +109,22 @@ struct CompactPaths : Round {
   int page_shift = 0;
 };
 
+// Makes some rows of a pass a batch of their own, for two-batch overlap.
+struct DetachRows {
+  constexpr int blocks() const { return 1; }
+
+  SAPWOOD_TASK void operator()(const auto& team, int /*block*/) const {
+    team.each(count, [&](int index) {
+      detached[index] = rows[index];
+      detached[index].first_token -= rows[0].first_token;
+    });
+  }
+
+  const BatchRow* rows = nullptr;
+  int count = 0;
+  BatchRow* detached = nullptr;
+};
+
 // Lays out the draft's pass over a step that drafted nothing, once that has sampled.
 struct RepeatStep {
   constexpr int blocks() const { return step.shape.rows; }

@@ -13,8 +13,8 @@ namespace sapwood {
 
 using SpeculationTask =
     std::variant<PlantRoots, GrowLevel, ReplayLevels, PruneTrees, WidenLogits, AddNoise,
-                 LookUpNgram, AcceptPaths, CompactPaths, MailPaths, RepeatStep, KeepStates,
-                 RecordTokens, NoteUnread, FindUnread, RecallUnread>;
+                 LookUpNgram, AcceptPaths, CompactPaths, MailPaths, DetachRows, RepeatStep,
+                 KeepStates, RecordTokens, NoteUnread, FindUnread, RecallUnread>;
 
 class SpeculationOp : public Op {
  public:

@@ -16,9 +16,7 @@ Status change_weights(Call& call, const std::function<Status(LiveWeights&)>& cha
   }
   LiveWeights* weights = call.service.engine.weights();
   if (weights == nullptr) {
-    return invalid(
-        "this is not supported by embedders, classifiers or disaggregated servers, nor with "
-        "--attn-dp-size");
+    return invalid("this is not supported by embedders, classifiers or disaggregated servers");
   }
   return change(*weights);
 }

@@ -330,7 +330,9 @@ __global__ void combine_kernel(ParcelSpec spec, Tensor answers, Addresses addres
   for (int index = 0; index < itinerary.count * spec.group_ranks; ++index) {
     const auto [first_row, rows, place] = itinerary.stops[index / spec.group_ranks];
     const int row = first_row * spec.group_ranks + index % spec.group_ranks * rows + place;
-    sum = sum + vector_at<float4>(row_of<float>(answers, row) + own_column());
+    sum = sum + (answers.dtype == DType::kBF16
+                     ? unpack_four(vector_at<uint2>(row_of<Bf16>(answers, row) + own_column()))
+                     : vector_at<float4>(row_of<float>(answers, row) + own_column()));
   }
   target = sum;
 }
