@@ -101,10 +101,12 @@ def test_each_gpu_of_a_mesh_has_its_own_memory_and_experts(llama):
     rank = plan(llama, "--gpu", "H200", "--tp-size", 8, "--attn-dp-size", 8, "--enable-deepep-moe")
     assert rank["device_bytes"] == whole["device_bytes"] and rank["fits"]
     assert whole["weight_bytes"] - rank["weight_bytes"] == pytest.approx(7 * expert_bytes, rel=1e-4)
-    # A token goes to two of the eight ranks in bfloat16, and returns in float32.
-    batch = rank["traffic"][1]
-    sent_bytes = 32 * batch["tokens"] * 2 * 7 / 8 * 4096 * (2 + 4)
-    assert batch["sent_bytes"] == pytest.approx(sent_bytes, rel=0.01)
+    # A token goes and returns in bfloat16: from a prompt to two of the eight ranks, while a
+    # decoding step has a place for it on each.
+    _, decode, prefill = rank["traffic"]
+    for step, ranks in (decode, 8), (prefill, 2):
+        sent_bytes = 32 * step["tokens"] * ranks * 7 / 8 * 4096 * (2 + 2)
+        assert step["sent_bytes"] == pytest.approx(sent_bytes, rel=0.01)
 
 
 def test_offloading_changes_no_output():
