@@ -22,8 +22,8 @@ CASES = [
     ("standalone-pooled", CHAIN, f"{STRIPES} 2", 1),
     ("eagle3", TREE, f"{STAGES} 4", 2),
     ("nextn-deepseek", TREE, f"{STRIPES} 2 --page-size 2", 2),
-    ("nextn-sparse", CHAIN, f"{STAGES} 2 {STRIPES} 2", 1),
-    ("nextn-qwen", CHAIN, f"{STAGES} 2", 1),
+    ("nextn-sparse", TREE, f"{STAGES} 2 {STRIPES} 2", 1),
+    ("nextn-qwen", TREE, f"{STAGES} 2", 1),
 ]
 every_case = pytest.mark.parametrize(
     ("name", "shape", "mesh", "processes"), CASES, ids=[case[0] for case in CASES]
