@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
-#include <functional>
 #include <list>
 #include <mutex>
 #include <utility>
@@ -52,15 +51,13 @@ class ThreadComm final : public HostComm {
     show({partial, output});
     const Portion own = columns_to_sum(output.columns);
     for (int row = 0; row < output.rows; ++row) {
-      float* sums = output.row<float>(row) + own.first;
-      if (!accumulate) {
-        std::fill_n(sums, own.count, 0);
+      int column = own.first;
+      for (; column + kLineFloats <= own.end(); column += kLineFloats) {
+        sum<kLineFloats>(row, column, accumulate);
       }
-      for (const Shown& rank : meeting_->shown) {
-        const float* terms = rank.partial.row<float>(row) + own.first;
-        std::transform(sums, sums + own.count, terms, sums, std::plus());
+      for (; column < own.end(); ++column) {
+        sum<1>(row, column, accumulate);
       }
-      hand_out(output, row, own);
     }
     meeting_->barrier.meet();
   }
@@ -113,6 +110,27 @@ class ThreadComm final : public HostComm {
     std::memcpy(into.data, message.data, message.bytes());
     offer = nullptr;
     offer.notify_all();
+  }
+
+  // In one pass, so that the reads and writes of other cores' lines are under way together.
+  template <int kColumns>
+  void sum(int row, int column, bool accumulate) const {
+    const auto at = [&](const Tensor& tensor) {
+      return static_cast<float*>(tensor.data) + row * tensor.stride + column;
+    };
+    float sums[kColumns] = {};
+    if (accumulate) {
+      std::memcpy(sums, at(meeting_->shown[peer_.index].output), sizeof sums);
+    }
+    for (const Shown& rank : meeting_->shown) {
+      const float* terms = at(rank.partial);
+      for (int index = 0; index < kColumns; ++index) {
+        sums[index] += terms[index];
+      }
+    }
+    for (const Shown& rank : meeting_->shown) {
+      std::memcpy(at(rank.output), sums, sizeof sums);
+    }
   }
 
   void show(const Shown& own) {
