@@ -7,7 +7,6 @@
 #include "base/log.h"
 #include "engine/gpu_ranks.h"
 #include "engine/mesh_setup.h"
-#include "exec/joint_runner.h"
 
 namespace sapwood {
 namespace {
@@ -128,26 +127,27 @@ Setup choose_setup(const EngineOptions& options, int model_context_tokens, const
   Setup setup{
       .device = device,
       .offload_bytes = choose_offload_bytes(options, on_gpu),
-      .executor =
-          {.backend = {.dtype = choose_dtype(options.precision),
-                       .page_tokens = options.page_tokens,
-                       .max_rows = slots,
-                       .max_tokens = step_tokens,
-                       .context_tokens = context_tokens,
-                       .threads = choose_rank_threads(options),
-                       .device_index = options.device_index,
-                       .cache_code = choose_cache_code(options),
-                       .deterministic = options.deterministic,
-                       .tuning_folder = choose_tuning_folder(options)},
-           .memory_fraction = options.memory_fraction,
-           .max_cache_tokens = options.max_cache_tokens,
-           .max_graph_rows = options.disable_graphs ? 0 : std::min(options.max_graph_rows, slots),
-           .graphs_on_host = options.graphs_on_host,
-           .mesh = mesh,
-           .machines = std::max(options.mesh.hosts.hosts / options.mesh.hosts.machine_hosts, 1),
-           // Passes that run beside each other meet in every layer, so none may be cut further.
-           .micro_batch_tokens =
-               JointRunner::is_needed(mesh) ? 0 : options.mesh.micro_batch_tokens},
+      .executor = {.backend = {.dtype = choose_dtype(options.precision),
+                               .page_tokens = options.page_tokens,
+                               .max_rows = slots,
+                               .max_tokens = step_tokens,
+                               .context_tokens = context_tokens,
+                               .threads = choose_rank_threads(options),
+                               .device_index = options.device_index,
+                               .cache_code = choose_cache_code(options),
+                               .deterministic = options.deterministic,
+                               .tuning_folder = choose_tuning_folder(options)},
+                   .memory_fraction = options.memory_fraction,
+                   .max_cache_tokens = options.max_cache_tokens,
+                   .max_graph_rows =
+                       options.disable_graphs ? 0 : std::min(options.max_graph_rows, slots),
+                   .graphs_on_host = options.graphs_on_host,
+                   .mesh = mesh,
+                   .machines =
+                       std::max(options.mesh.hosts.hosts / options.mesh.hosts.machine_hosts, 1),
+                   // Halves that overlap are not cut further.
+                   .micro_batch_tokens =
+                       mesh.traffic.overlaps_two_batches ? 0 : options.mesh.micro_batch_tokens},
       .scheduler = {.policy = options.policy,
                     .seed = static_cast<uint64_t>(options.seed.value_or(0)),
                     .pipeline_depth = overlaps ? Executor::kMaxStepsInFlight : 1,

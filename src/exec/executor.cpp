@@ -53,7 +53,7 @@ StepSizes largest_step(const RunnerLimits& limits, const PackingLimits& packing)
       .watched_count = LogprobsWanted::kMaxWatched,
       .state_width = packing.state_width,
       .round = {.depth = 1, .width = ceil_div(packing.samples, limits.step_rows)},
-      .micro_batches = packing.micro_batches(limits.step_tokens),
+      .micro_batches = std::vector<MicroBatch>(packing.micro_batches(limits.step_tokens)),
   };
 }
 
@@ -210,6 +210,7 @@ LocalExecutor::LocalExecutor(std::unique_ptr<Backend> backend, const Checkpoint&
       .samples = drafter ? most.logit_rows : most.step_rows,
       .stages = options.mesh.stages,
       .micro_batch_tokens = options.micro_batch_tokens,
+      .cuts_rounds = can_cut_rounds(layout()),
   };
   resources_ = std::make_unique<StepResources>(
       StepResources{assembly_, *step_ops_, backend_->activation_dtype()});

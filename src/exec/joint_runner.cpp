@@ -94,6 +94,7 @@ Pace JointRunner::agree(const Pace& own) const {
   const std::vector<Pace> all = hear_from_groups(resources_.assembly, own);
   const auto busiest = std::ranges::max_element(all, {}, &Pace::rows);
   return {.rows = busiest->rows,
+          .tokens = std::ranges::max(all, {}, &Pace::tokens).tokens,
           .graph_rows = std::ranges::min(all, {}, &Pace::graph_rows).graph_rows,
           .busiest_group = static_cast<int>(busiest - all.begin()),
           .decodes = std::ranges::all_of(all, &Pace::decodes),
@@ -105,6 +106,7 @@ void JointRunner::prepare(const PackedStep& packed, const BatchRow* rows) {
   const StepSizes& sizes = packed.sizes();
   is_cut_ = false;
   resources_.joint = nullptr;
+  micro_passes_.clear();
   if (sizes.round.depth > 0) {
     return;
   }
@@ -119,6 +121,7 @@ void JointRunner::prepare(const PackedStep& packed, const BatchRow* rows) {
     log_debug("the groups replay graphs of {} rows", sizes.shape.rows);
   } else if (whole_.tokens.size() > 1) {
     resources_.joint = &whole_;
+    count_micro_tokens(sizes.micro_batches);
   }
   if (is_cut_) {
     log_debug("overlapping batches of {} and {} tokens", halves_[0].part.shape.tokens,
@@ -156,6 +159,15 @@ void JointRunner::count_tokens(const PackedStep& packed) {
   }
 }
 
+void JointRunner::count_micro_tokens(std::span<const MicroBatch> parts) {
+  for (const MicroBatch& part : parts) {
+    JointPass& pass = micro_passes_.emplace_back();
+    for (const BatchShape& shape : hear_from_groups(resources_.assembly, part.shape)) {
+      pass.add_group(shape.tokens, shape.tokens, shape.longest_row);
+    }
+  }
+}
+
 Tensor JointRunner::forward(const Batch& whole) {
   backend_.copy(whole.state.lengths, lengths_, sizeof(int32_t) * whole.state.slots);
   const auto* padding = courier_->destination().allocate<BatchRow>(1);
@@ -165,26 +177,21 @@ Tensor JointRunner::forward(const Batch& whole) {
   return overlap(whole, {rows_of(halves_[0].part), rows_of(halves_[1].part)});
 }
 
-// Recurrent layers keep their inputs for the end of a round, which takes its rows as one batch.
 bool JointRunner::can_cut_round(const BatchShape& shape) const {
-  const auto is_recurrent = [](const CacheGroup& group) {
-    return group.retention.kind == Retention::Kind::kSnapshot;
-  };
-  return turns_ && shape.rows > 1 &&
-         std::ranges::none_of(resources_.assembly.layout.groups, is_recurrent);
+  return turns_ && shape.rows > 1 && limits_.cuts_rounds;
 }
 
 Tensor JointRunner::verify(const Batch& whole, const SpeculationOp& op, Ledger& ledger) {
   const int width = whole.shape.longest_row;
-  const int most_rows = ceil_div(whole.shape.rows, 2);
+  std::array<MicroBatch, 2> parts;
+  cut_round(whole.shape.rows, width, parts);
+  const int most_rows = parts[0].shape.rows;
   for (int index = 0; index < 2; ++index) {
     Half& half = halves_[index];
-    half.part = {whole.shape, index * most_rows, index * most_rows * width};
-    BatchShape& shape = half.part.shape;
-    shape.rows = index == 0 ? most_rows : whole.shape.rows - most_rows;
-    shape.tokens = shape.rows * width;
-    half.pass = {.tokens = std::vector(resources_.assembly.mesh.attention_groups, shape.tokens),
-                 .most_tokens = most_rows * width};
+    half.part = parts[index];
+    half.pass = {
+        .tokens = std::vector(resources_.assembly.mesh.attention_groups, half.part.shape.tokens),
+        .most_tokens = most_rows * width};
   }
   log_debug("verifying in batches of {} and {} rows", most_rows, halves_[1].part.shape.rows);
   op.run(DetachRows{whole.rows + most_rows, halves_[1].part.shape.rows, detached_rows_});
@@ -192,19 +199,10 @@ Tensor JointRunner::verify(const Batch& whole, const SpeculationOp& op, Ledger& 
 }
 
 Batch JointRunner::batch_of(const Batch& whole, const Half& half, const BatchRow* rows) const {
-  const auto& [shape, first_row, first_token] = half.part;
-  Batch batch = whole;
-  batch.shape = shape;
-  batch.state.lengths = lengths_;
-  batch.rows = rows;
-  batch.fed_tokens += first_token;
-  if (shape.tokens == 0) {
+  Batch batch = part_of(whole, half.part, rows, lengths_);
+  if (batch.shape.tokens == 0) {
     batch.shape = {.rows = 1, .tokens = 1, .single_rows = 1, .longest_row = 1};
     batch.fed_tokens = padding_token_;
-  }
-  if (whole.skipped != nullptr) {
-    batch.skipped += first_token;
-    batch.tree_positions += first_token;
   }
   batch.tokens = half.derived.tokens;
   batch.positions = half.derived.positions;

@@ -8,6 +8,7 @@
 #include <array>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "exec/images/courier.h"
 #include "exec/memory_plan.h"
@@ -39,6 +40,9 @@ class JointRunner {
   Pace agree(const Pace& own) const;
   void prepare(const PackedStep& packed, const BatchRow* rows);
 
+  // For each micro-batch of a pipeline's step. None if the groups' steps have one shape.
+  std::span<const JointPass> micro_passes() const { return micro_passes_; }
+
   // Whether the step runs in halves. If so, `forward` stands in for the model's, but comes before
   // the step of the whole batch begins.
   bool is_cut() const { return is_cut_; }
@@ -66,6 +70,7 @@ class JointRunner {
   int64_t lay_out(Arena arena);
   void cut(std::span<const BatchRow> rows);
   void count_tokens(const PackedStep& packed);
+  void count_micro_tokens(std::span<const MicroBatch> parts);
   Batch batch_of(const Batch& whole, const Half& half, const BatchRow* rows) const;
   Tensor overlap(const Batch& whole, const std::array<const BatchRow*, 2>& rows,
                  Ledger* ledger = nullptr);
@@ -75,6 +80,7 @@ class JointRunner {
   StepResources& resources_;
   const PackingLimits& limits_;
   JointPass whole_;
+  std::vector<JointPass> micro_passes_;
   std::array<Half, 2> halves_;
   bool is_cut_ = false;
 

@@ -24,9 +24,10 @@ struct StepSizes {
   int state_width = 0;       // 0: no row wants its hidden state
   bool is_adjusted = false;  // some row is, so sampling is left to the Adjuster
   RoundShape round{};        // each sampled row has `width` rows of logits, and as many samples
-  std::vector<MicroBatch> micro_batches{};  // none unless a pipeline cuts the step
+  std::vector<MicroBatch> micro_batches{};  // none unless a pipeline cuts the step, or its round
 
   int64_t pieces() const { return micro_batches.empty() ? 0 : shape.rows + micro_batches.size(); }
+  int fed_tokens() const { return shape.tokens + (micro_batches.empty() ? 0 : 1); }  // for padding
   int samples() const { return shape.sampled_rows * round.width; }
   int64_t candidates(int scores) const { return int64_t{scores} * (1 + top_count); }
   // Scores of samples come first, then those of prompts.
@@ -42,7 +43,7 @@ struct Upload {
         rows(arena.allocate<BatchRow>(sizes.shape.rows)),
         pieces(arena.allocate<BatchRow>(sizes.pieces())),
         sampled(arena.allocate<SampledRow>(sizes.shape.sampled_rows)),
-        fed_tokens(arena.allocate<TokenId>(sizes.shape.tokens)),
+        fed_tokens(arena.allocate<TokenId>(sizes.fed_tokens())),
         next_tokens(arena.allocate<TokenId>(sizes.shape.rows)),
         scored_rows(arena.allocate<int32_t>(sizes.scored_tokens)),
         scored_targets(arena.allocate<TokenId>(sizes.scored_tokens)),

@@ -2,12 +2,15 @@
 
 #include <algorithm>
 
+#include "base/arithmetic.h"
+
 namespace sapwood {
 namespace {
 
 // The stages then idle for less than a fifth of a step. More would only read the weights more
 // often.
 constexpr int kMostPerStage = 4;
+constexpr int kLeastTokens = 4;  // that `cut_batch` takes for each
 
 }  // namespace
 
@@ -41,6 +44,49 @@ void cut_batch(std::span<const BatchRow> rows, std::span<MicroBatch> micro_batch
       rest = {rest.slot, rest.first_token + taken, rest.token_count - taken, rest.start + taken};
     }
   }
+}
+
+void cut_and_pad(std::span<const BatchRow> rows, const BatchRow& padding,
+                 std::span<MicroBatch> micro_batches, BatchRow* pieces) {
+  const int tokens = rows.back().first_token + rows.back().token_count;
+  const size_t filled = std::clamp<size_t>(tokens / kLeastTokens, 1, micro_batches.size());
+  cut_batch(rows, micro_batches.first(filled), pieces);
+  const auto last_piece = static_cast<int>(rows.size() + filled - 1);
+  pieces[last_piece] = padding;
+  std::ranges::fill(
+      micro_batches.subspan(filled),
+      MicroBatch{{.rows = 1, .tokens = 1, .single_rows = 1, .longest_row = 1}, last_piece, tokens});
+}
+
+bool can_cut_rounds(const CacheLayout& layout) {
+  return std::ranges::none_of(layout.groups, [](const CacheGroup& group) {
+    return group.retention.kind == Retention::Kind::kSnapshot;
+  });
+}
+
+void cut_round(int rows, int width, std::span<MicroBatch> micro_batches) {
+  int first_row = 0;
+  auto left = static_cast<int>(micro_batches.size());
+  for (MicroBatch& part : micro_batches) {
+    const int count = ceil_div(rows - first_row, left--);
+    part = {{.rows = count, .tokens = count * width, .longest_row = width, .tentative = true},
+            first_row,
+            first_row * width};
+    first_row += count;
+  }
+}
+
+Batch part_of(const Batch& whole, const MicroBatch& part, const BatchRow* rows, int32_t* lengths) {
+  Batch batch = whole;
+  batch.shape = part.shape;
+  batch.state.lengths = lengths;
+  batch.rows = rows;
+  batch.fed_tokens += part.first_token;
+  if (whole.skipped != nullptr) {
+    batch.skipped += part.first_token;
+    batch.tree_positions += part.first_token;
+  }
+  return batch;
 }
 
 }  // namespace sapwood

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "format/cache_layout.h"
 #include "ops/batch.h"
 
 namespace sapwood {
@@ -23,5 +24,18 @@ int count_micro_batches(int tokens, int least_tokens, int stages);
 // each micro-batch.
 void cut_batch(std::span<const BatchRow> rows, std::span<MicroBatch> micro_batches,
                BatchRow* pieces);
+
+// As `cut_batch`, for any number of tokens, since an attention group must run as many micro-batches
+// as the busiest. Those left over are the `padding` row, whose token follows the batch's last.
+void cut_and_pad(std::span<const BatchRow> rows, const BatchRow& padding,
+                 std::span<MicroBatch> micro_batches, BatchRow* pieces);
+
+// Recurrent layers keep their inputs for the end of a round, which takes its rows as one batch.
+bool can_cut_rounds(const CacheLayout& layout);
+// Cuts the pass that verifies `rows` trees of `width` tokens between its rows, larger parts first.
+void cut_round(int rows, int width, std::span<MicroBatch> micro_batches);
+
+// A micro-batch as a batch of its own. It has these `rows`, and advances these `lengths`.
+Batch part_of(const Batch& whole, const MicroBatch& part, const BatchRow* rows, int32_t* lengths);
 
 }  // namespace sapwood

@@ -1,6 +1,8 @@
 #include "exec/packing.h"
 
 #include <algorithm>
+#include <functional>
+#include <numeric>
 
 #include "base/arithmetic.h"
 #include "base/check.h"
@@ -37,6 +39,8 @@ Pace Pace::of(const StepPlan& plan, int graph_rows) {
     });
   };
   return {.rows = static_cast<int>(plan.rows.size()),
+          .tokens =
+              std::transform_reduce(plan.rows.begin(), plan.rows.end(), 0, std::plus(), fed_count),
           .graph_rows = graph_rows,
           .decodes = all_feed(1),
           .continues = all_feed(0)};
@@ -49,12 +53,12 @@ void PackedStep::pack(const StepPlan& plan, std::span<const PageBinding> binding
   order_rows(plan);
   count(plan);
   pad(pace);
-  sizes_.micro_batches = limits_.micro_batches(sizes_.shape.tokens);
+  sizes_.micro_batches.resize(count_parts(pace));
 
   const Upload upload(staging, sizes_);
   write_rows(plan, upload);
   if (!sizes_.micro_batches.empty()) {
-    cut_batch(std::span(upload.rows, sizes_.shape.rows), sizes_.micro_batches, upload.pieces);
+    cut(upload);
   }
   if (sizes_.watched_count > 0) {
     write_watched(plan, upload);
@@ -151,6 +155,26 @@ void PackedStep::pad(const Pace& pace) {
         .sampled_rows = keeps_pace ? rows : 0,
     };
   }
+}
+
+int PackedStep::count_parts(const Pace& pace) const {
+  if (sizes_.round.depth == 0) {
+    return limits_.micro_batches(std::max(sizes_.shape.tokens, pace.tokens));
+  }
+  const int parts = std::min(limits_.micro_batches(sizes_.samples()), sizes_.shape.rows);
+  return limits_.cuts_rounds && parts > 1 ? parts : 0;
+}
+
+// Only the device knows the rows of a round, so it writes their pieces.
+void PackedStep::cut(const Upload& upload) {
+  const BatchShape& shape = sizes_.shape;
+  if (sizes_.round.depth > 0) {
+    cut_round(shape.rows, sizes_.round.width, sizes_.micro_batches);
+    return;
+  }
+  const BatchRow padding{.slot = limits_.spare_slot().value, .token_count = 1};
+  cut_and_pad(std::span(upload.rows, shape.rows), padding, sizes_.micro_batches, upload.pieces);
+  upload.fed_tokens[shape.tokens] = 0;
 }
 
 void PackedStep::write_rows(const StepPlan& plan, const Upload& upload) const {

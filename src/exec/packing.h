@@ -23,7 +23,8 @@ struct Pace {
   bool fits_graph() const { return decodes && rows > 0 && rows <= graph_rows; }
   int padded_rows() const { return fits_graph() ? graph_bucket(rows, graph_rows) : rows; }
 
-  int rows = 0;  // of the busiest group
+  int rows = 0;    // of the busiest group
+  int tokens = 0;  // the most of any
   int graph_rows = 0;
   int busiest_group = 0;
   bool decodes = false;    // every row feeds one token and samples
@@ -38,10 +39,11 @@ struct PackingLimits {
   int samples = 0;  // in a step
   int stages = 1;
   int micro_batch_tokens = 0;  // the fewest; 0: steps are not cut
+  bool cuts_rounds = false;
 
   SlotId spare_slot() const { return SlotId(step.slots); }
-  std::vector<MicroBatch> micro_batches(int tokens) const {
-    return std::vector<MicroBatch>(count_micro_batches(tokens, micro_batch_tokens, stages));
+  int micro_batches(int tokens) const {
+    return count_micro_batches(tokens, micro_batch_tokens, stages);
   }
 };
 
@@ -88,6 +90,8 @@ class PackedStep {
   void order_rows(const StepPlan& plan);
   void count(const StepPlan& plan);
   void pad(const Pace& pace);
+  int count_parts(const Pace& pace) const;
+  void cut(const Upload& upload);
   void write_rows(const StepPlan& plan, const Upload& upload) const;
   void write_watched(const StepPlan& plan, const Upload& upload) const;
   int first_sample(const Receipt& receipt) const { return receipt.sample * sizes_.round.width; }

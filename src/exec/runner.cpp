@@ -1,6 +1,7 @@
 #include "exec/runner.h"
 
 #include <algorithm>
+#include <span>
 
 #include "base/trace.h"
 #include "exec/counting_comm.h"
@@ -117,7 +118,9 @@ void Runner::run(const StepSizes& sizes, const Upload& upload, const Download& d
   Arena arena = activations_.arena();
   std::optional<Tensor> collected;
   if (!sizes.micro_batches.empty()) {
-    collected = stage_->forward(batch, sizes, upload, arena);
+    collected =
+        stage_->forward(batch, sizes, upload, arena,
+                        joint_ != nullptr ? joint_->micro_passes() : std::span<const JointPass>());
   } else if (joint_ != nullptr && joint_->is_cut()) {
     collected = joint_->forward(batch);
   }

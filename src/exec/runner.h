@@ -53,7 +53,8 @@ class Runner {
 
   // The parts that speculation builds its own passes from.
   const Model& model() const { return model_; }
-  JointRunner* joint() const { return joint_; }  // null unless steps run beside others
+  JointRunner* joint() const { return joint_; }   // null unless steps run beside others
+  const Stage& stage() const { return *stage_; }  // only in a pipeline
   const RunnerLimits& limits() const { return limits_; }
   bool has_head() const;
   Arena activations() const { return activations_.arena(); }

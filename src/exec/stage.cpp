@@ -2,6 +2,7 @@
 
 #include "base/trace.h"
 #include "layers/relay.h"
+#include "ops/speculation/tasks.h"
 
 namespace sapwood {
 
@@ -19,24 +20,43 @@ Stage::Stage(Backend& backend, const Model& model, const StepResources& resource
 }
 
 Tensor Stage::forward(const Batch& whole, const StepSizes& sizes, const Upload& upload,
-                      Arena activations) const {
-  const bool is_last = resources_.assembly.mesh.is_last_stage();
+                      Arena activations, std::span<const JointPass> joint_passes) const {
   backend_.copy(state_.lengths, lengths_, sizeof(int32_t) * state_.slots);
-  for (const auto& [shape, first_row, first_token] : sizes.micro_batches) {
-    const trace::Span span("micro-batch");
-    Batch batch = whole;
-    batch.shape = shape;
-    batch.state.lengths = lengths_;
-    batch.rows = upload.pieces + first_row;
-    batch.fed_tokens += first_token;
-    Arena arena = activations;
-    Step step(resources_, batch, arena, /*ledger=*/nullptr, first_token);
-    const Tensor hidden = model_.forward(step);
-    if (is_last) {
-      step.copy(hidden, hidden_.row_range(first_token, shape.tokens));
-    }
+  for (size_t index = 0; index < sizes.micro_batches.size(); ++index) {
+    const MicroBatch& part = sizes.micro_batches[index];
+    run(part_of(whole, part, upload.pieces + part.first_row, lengths_), part.first_token,
+        activations, joint_passes.empty() ? nullptr : &joint_passes[index], /*ledger=*/nullptr);
   }
-  return hidden_.row_range(0, is_last ? whole.shape.tokens : 0);
+  return collected(whole);
+}
+
+// What a pass defers is done for all rows, so only the first notes it.
+Tensor Stage::verify(const Batch& whole, const StepSizes& sizes, const Upload& upload,
+                     Arena activations, const SpeculationOp& op, Ledger& ledger) const {
+  for (const MicroBatch& part : sizes.micro_batches) {
+    BatchRow* rows = upload.pieces + part.first_row;
+    op.run(DetachRows{whole.rows + part.first_row, part.shape.rows, rows});
+    run(part_of(whole, part, rows, lengths_), part.first_token, activations, /*joint=*/nullptr,
+        part.first_row == 0 ? &ledger : nullptr);
+  }
+  return collected(whole);
+}
+
+void Stage::run(const Batch& batch, int first_token, Arena arena, const JointPass* joint,
+                Ledger* ledger) const {
+  const trace::Span span("micro-batch");
+  Step step(resources_, batch, arena, ledger, first_token);
+  if (joint != nullptr) {
+    step.join(*joint);
+  }
+  const Tensor hidden = model_.forward(step);
+  if (step.mesh().is_last_stage()) {
+    step.copy(hidden, hidden_.row_range(first_token, hidden.rows));
+  }
+}
+
+Tensor Stage::collected(const Batch& whole) const {
+  return hidden_.row_range(0, resources_.assembly.mesh.is_last_stage() ? whole.shape.tokens : 0);
 }
 
 void Stage::share_result(const StepSizes& sizes, const Download& download) const {

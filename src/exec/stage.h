@@ -5,12 +5,17 @@
 // result.
 #pragma once
 
+#include <span>
+
 #include "exec/memory_plan.h"
 #include "exec/messages.h"
+#include "layers/joint_pass.h"
 #include "layers/model.h"
 #include "layers/step.h"
 
 namespace sapwood {
+
+class SpeculationOp;
 
 class Stage {
  public:
@@ -19,14 +24,21 @@ class Stage {
         int width, MemoryPlan& memory);
 
   // Stands in for the model's `forward`, but comes before the step of the whole batch begins. Only
-  // the last stage gets any rows.
+  // the last stage gets any rows. There is a joint pass for each micro-batch, or none.
   Tensor forward(const Batch& whole, const StepSizes& sizes, const Upload& upload,
-                 Arena activations) const;
+                 Arena activations, std::span<const JointPass> joint_passes) const;
+  // The same for a round's pass through the target.
+  Tensor verify(const Batch& whole, const StepSizes& sizes, const Upload& upload, Arena activations,
+                const SpeculationOp& op, Ledger& ledger) const;
 
   // Gives every stage the download of the last, and the first the tokens that it is to feed next.
   void share_result(const StepSizes& sizes, const Download& download) const;
 
  private:
+  void run(const Batch& batch, int first_token, Arena arena, const JointPass* joint,
+           Ledger* ledger) const;
+  Tensor collected(const Batch& whole) const;
+
   Backend& backend_;
   const Model& model_;
   const StepResources& resources_;

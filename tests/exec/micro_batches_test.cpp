@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <array>
 #include <utility>
 
 namespace sapwood {
@@ -50,6 +52,18 @@ TEST(MicroBatches, FeedEveryTokenOnceInOrderWithSingleRowsFirst) {
       }
     }
   }
+}
+
+TEST(MicroBatches, ThatASmallBatchCannotFillAreThePaddingRow) {
+  const std::vector<BatchRow> rows = {{.slot = 3, .token_count = 9}};
+  std::vector<MicroBatch> parts(4);
+  std::vector<BatchRow> pieces(rows.size() + parts.size());
+  cut_and_pad(rows, {.slot = 7, .token_count = 1}, parts, pieces.data());
+  std::vector<std::array<int, 3>> found(parts.size());
+  std::ranges::transform(parts, found.begin(), [&](const MicroBatch& part) {
+    return std::array{pieces.at(part.first_row).slot, part.first_token, part.shape.tokens};
+  });
+  EXPECT_EQ(found, (decltype(found){{3, 0, 4}, {3, 4, 5}, {7, 9, 1}, {7, 9, 1}}));
 }
 
 TEST(MicroBatches, AreMadeOnlyOfLargeStepsInAPipeline) {

@@ -21,6 +21,7 @@ from support import checkpoints, server
 
 CPU = ("cpu", "float32")
 GROUPS = "--tp-size 2 --attn-dp-size 2"
+STAGES = "--pp-size 2 --pp-micro-batch-tokens 7"  # an idle group pads its micro-batches
 ALL_TO_ALL = "--moe-a2a-backend deepep"
 SMALL_BUFFERS = "--deepep-mode low_latency --deepep-max-dispatch-tokens 7"
 OVERLAP = "--enable-two-batch-overlap --log-level debug"
@@ -88,7 +89,8 @@ def test_groups_share_dense_networks_with_padding_and_two_steps_in_flight():
     [
         ("qwen2_moe", "--tp-size 3 --attn-dp-size 3"),
         ("gpt_oss", "--tp-size 4 --attn-dp-size 2 --enable-ep-moe"),
-        ("deepseek_v3", f"{GROUPS} --pp-size 2"),
+        ("deepseek_v3", f"{GROUPS} {STAGES}"),
+        ("glm_moe_dsa", f"{GROUPS} {STAGES} {ALL_TO_ALL} --enable-cpu-graph"),
         ("deepseek_v3", f"--tp-size 4 --attn-dp-size 2 --dcp-size 2 {ALL_TO_ALL}"),
         ("glm4_moe", f"--tp-size 4 --attn-dp-size 4 {ALL_TO_ALL} --deepep-mode normal"),
         ("gpt_oss", f"--tp-size 4 --ep-size 2 {ALL_TO_ALL} {SMALL_BUFFERS}"),

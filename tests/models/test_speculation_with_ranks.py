@@ -7,7 +7,7 @@ import test_hybrid_families as hybrids
 import test_speculation as speculation
 from oracle import prompt
 from support import hosts
-from test_speculation import AS_ON_A_GPU, CHAIN, GPU, HOT, SETTINGS, TREE
+from test_speculation import AS_ON_A_GPU, CHAIN, GPU, SETTINGS, TREE
 
 # Micro-batches so small that they cut most rows.
 STAGES = "--pp-micro-batch-tokens 7 --pp-size"
@@ -18,11 +18,12 @@ STRIPES = "--dcp-size 2 --tp-size"
 # "standalone-pooled" has a key-value head for each rank, so only its target is striped.
 CASES = [
     ("ngram", CHAIN, f"{STAGES} 2", 1),
-    ("standalone-windows", TREE, f"{STAGES} 2 {STRIPES} 4", 1),
-    ("standalone-pooled", CHAIN, f"{STRIPES} 2", 1),
+    ("standalone-windows", TREE, f"{STRIPES} 4", 1),
+    ("standalone-pooled", CHAIN, f"{STAGES} 2 {STRIPES} 2", 1),
     ("eagle3", TREE, f"{STAGES} 4", 2),
     ("nextn-deepseek", TREE, f"{STRIPES} 2 --page-size 2", 2),
     ("nextn-sparse", TREE, f"{STAGES} 2 {STRIPES} 2", 1),
+    ("nextn-glm", CHAIN, f"{STAGES} 2 --tp-size 2 --attn-dp-size 2", 1),
     ("nextn-qwen", TREE, f"{STAGES} 2", 1),
 ]
 every_case = pytest.mark.parametrize(
@@ -32,9 +33,8 @@ every_case = pytest.mark.parametrize(
 
 def rounds_alone(running):
     """With no other request in its steps, these depend only on what is drafted."""
-    settings = [HOT | dict(temperature=temperature) for temperature in (1.0, 2.0)]
-    replies = [speculation.ask(running, [prompt(90)], [each], 48)[0] for each in settings]
-    return [(reply["output_ids"], reply["meta_info"]["spec_verify_ct"]) for reply in replies]
+    [reply] = speculation.ask(running, [prompt(90)], [dict(temperature=1.5)], 48)
+    return reply["output_ids"], reply["meta_info"]["spec_verify_ct"]
 
 
 @every_case

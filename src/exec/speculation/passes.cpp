@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <optional>
 #include <utility>
 
 #include "exec/joint_runner.h"
@@ -317,11 +318,16 @@ void SpeculationPasses::verify(const StepMessages& step) {
   const Batch batch = tree_pass(round, round.shape.width);
   ledger_ = {.arena = lasting_.arena()};
   Arena arena = runner_.activations();
-  JointRunner* joint = runner_.joint();
-  const bool is_cut = joint != nullptr && joint->can_cut_round(batch.shape);
-  const Tensor collected = is_cut ? joint->verify(batch, *drafter_.op, ledger_) : Tensor();
+  std::optional<Tensor> collected;
+  if (!step.sizes.micro_batches.empty()) {
+    collected =
+        runner_.stage().verify(batch, step.sizes, step.upload, arena, *drafter_.op, ledger_);
+  } else if (JointRunner* joint = runner_.joint();
+             joint != nullptr && joint->can_cut_round(batch.shape)) {
+    collected = joint->verify(batch, *drafter_.op, ledger_);
+  }
   Step pass(resources_, batch, arena, &ledger_);
-  const Tensor hidden = is_cut ? collected : runner_.model().forward(pass);
+  const Tensor hidden = collected ? *collected : runner_.model().forward(pass);
   if (!runner_.has_head()) {
     return;
   }
