@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "backend/cuda/backend.h"
 #include "base/log.h"
 #include "checkpoint/gguf/gguf.h"
 #include "checkpoint/hub.h"
@@ -113,7 +114,9 @@ ModelFiles ModelFiles::open(const EngineOptions& options) {
                      .needs_weights = options.load_format != LoadFormat::kDummy,
                      .check_before_weights = check});
   ModelFiles files = folder == checked.folder ? checked : read(options, folder);
-  if (!files.setup && !files.is_encoder() && mesh_of(options.mesh).devices() > 1) {
+  if (files.is_encoder()) {
+    files.setup = choose_setup(options, files.embedder->model.context_tokens, cuda::probe);
+  } else if (!files.setup && mesh_of(options.mesh).devices() > 1) {
     files.setup = choose_fitting_setup(options, files.description);
   }
   return files;
@@ -146,7 +149,7 @@ ComputeParts ComputeParts::load(const EngineOptions& options, const ModelFiles& 
                                 int crew, const std::function<void()>& wake) {
   const std::shared_ptr<const Checkpoint> weights = files.open_weights(options);
   if (files.is_encoder()) {
-    return load_encoder(options, files, *weights, crew);
+    return load_encoder(options, files, *weights, crews, crew);
   }
   Setup setup = files.setup ? *files.setup : choose_fitting_setup(options, files.description);
   const Checkpoint* draft_weights = open_draft_weights(options, setup.executor.speculation);

@@ -62,7 +62,7 @@ struct ComputeParts {
   static ComputeParts load(const EngineOptions& options, const ModelFiles& files, Crews& crews,
                            int crew, const std::function<void()>& wake);
   static ComputeParts load_encoder(const EngineOptions& options, const ModelFiles& files,
-                                   const Checkpoint& weights, int replica);
+                                   const Checkpoint& weights, const Crews& crews, int crew);
 
   std::unique_ptr<Executor> executor;
   std::shared_ptr<TieredCache> tiers;  // null if the cache is on the device alone

@@ -1,21 +1,20 @@
 // Builds the parts of an engine that only embedders and classifiers have.
 #include <algorithm>
 
-#include "backend/cuda/backend.h"
 #include "engine/assembly.h"
 #include "engine/backends.h"
-#include "engine/gpu_ranks.h"
+#include "engine/crews.h"
 #include "engine/mesh_setup.h"
 #include "engine/readout.h"
+#include "exec/mesh/encoder_ranks.h"
 
 namespace sapwood {
 
 ComputeParts ComputeParts::load_encoder(const EngineOptions& options, const ModelFiles& files,
-                                        const Checkpoint& weights, int replica) {
+                                        const Checkpoint& weights, const Crews& crews, int crew) {
   const Embedder& embedder = *files.embedder;
-  Setup setup = choose_setup(options, embedder.model.context_tokens, cuda::probe);
+  Setup setup = *files.setup;
   BackendOptions& limits = setup.executor.backend;
-  limits.device_index = gpu_of(options, replica);
   limits.offloaded_dense_bytes = setup.offload_bytes;
   ComputeParts parts;
   parts.encoder = {.step_rows = limits.max_rows,
@@ -23,8 +22,9 @@ ComputeParts ComputeParts::load_encoder(const EngineOptions& options, const Mode
                    .pipeline_depth = setup.scheduler.pipeline_depth};
   limits.max_tokens = std::max(limits.max_tokens, limits.context_tokens);
   const BackendChoice backend = backend_for(setup.device);
-  parts.encoder.executor = EncoderExecutor::load(backend.make(limits), weights, embedder.encoder,
-                                                 embedder.poolings, setup.executor);
+  parts.encoder.executor = load_encoder_ranks(
+      crews.ranks().seats_here(crew),
+      {backend.make, weights, embedder.encoder, embedder.poolings, setup.executor});
   const ModelSource& source = options.source;
   parts.info = {
       .model_path = source.model_path,
@@ -52,11 +52,8 @@ void check_embedding_options(const EngineOptions& options, const ModelFiles& fil
   if (files.embedder && options.adapters.any()) {
     throw StartupError("--enable-lora needs a model that generates text");
   }
-  if (files.is_encoder() && mesh_of(options.mesh).replica_ranks() > 1) {
-    throw StartupError("an encoder cannot be divided between ranks; --dp-size runs replicas of it");
-  }
-  if (files.is_encoder() && !options.mesh.hosts.numa_nodes.empty()) {
-    throw StartupError("--numa-node is not supported with an encoder");
+  if (files.is_encoder()) {
+    check_encoder_modes(mesh_of(options.mesh));
   }
   if (files.is_encoder() && (options.tiers.enabled || !options.tiers.storage.backend.empty())) {
     throw StartupError("--enable-hierarchical-cache needs a cache, and this model keeps none");

@@ -97,6 +97,14 @@ void check_gpu_modes(const Mesh& mesh) {
   refuse({{mesh.context_ranks > 1, "--dcp-size above 1"}}, "a GPU; pass --device cpu");
 }
 
+void check_encoder_modes(const Mesh& mesh) {
+  refuse({{mesh.stages > 1, "--pp-size above 1"},
+          {mesh.context_ranks > 1, "--dcp-size above 1"},
+          {mesh.attention_groups > 1, "--attn-dp-size above 1"},
+          {mesh.traffic.overlaps_two_batches, "--enable-two-batch-overlap"}},
+         "an encoder; use --tp-size or --dp-size");
+}
+
 std::vector<NumaNode> choose_numa_nodes(const MeshOptions& options) {
   const std::vector<int>& numbers = options.hosts.numa_nodes;
   return std::vector<NumaNode>(numbers.begin(), numbers.end());

@@ -16,6 +16,9 @@ Mesh choose_mesh(const EngineOptions& options);
 // For a server on GPUs. Throws a StartupError.
 void check_gpu_modes(const Mesh& mesh);
 
+// For a model that reads each text in one step. Throws a StartupError.
+void check_encoder_modes(const Mesh& mesh);
+
 // For each rank of this host, or none. Throws a StartupError.
 std::vector<NumaNode> choose_numa_nodes(const MeshOptions& options);
 

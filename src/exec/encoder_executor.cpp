@@ -57,7 +57,7 @@ class LocalEncoderExecutor final : public EncoderExecutor {
       : backend_(std::move(backend)),
         limits_(options.backend),
         poolings_(std::move(poolings)),
-        assembly_{.layout = {limits_.page_tokens}},
+        assembly_{.layout = {limits_.page_tokens}, .mesh = options.mesh, .comm = options.comm},
         encoder_(build(Builder(*backend_, checkpoint,
                                {limits_.max_tokens, 1, limits_.context_tokens}, assembly_))),
         step_ops_(backend_->bind_step_ops({1, 1})),

@@ -71,7 +71,7 @@ class Stream {
   }
 
   void add(const Pending& output, const LayerNorm& norm) {
-    output.finish(step_, rows_, /*accumulate=*/true);
+    output.sum(step_, rows_, /*accumulate=*/true);
     step_.arena().rewind(kept_bytes_);
     normalize(norm);
   }
@@ -83,6 +83,12 @@ class Stream {
   Tensor copy_;  // in the activation type, if that is another
   int64_t kept_bytes_;
 };
+
+int inner_unit(const Builder& layer, const BertSettings& settings) {
+  return input_unit(layer.weight("output.dense.weight", {settings.width, settings.inner_width},
+                                 Sharding::replicated()),
+                    layer.peer());
+}
 
 struct BertLayer {
   BertLayer(const Builder& builder, const BertSettings& settings)
@@ -96,9 +102,9 @@ struct BertLayer {
                                     Sharding::by_inputs(settings.width / settings.heads))),
         attention_norm(load_layer_norm(builder.at("attention.output"), settings)),
         intermediate(load_dense(builder.at("intermediate"), settings.width, settings.inner_width,
-                                Sharding::by_outputs())),
+                                Sharding::by_outputs(inner_unit(builder, settings)))),
         output(load_dense(builder.at("output"), settings.inner_width, settings.width,
-                          Sharding::by_inputs())),
+                          Sharding::by_inputs(inner_unit(builder, settings)))),
         output_norm(load_layer_norm(builder.at("output"), settings)) {}
 
   Linear qkv;
@@ -114,12 +120,12 @@ class Bert final : public Encoder {
   Bert(const Builder& trunk, BertSettings given) : settings_(std::move(given)) {
     const int width = settings_.width;
     const int head_size = width / settings_.heads;
-    ops_ = trunk.bind_encoder_ops({settings_.heads, head_size,
-                                   1 / std::sqrt(static_cast<float>(head_size)),
+    const int heads = heads_per_rank(settings_.heads, "attention heads", trunk.mesh());
+    ops_ = trunk.bind_encoder_ops({heads, head_size, 1 / std::sqrt(static_cast<float>(head_size)),
                                    trunk.limits().step_tokens});
     const Builder embeddings = trunk.at("embeddings");
     const WeightSource words = embeddings.weight(
-        "word_embeddings.weight", {settings_.vocabulary, width}, Sharding::by_outputs());
+        "word_embeddings.weight", {settings_.vocabulary, width}, Sharding::replicated());
     words_ = embeddings.bind_embedding({embeddings.load(MatrixSpec{{words}})});
     positions_ = load_table(embeddings.at("position_embeddings"), settings_.positions, width);
     types_ = load_table(embeddings.at("token_type_embeddings"), settings_.types, width);
@@ -148,7 +154,7 @@ class Bert final : public Encoder {
     stream.normalize(norm_);
     for (const BertLayer& layer : layers_) {
       const Tensor qkv = layer.qkv(step, stream.input());
-      const Tensor attended = step.activations(settings_.width);
+      const Tensor attended = step.activations(qkv.columns / 3);
       step.run(*ops_, SegmentAttentionArguments{input.segments, qkv, attended});
       stream.add(layer.attention_output.deferred(attended), layer.attention_norm);
 

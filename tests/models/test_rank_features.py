@@ -124,6 +124,18 @@ def test_embeddings_match(tmp_path, family, mesh):
             embedders.assert_close(embedders.embed(running, batch), expected)
 
 
+@pytest.mark.parametrize("family", ["bert", "mistral"])
+@oracle.on(images.EXACT_AND_GPU)
+def test_tensor_ranks_divide_an_encoder(tmp_path, family, target):
+    model = embedders.make(tmp_path, family)
+    embedders.write_modules(tmp_path, dict(pooling_mode="mean"))
+    batch = embedders.ragged_ids()
+    with oracle.launch(tmp_path, target, "--tp-size", 2, "--chunked-prefill-size", 100) as running:
+        expected = (embedders.states_of(model, ids).mean(0) for ids in batch)
+        embedders.assert_close(embedders.embed(running, batch), expected, target)
+    assert "with an encoder" in server.refusal(tmp_path, "--device", "cpu", "--pp-size", 2)
+
+
 @pytest.mark.parametrize("mesh", [(*REPLICAS, "--tp-size", 2), NODES, STAGES], ids=name_of)
 def test_all_ranks_update_and_release(tmp_path, mesh):
     trained = checkpoints.make("llama", tmp_path, seed=1)

@@ -10,25 +10,9 @@
 namespace sapwood {
 namespace {
 
-// The back end's threads are on the node too, since this one starts them.
-std::unique_ptr<Backend> take_seat(const Seat& seat, const RankRecipe& recipe) {
-  if (seat.numa_node != nullptr) {
-    seat.numa_node->enter();
-  }
-  BackendOptions options = recipe.options.backend;
-  if (seat.gpu != nullptr) {
-    options.device_index = seat.gpu->index;
-    options.device_free_bytes = seat.gpu->free_bytes;
-  }
-  return recipe.make_backend(options);
-}
-
 std::unique_ptr<Executor> load_rank(std::unique_ptr<Backend> backend, const Seat& seat,
                                     const RankRecipe& recipe) {
-  ExecutorOptions options = recipe.options;
-  options.mesh = seat.mesh;
-  options.comm =
-      seat.gpu != nullptr && seat.gpu->link ? &seat.gpu->link->bind(*backend) : seat.comm;
+  const ExecutorOptions options = seat.complete(recipe.options, *backend);
   const auto load = recipe.with_cache ? Executor::load : Executor::load_without_cache;
   return load(std::move(backend), recipe.checkpoint, recipe.build, options);
 }
@@ -39,7 +23,9 @@ class MeshExecutor final : public Executor, private DeviceAdapters {
       : ranks_(seats.size()), masks_(seats.size()), threads_(static_cast<int>(seats.size())) {
     // Each back end notes how much memory is free, which must be before any takes some.
     std::vector<std::unique_ptr<Backend>> backends(ranks_.size());
-    threads_.run([&](int rank) { backends[rank] = take_seat(seats[rank], recipe); });
+    threads_.run([&](int rank) {
+      backends[rank] = seats[rank].take(recipe.make_backend, recipe.options.backend);
+    });
     threads_.run([&](int rank) {
       ranks_[rank] = load_rank(std::move(backends[rank]), seats[rank], recipe);
     });
@@ -140,6 +126,25 @@ class MeshExecutor final : public Executor, private DeviceAdapters {
 
 }  // namespace
 
+// The back end's threads are on the node too, since this one starts them.
+std::unique_ptr<Backend> Seat::take(const BackendFactory& make_backend,
+                                    BackendOptions options) const {
+  if (numa_node != nullptr) {
+    numa_node->enter();
+  }
+  if (gpu != nullptr) {
+    options.device_index = gpu->index;
+    options.device_free_bytes = gpu->free_bytes;
+  }
+  return make_backend(options);
+}
+
+ExecutorOptions Seat::complete(ExecutorOptions options, Backend& backend) const {
+  options.mesh = mesh;
+  options.comm = gpu != nullptr && gpu->link ? &gpu->link->bind(backend) : comm;
+  return options;
+}
+
 CommonRoom CommonRoom::of(const Executor& executor) {
   return {executor.limits(), executor.cache_tokens(), executor.weight_bytes()};
 }
@@ -163,7 +168,8 @@ void level_caches(Executor& ranks) {
 
 std::unique_ptr<Executor> load_ranks(std::span<const Seat> seats, const RankRecipe& recipe) {
   if (seats.size() == 1) {
-    return load_rank(take_seat(seats.front(), recipe), seats.front(), recipe);
+    return load_rank(seats.front().take(recipe.make_backend, recipe.options.backend), seats.front(),
+                     recipe);
   }
   return std::make_unique<MeshExecutor>(seats, recipe);
 }

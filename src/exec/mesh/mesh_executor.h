@@ -33,6 +33,11 @@ struct GpuPlace {
 
 // What sets one apart.
 struct Seat {
+  // Moves the calling thread to the rank's NUMA node, and makes its back end.
+  std::unique_ptr<Backend> take(const BackendFactory& make_backend, BackendOptions options) const;
+  // Adds the rank's place and link to the options of all.
+  ExecutorOptions complete(ExecutorOptions options, Backend& backend) const;
+
   Mesh mesh;
   Comm* comm = nullptr;  // for host memory
   const NumaNode* numa_node = nullptr;

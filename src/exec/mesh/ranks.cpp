@@ -70,13 +70,18 @@ std::vector<int> Ranks::hosts_of(int crew) const {
   return hosts;
 }
 
-std::unique_ptr<Executor> Ranks::load_here(int crew, const RankRecipe& recipe) const {
+std::vector<Seat> Ranks::seats_here(int crew) const {
   std::vector<Seat> seats;
   for (const int rank : ranks_of(crew)) {
     if (const int own = rank - first_rank_; own >= 0 && own < host_ranks_) {
       seats.push_back(seat_of(own));
     }
   }
+  return seats;
+}
+
+std::unique_ptr<Executor> Ranks::load_here(int crew, const RankRecipe& recipe) const {
+  const std::vector<Seat> seats = seats_here(crew);
   return seats.empty() ? nullptr : load_ranks(seats, recipe);
 }
 

@@ -25,6 +25,7 @@ class Ranks {
 
   Mesh first_of(int crew) const;
   std::vector<int> hosts_of(int crew) const;  // in order
+  std::vector<Seat> seats_here(int crew) const;
 
   // The crew's ranks on this host, if it has any. The calling thread becomes that of the first.
   std::unique_ptr<Executor> load_here(int crew, const RankRecipe& recipe) const;
