@@ -46,20 +46,31 @@ int equal_rows_among(std::span<const int> rows, int equal_rows) {
   return run;
 }
 
-bool starts_a_block(const QuantizedWeight& weight, int64_t column) {
+bool can_cut_at(const QuantizedWeight& weight, int64_t column) {
   return weight.input_order.empty() && column % 2 == 0 &&
          std::ranges::all_of(kBlockFields, [&](Field field) {
            const int columns = weight.format.grid(field).columns;
-           return columns == Grid::kAll || column % columns == 0;
+           return columns == Grid::kAll || column % columns == 0 ||
+                  std::gcd(column, columns) % kLeastGroupColumns == 0;
          });
 }
 
+// `cut` is `format` with blocks that start at the window's first column.
 void copy_columns(const WeightFormat& format, const FieldPointers& row, int64_t width,
-                  const WeightWindow& window, const FieldPointers& out) {
+                  const WeightWindow& window, const WeightFormat& cut, const FieldPointers& out) {
   for (const Field field : kFields) {
-    const bool is_cut = format.grid(field).columns != Grid::kAll;
-    const int64_t skipped = is_cut ? format.row_bytes(field, window.first_column) : 0;
-    const int64_t wanted = format.row_bytes(field, window.columns);
+    const int columns = format.grid(field).columns;
+    const int64_t wanted = cut.row_bytes(field, window.columns);
+    if (const int finer = cut.grid(field).columns; finer != columns) {
+      const int64_t bytes = cut.row_bytes(field, finer);
+      for (int64_t block = 0; block * bytes < wanted; ++block) {
+        const int64_t column = std::min(window.first_column + block * finer, width - 1);
+        std::copy_n(row[field] + column / columns * bytes, bytes, out[field] + block * bytes);
+      }
+      continue;
+    }
+    const int64_t skipped =
+        columns != Grid::kAll ? format.row_bytes(field, window.first_column) : 0;
     const int64_t stored = std::min(wanted, format.row_bytes(field, width) - skipped);
     std::fill_n(std::copy_n(row[field] + skipped, stored, out[field]), wanted - stored, 0);
   }
@@ -71,10 +82,12 @@ WeightSource cut_quantized(const WeightSource& whole, const WeightWindow& window
   for (const Field field : kBlockFields) {
     Grid& grid = part.format.grid_of_blocks(field);
     grid.rows = equal_rows_in(window, stored_rows, grid.rows);
+    if (grid.columns != Grid::kAll) {
+      grid.columns = static_cast<int>(std::gcd(window.first_column, grid.columns));
+    }
   }
-  part.read = [weight = whole.quantized, width = whole.columns(), window, stored_rows](
-                  int64_t first, int64_t rows, const FieldPointers& out) {
-    const WeightFormat& format = weight->format;
+  part.read = [weight = whole.quantized, width = whole.columns(), window, stored_rows,
+               format = part.format](int64_t first, int64_t rows, const FieldPointers& out) {
     const int64_t stored = std::clamp<int64_t>(stored_rows - first, 0, rows);
     if (stored > 0 && window.first_column == 0 && window.columns == width) {
       weight->read(window.first_row + first, stored, out);
@@ -82,7 +95,8 @@ WeightSource cut_quantized(const WeightSource& whole, const WeightWindow& window
       QuantizedRows band;
       band.read(*weight, window.first_row + first, stored, width);
       for (int64_t row = 0; row < stored; ++row) {
-        copy_columns(format, band.row(row), width, window, out.skip(format, window.columns, row));
+        copy_columns(weight->format, band.row(row), width, window, format,
+                     out.skip(format, window.columns, row));
       }
     }
     for (const Field field : kFields) {
@@ -96,21 +110,25 @@ WeightSource cut_quantized(const WeightSource& whole, const WeightWindow& window
 // Rows that lie close together are read in one piece, whatever their order.
 void read_picked(const QuantizedWeight& weight, int64_t width, std::span<const int> rows,
                  FieldPointers out) {
-  constexpr int kBandRows = 256;
+  constexpr size_t kBandRows = 256;
+  constexpr size_t kMostRowsReadForOne = 4;
   QuantizedRows band;
   while (!rows.empty()) {
     int least = rows.front();
     int most = least;
     size_t count = 1;
-    for (; count < rows.size() &&
-           std::max(most, rows[count]) - std::min(least, rows[count]) < kBandRows;
-         ++count) {
+    const auto is_close = [&](int row) {
+      const auto span = static_cast<size_t>(std::max(most, row) - std::min(least, row));
+      return span < kBandRows && span <= kMostRowsReadForOne * count;
+    };
+    for (; count < rows.size() && is_close(rows[count]); ++count) {
       least = std::min(least, rows[count]);
       most = std::max(most, rows[count]);
     }
     band.read(weight, least, most - least + 1, width);
     for (const int row : rows.first(count)) {
-      copy_columns(weight.format, band.row(row - least), width, {.columns = width}, out);
+      copy_columns(weight.format, band.row(row - least), width, {.columns = width}, weight.format,
+                   out);
       out = out.skip(weight.format, width, 1);
     }
     rows = rows.subspan(count);
@@ -154,8 +172,9 @@ void copy_column(const WeightFormat& format, const QuantizedRows& stored, int64_
   }
 }
 
-WeightSource transpose_quantized(const WeightSource& matrix) {
+QuantizedWeight transpose_quantized(const WeightSource& matrix) {
   QuantizedWeight turned = *matrix.quantized;
+  std::swap(turned.input_order, turned.output_order);
   turned.format.inputs = {};  // they were the inputs of the other side
   for (const Field field : kBlockFields) {
     if (Grid& grid = turned.format.grid_of_blocks(field)) {
@@ -171,20 +190,20 @@ WeightSource transpose_quantized(const WeightSource& matrix) {
                   out.skip(format, matrix.rows(), row));
     }
   };
-  return WeightSource::from_quantized(matrix.name, {matrix.columns(), matrix.rows()},
-                                      std::move(turned));
+  return turned;
 }
 
 }  // namespace
 
 WeightSource cut(const WeightSource& whole, const WeightWindow& window) {
   const bool whole_rows = window.columns == whole.columns() && window.first_column == 0;
-  if (whole.quantized && (whole_rows || starts_a_block(*whole.quantized, window.first_column))) {
+  if (whole.quantized && (whole_rows || can_cut_at(*whole.quantized, window.first_column))) {
     return cut_quantized(whole, window);
   }
   if (static std::atomic_flag warned; whole.quantized && !warned.test_and_set()) {
-    log_warning("weights that are cut across their groups of scales, such as {}, are dequantized",
-                whole.name);
+    log_warning(
+        "weights that must be cut across their groups of scales, such as {}, are dequantized",
+        whole.name);
   }
   const auto read = [whole, window, whole_rows](int64_t offset, std::span<std::byte> out) {
     const int64_t value_bytes = element_bytes(whole.dtype);
@@ -255,13 +274,6 @@ WeightSource pick(const WeightSource& whole, std::vector<int> indices) {
 }
 
 WeightSource transposed(const WeightSource& matrix) {
-  if (matrix.quantized && matrix.quantized->input_order.empty()) {
-    return transpose_quantized(matrix);
-  }
-  if (static std::atomic_flag warned; matrix.quantized && !warned.test_and_set()) {
-    log_warning("transposed weights with an activation order, such as in {}, are dequantized",
-                matrix.name);
-  }
   const auto read = [matrix](int64_t offset, std::span<std::byte> out) {
     const int64_t bytes = element_bytes(matrix.dtype);
     const int64_t rows = matrix.rows();
@@ -273,12 +285,17 @@ WeightSource transposed(const WeightSource& matrix) {
                   bytes);
     }
   };
-  return view_of(matrix, {matrix.columns(), matrix.rows()}, read, 0);
+  WeightSource turned = view_of(matrix, {matrix.columns(), matrix.rows()}, read, 0);
+  if (matrix.quantized) {
+    turned.quantized = std::make_shared<const QuantizedWeight>(transpose_quantized(matrix));
+  }
+  return turned;
 }
 
 WeightSource in_stored_order(const WeightSource& source) {
   QuantizedWeight stored = *source.quantized;
   stored.input_order.clear();
+  stored.output_order.clear();
   return WeightSource::from_quantized(source.name, source.shape, std::move(stored));
 }
 

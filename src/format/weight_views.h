@@ -18,6 +18,11 @@ struct WeightWindow {
   int64_t columns = 0;
 };
 
+// The fewest columns with a scale of their own that kernels take.
+inline constexpr int kLeastGroupColumns = 16;
+
+// A quantized weight that is cut within its blocks gets smaller ones. It is dequantized, with a
+// warning, if those would be too small, or if its columns are cut and it has an activation order.
 WeightSource cut(const WeightSource& whole, const WeightWindow& window);
 WeightSource cut_rows(const WeightSource& whole, int64_t first, int64_t count);
 
@@ -28,7 +33,7 @@ WeightSource pick(const WeightSource& whole, std::vector<int> indices);
 // Of a small matrix: each read takes all of it.
 WeightSource transposed(const WeightSource& matrix);
 
-// A quantized weight with its columns as they are stored, whatever inputs they meet.
+// A quantized weight as it is stored, whatever inputs and outputs its columns and rows have.
 WeightSource in_stored_order(const WeightSource& source);
 
 // The same values, with no codes.

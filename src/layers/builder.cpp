@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "format/weight_views.h"
+#include "layers/mixed_experts.h"
 #include "layers/mixed_formats.h"
 #include "ops/open_experts.h"
 #include "ops/parcels.h"
@@ -136,11 +137,14 @@ std::unique_ptr<RouteOp> Builder::bind_route(const RouteSpec& spec, std::string 
 }
 
 std::unique_ptr<ExpertsOp> Builder::bind_experts(const ExpertsSpec& spec, std::string label) const {
-  std::unique_ptr<ExpertsOp> op = backend_.bind_experts(spec);
-  if (assembly_.on_experts) {
-    assembly_.on_experts(spec, *op);
-  }
-  return labeled(std::move(op), std::move(label));
+  const auto bind = [&](const ExpertsSpec& run) {
+    std::unique_ptr<ExpertsOp> op = backend_.bind_experts(run);
+    if (assembly_.on_experts) {
+      assembly_.on_experts(run, *op);
+    }
+    return op;
+  };
+  return labeled(bind_mixed_experts<ExpertsOp>(spec, bind), std::move(label));
 }
 
 std::unique_ptr<ParcelOps> Builder::bind_parcels(ParcelSpec& spec) const {
@@ -152,7 +156,8 @@ std::unique_ptr<ParcelOps> Builder::bind_parcels(ParcelSpec& spec) const {
 
 std::unique_ptr<OpenExpertsOp> Builder::bind_open_experts(const ExpertsSpec& spec,
                                                           std::string label) const {
-  return labeled(backend_.bind_open_experts(spec), std::move(label));
+  const auto bind = [&](const ExpertsSpec& run) { return backend_.bind_open_experts(run); };
+  return labeled(bind_mixed_experts<OpenExpertsOp>(spec, bind), std::move(label));
 }
 
 std::unique_ptr<HeadProductOp> Builder::bind_head_product(const MatrixSpec& spec,

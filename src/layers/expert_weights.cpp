@@ -1,13 +1,11 @@
 #include "layers/expert_weights.h"
 
 #include <algorithm>
-#include <atomic>
 
 #include "base/error.h"
-#include "base/log.h"
 #include "format/weight_views.h"
 #include "layers/adapted_experts.h"
-#include "layers/mixed_formats.h"
+#include "layers/mixed_experts.h"
 
 namespace sapwood {
 namespace {
@@ -77,37 +75,23 @@ ExpertWeights part_of(const ExpertWeights& whole, int part, int64_t inner_width)
   return expert;
 }
 
-bool formats_agree(const ExpertWeights& first, const ExpertWeights& second) {
-  return formats_agree(first.down, second.down) &&
-         formats_agree(first.projections.front(), second.projections.front());
+bool has_inner_order(const ExpertWeights& expert) {
+  return expert.down.quantized && !expert.down.quantized->input_order.empty();
 }
 
-// The experts of a token share its inputs, so none can have them in an order of its own.
-std::vector<ExpertWeights> unified(std::vector<ExpertWeights> experts) {
-  std::vector<WeightSource*> projections;
-  std::vector<WeightSource*> downs;
-  for (ExpertWeights& expert : experts) {
-    for (WeightSource& projection : expert.projections) {
-      projections.push_back(&projection);
-    }
-    downs.push_back(&expert.down);
+// The same expert, with its inner columns numbered as `down` stores them.
+void adopt_inner_order(ExpertWeights& expert) {
+  for (WeightSource& projection : expert.projections) {
+    projection = pick(projection, expert.down.quantized->input_order);
   }
-  for (const std::vector<WeightSource*>* side : {&projections, &downs}) {
-    unify(*side);
-    for (WeightSource* weight : *side) {
-      if (weight->quantized && !weight->quantized->input_order.empty()) {
-        if (static std::atomic_flag warned; !warned.test_and_set()) {
-          log_warning("experts with an activation order, such as {}, are dequantized",
-                      weight->name);
-        }
-        weight->quantized = nullptr;
-      }
-    }
-  }
-  return experts;
+  expert.down = in_stored_order(expert.down);
 }
 
-ExpertWeights shard_inner(ExpertWeights expert, int unit, Peer peer) {
+// An adapter's factors count the inner columns as the checkpoint does.
+ExpertWeights shard_inner(ExpertWeights expert, int unit, Peer peer, bool is_adapted) {
+  if (peer.peers > 1 && has_inner_order(expert) && !is_adapted) {
+    adopt_inner_order(expert);
+  }
   for (WeightSource& projection : expert.projections) {
     projection = shard(projection, Sharding::by_outputs(unit), peer);
   }
@@ -118,6 +102,9 @@ ExpertWeights shard_inner(ExpertWeights expert, int unit, Peer peer) {
 // The shared expert as narrow ones, or none if it cannot run with the routed ones.
 std::vector<ExpertWeights> parts_like(const ExpertWeights& routed, const ExpertWeights& shared,
                                       const MoeSettings& settings) {
+  if (has_inner_order(shared) && shared.down.columns() != settings.inner_width) {
+    return {};
+  }
   std::vector<ExpertWeights> parts(settings.shared_parts());
   for (int part = 0; part < settings.shared_parts(); ++part) {
     parts[part] = part_of(shared, part, settings.inner_width);
@@ -148,7 +135,8 @@ LayerExperts find_experts(const Builder& builder, const MoeSettings& settings) {
                    .inner = mesh.in_expert_group().portion(settings.inner_width, unit),
                    .input_code = input_code_of(all.front().projections.front())};
   for (int expert = own.routed.first; expert < own.routed.end(); ++expert) {
-    own.together.push_back(shard_inner(all[expert], unit, mesh.in_expert_group()));
+    own.together.push_back(
+        shard_inner(all[expert], unit, mesh.in_expert_group(), adapts_routed_experts(builder)));
   }
   if (settings.shared_width > 0) {
     const ExpertWeights shared =
@@ -161,11 +149,10 @@ LayerExperts find_experts(const Builder& builder, const MoeSettings& settings) {
     if (parts.empty()) {
       const Peer peer = builder.peer();
       const int shared_unit = input_unit(shared.down, peer);
-      own.apart = unified(std::vector{shard_inner(shared, shared_unit, peer)});
+      own.apart = {shard_inner(shared, shared_unit, peer, adapts_shared_expert(builder, settings))};
       own.shared_inner = peer.portion(settings.shared_width, shared_unit);
     }
   }
-  own.together = unified(std::move(own.together));
   return own;
 }
 

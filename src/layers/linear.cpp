@@ -35,6 +35,16 @@ std::vector<float> read_bias(const Builder& builder, const LinearSettings& setti
   return concatenate(find_parts(builder, settings, "bias", {}, sharding));
 }
 
+bool must_gather_inputs(const Builder& builder, const LinearSettings& settings) {
+  if (settings.sharding.axis != Sharding::Axis::kInputs || builder.peer().peers == 1) {
+    return false;
+  }
+  const std::vector<WeightSource> whole =
+      find_parts(builder, settings, "weight", {settings.inputs}, Sharding::replicated());
+  return whole.size() == 1 &&
+         GatheredInputs::are_needed(whole[0], settings.sharding.unit, builder.peer());
+}
+
 // As `shard` cuts the weight.
 Projection divide(Projection whole, Sharding sharding, Peer peer) {
   if (sharding.axis == Sharding::Axis::kOutputs) {
@@ -125,13 +135,22 @@ void PendingProduct::finish(Step& step, Tensor output, bool accumulate) const {
 }
 
 Linear::Linear(const Builder& builder, const LinearSettings& settings) {
+  LinearSettings held = settings;
+  if (must_gather_inputs(builder, settings)) {
+    gathered_.emplace(builder, settings.inputs, settings.sharding.unit, settings.outputs[0]);
+    held.sharding = Sharding::by_outputs(GatheredInputs::kOutputUnit);
+  }
   const MatrixSpec matrix{
-      .parts = find_parts(builder, settings, "weight", {settings.inputs}, settings.sharding),
+      .parts = find_parts(builder, held, "weight", {settings.inputs}, held.sharding),
       .gate = settings.gate,
   };
   adapted_ = {builder, projections_of(settings, builder.peer()), settings.gate};
-  bind(builder, matrix, settings.bias ? read_bias(builder, settings) : std::vector<float>(),
+  bind(builder, matrix, settings.bias ? read_bias(builder, held) : std::vector<float>(),
        settings.modules);
+  if (gathered_) {
+    inputs_ = gathered_->own_inputs();
+    outputs_ = settings.outputs[0];
+  }
 }
 
 Linear::Linear(const Builder& builder, const StackedModules& stored, int inputs, bool bias) {
@@ -169,8 +188,14 @@ void Linear::bind(const Builder& builder, MatrixSpec matrix, const std::vector<f
 }
 
 void Linear::feed_only(Linear& next) {
-  if (!adapted_.is_adapted() && !next.adapted_.is_adapted()) {
-    offer_handover(*op_, *next.op_);
+  if (!adapted_.is_adapted()) {
+    next.take_only_from(*op_);
+  }
+}
+
+void Linear::take_only_from(Op& producer) {
+  if (!adapted_.is_adapted() && !gathered_) {
+    offer_handover(producer, *op_);
   }
 }
 
@@ -185,7 +210,7 @@ void Linear::write(Step& step, const Normed& input, Tensor output) const {
 }
 
 void Linear::run(Step& step, const LinearArguments& arguments) const {
-  adapted_.run(step, *op_, arguments);
+  gathered_ ? gathered_->run(step, adapted_, *op_, arguments) : adapted_.run(step, *op_, arguments);
 }
 
 }  // namespace sapwood

@@ -9,6 +9,7 @@
 
 #include "layers/adapted.h"
 #include "layers/builder.h"
+#include "layers/gathered_inputs.h"
 #include "layers/residual.h"
 #include "layers/step.h"
 
@@ -80,6 +81,8 @@ class Linear {
 
   // Promises that each output goes straight to `next`, and to nothing else.
   void feed_only(Linear& next);
+  // The same promise for the outputs of an op that comes before.
+  void take_only_from(Op& producer);
 
  private:
   friend PendingProduct;
@@ -92,6 +95,7 @@ class Linear {
   int inputs_ = 0;
   int outputs_ = 0;
   AdaptedProduct adapted_;
+  std::optional<GatheredInputs> gathered_;
 };
 
 }  // namespace sapwood

@@ -95,7 +95,7 @@ class SplitLinear final : public LinearOp {
 
 }  // namespace
 
-bool formats_agree(const WeightSource& first, const WeightSource& second) {
+bool formats_agree(const WeightSource& first, const WeightSource& second, Orders orders) {
   if (!first.quantized || !second.quantized) {
     return first.quantized == second.quantized;
   }
@@ -103,13 +103,14 @@ bool formats_agree(const WeightSource& first, const WeightSource& second) {
   WeightFormat other = second.quantized->format;
   weaken(one, other);
   weaken(other, one);
-  return one == other && first.quantized->input_order == second.quantized->input_order;
+  return one == other && (orders == Orders::kMayDiffer ||
+                          first.quantized->input_order == second.quantized->input_order);
 }
 
-void unify(std::span<WeightSource* const> weights) {
+void unify(std::span<WeightSource* const> weights, Orders orders) {
   const WeightSource& first = *weights.front();
   const auto odd = std::ranges::find_if(
-      weights, [&](const WeightSource* weight) { return !formats_agree(*weight, first); });
+      weights, [&](const WeightSource* weight) { return !formats_agree(*weight, first, orders); });
   if (odd != weights.end()) {
     if (static std::atomic_flag warned; !warned.test_and_set()) {
       log_warning(
@@ -130,6 +131,7 @@ void unify(std::span<WeightSource* const> weights) {
   }
   for (WeightSource* weight : weights) {
     common.read = weight->quantized->read;
+    common.input_order = weight->quantized->input_order;
     weight->quantized = std::make_shared<const QuantizedWeight>(common);
   }
 }

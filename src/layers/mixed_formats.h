@@ -2,6 +2,7 @@
 // reaches a back end uniform: by running a matrix as several, or failing that by dequantizing.
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <span>
 
@@ -9,11 +10,15 @@
 
 namespace sapwood {
 
+// Of inputs. The parts of one matrix must have the same, but each expert may have its own.
+enum class Orders : uint8_t { kMustAgree, kMayDiffer };
+
 // Whether both are plain, or can be given one description by `unify`.
-bool formats_agree(const WeightSource& first, const WeightSource& second);
+bool formats_agree(const WeightSource& first, const WeightSource& second,
+                   Orders orders = Orders::kMustAgree);
 
 // Gives the weights one description. If their formats do not agree, it warns and dequantizes them.
-void unify(std::span<WeightSource* const> weights);
+void unify(std::span<WeightSource* const> weights, Orders orders = Orders::kMustAgree);
 MatrixSpec unified(MatrixSpec spec);
 
 // As the back end's own functions, but for parts in any formats.

@@ -1,6 +1,7 @@
 #include "layers/mlp.h"
 
 #include "layers/ferry.h"
+#include "layers/mixed_formats.h"
 
 namespace sapwood {
 namespace {
@@ -20,8 +21,25 @@ int inner_unit(const Builder& builder, const MlpSettings& settings) {
                     home_of(builder).peer());
 }
 
-LinearSettings projections(const Builder& builder, const MlpSettings& settings) {
-  const Activation activation = settings.activation.value_or(Activation{});
+// A product applies a gate only to projections of one format.
+std::optional<Activation> separate_activation(const Builder& builder, const MlpSettings& settings) {
+  if (settings.activation || settings.gate_up_modules.size() == 1) {
+    return settings.activation;
+  }
+  const auto weight = [&](int part) {
+    return builder.at(settings.gate_up_modules[part])
+        .weight("weight", {settings.inner_width, settings.width}, Sharding::replicated());
+  };
+  if (formats_agree(weight(0), weight(1))) {
+    return std::nullopt;
+  }
+  return Activation{settings.gate == Gate::kSilu ? Activation::Kind::kSwiglu
+                                                 : Activation::Kind::kGeluTanh};
+}
+
+LinearSettings projections(const Builder& builder, const MlpSettings& settings,
+                           const std::optional<Activation>& separate) {
+  const Activation activation = separate.value_or(Activation{});
   return {
       .modules =
           activation.gated() ? settings.gate_up_modules : std::vector<std::string>{"up_proj"},
@@ -29,15 +47,18 @@ LinearSettings projections(const Builder& builder, const MlpSettings& settings) 
       .outputs = std::vector(activation.projections(), settings.inner_width),
       .sharding = Sharding::by_outputs(inner_unit(builder, settings)),
       .bias = settings.bias,
-      .gate = settings.activation ? Gate::kNone : settings.gate,
+      .gate = separate ? Gate::kNone : settings.gate,
   };
 }
 
 }  // namespace
 
 Mlp::Mlp(const Builder& builder, const MlpSettings& settings)
-    : gate_up_proj_(home_of(builder), projections(builder, settings)),
-      activation_(settings.activation ? builder.bind_activation(*settings.activation) : nullptr),
+    : Mlp(builder, settings, separate_activation(builder, settings)) {}
+
+Mlp::Mlp(const Builder& builder, const MlpSettings& settings, std::optional<Activation> activation)
+    : gate_up_proj_(home_of(builder), projections(builder, settings, activation)),
+      activation_(activation ? builder.bind_activation(*activation) : nullptr),
       down_proj_(home_of(builder), {.modules = {"down_proj"},
                                     .inputs = settings.inner_width,
                                     .outputs = {settings.width},

@@ -43,6 +43,9 @@ class Mlp {
  private:
   friend PendingMlp;
 
+  // `activation` is what the first product cannot apply itself.
+  Mlp(const Builder& builder, const MlpSettings& settings, std::optional<Activation> activation);
+
   Tensor inner_rows(Step& step, const Normed& input) const;
 
   Linear gate_up_proj_;

@@ -5,6 +5,7 @@
 #include "base/strings.h"
 #include "layers/expert_weights.h"
 #include "layers/ferry.h"
+#include "layers/mixed_experts.h"
 
 namespace sapwood {
 namespace {
@@ -97,6 +98,7 @@ Moe::Moe(const Builder& builder, const MoeSettings& settings) {
   adapted_shared_ = AdaptedExperts::shared(builder, settings, shared_inner);
   route_ = builder.bind_route(route_spec_,
                               format("route to {} of {}", route_spec_.chosen, route_spec_.experts));
+  const bool is_mixed = are_mixed(together);
   experts_ = bind_experts(builder.for_stage(), settings, adapted_experts_, std::move(together),
                           route_spec_.slots(), routed, inner);
   const bool tokens_travel = Ferry::serves_experts(mesh);
@@ -104,7 +106,7 @@ Moe::Moe(const Builder& builder, const MoeSettings& settings) {
     ferry_ = std::make_shared<Ferry>(builder, settings.width, route_spec_,
                                      mesh.traffic.quantizes_tokens ? input_code : Element::kNone);
   }
-  if (tokens_travel || !apart.empty() || adapted_experts_.is_adapted()) {
+  if (tokens_travel || is_mixed || !apart.empty() || adapted_experts_.is_adapted()) {
     norm_ = builder.bind_norm(settings.width);
   }
   if (!apart.empty()) {

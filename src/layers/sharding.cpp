@@ -1,31 +1,15 @@
 #include "layers/sharding.h"
 
-#include <atomic>
 #include <numeric>
 #include <span>
 
 #include "base/error.h"
-#include "base/log.h"
 #include "format/weight_views.h"
 
 namespace sapwood {
 namespace {
 
 constexpr int kAlignmentColumns = 8;
-
-WeightSource cut_inputs(const WeightSource& whole, Portion own) {
-  WeightSource part =
-      cut(whole, {.rows = whole.rows(), .first_column = own.first, .columns = own.count});
-  if (whole.quantized && !part.quantized) {
-    if (static std::atomic_flag warned; !warned.test_and_set()) {
-      log_warning(
-          "ranks cannot divide the blocks or the activation order of {}, so it is dequantized, as "
-          "are others like it",
-          whole.name);
-    }
-  }
-  return part;
-}
 
 }  // namespace
 
@@ -35,7 +19,8 @@ WeightSource shard(const WeightSource& whole, Sharding sharding, Peer peer) {
     return slice(whole, own.first, own.count);
   }
   if (peer.peers > 1 && sharding.axis == Sharding::Axis::kInputs) {
-    return cut_inputs(whole, peer.portion(whole.columns(), sharding.unit));
+    const Portion own = peer.portion(whole.columns(), sharding.unit);
+    return cut(whole, {.rows = whole.rows(), .first_column = own.first, .columns = own.count});
   }
   return whole;
 }
@@ -48,8 +33,8 @@ int input_unit(const WeightSource& matrix, Peer peer) {
       blocks = grid && grid.columns != Grid::kAll ? std::lcm(blocks, grid.columns) : blocks;
     }
   }
-  for (const int unit : {blocks, kAlignmentColumns, 1}) {
-    if (ceil_div(matrix.columns(), int64_t{unit}) >= peer.peers) {
+  for (const int unit : {blocks, 64, 32, kLeastGroupColumns, kAlignmentColumns, 1}) {
+    if (unit <= blocks && ceil_div(matrix.columns(), int64_t{unit}) >= peer.peers) {
       return unit;
     }
   }

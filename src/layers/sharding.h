@@ -28,7 +28,7 @@ struct Sharding {
   int unit = 1;  // elements along the axis that stay together, such as a head
 };
 
-// The peer's part. A quantized matrix whose inputs are cut within a block is dequantized.
+// The peer's part. See `cut` for the quantized matrices that stay so.
 WeightSource shard(const WeightSource& whole, Sharding sharding, Peer peer);
 
 // The rest throw a StartupError for what cannot be divided.

@@ -91,7 +91,14 @@ def test_hybrids_match(gpu, tmp_path, family, mesh):
 
 @pytest.mark.parametrize(
     ("case", "groups"),
-    [("fp8-blocks-fused", 1), ("fp8-blocks-latent", 2), ("mxfp4", 1), ("awq", 1), ("nvfp4", 2)],
+    [
+        ("fp8-blocks-fused", 1),
+        ("fp8-blocks-latent", 2),
+        ("mxfp4", 1),
+        ("awq", 1),
+        ("nvfp4", 2),
+        ("gptq-own-orders", 1),
+    ],
 )
 def test_quantized_weights_match(gpu, case, groups):
     allowed = schemes.CASES[case][3]

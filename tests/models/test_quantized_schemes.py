@@ -41,6 +41,9 @@ _EXPERTS = dict(intermediate_size=384, num_experts_per_tok=4)
 _QWEN = _EXPERTS | dict(num_experts=4, moe_intermediate_size=128)
 MODELS = dict(
     dense=lambda folder: checkpoints.make("qwen2", folder, intermediate_size=384),
+    gelu=lambda folder: checkpoints.make(
+        "qwen2", folder, intermediate_size=384, hidden_act="gelu_pytorch_tanh"
+    ),
     fused=lambda folder: checkpoints.make("phi3", folder, intermediate_size=384),
     experts=lambda folder: test_expert_families.make(
         "qwen2_moe", folder, shared_expert_intermediate_size=256, **_QWEN
@@ -180,6 +183,14 @@ CASES = {
         A16,
     ),
     "gptq-own-orders": ("experts", q.gptq(4, shuffle=q.order_by_values), GPTQ, A16),
+    "gptq-experts-ordered": ("experts", q.gptq(4, shuffle=q.order_by_width), GPTQ, A16),
+    "gptq-experts-mixed-bits": (
+        "experts",
+        {r"experts\.1\.": q.gptq(8), r"experts\.2\.gate": None, "": q.gptq(4)},
+        GPTQ,
+        A16,
+    ),
+    "gptq-gate-apart": ("gelu", where("gate_proj", q.gptq(8), q.gptq(4)), GPTQ, A16),
     "gptq-v2-mixed-bits": (
         "dense",
         {"mlp": q.gptq(8, None, version=2), "q_": q.gptq(3, version=2), "": q.gptq(2, version=2)},
@@ -223,7 +234,7 @@ def case_pair(case):
 @pytest.mark.parametrize("case", CASES)
 def test_a_scheme_matches_its_dequantized_weights(case, target):
     log = assert_matches(*case_pair(case), target, CASES[case][3])
-    assert ("are dequantized" in log) == (case in ("gptq-ordered-keys", "gptq-own-orders"))
+    assert "are dequantized" not in log and "its like in bfloat16" not in log
 
 
 @on([REFERENCE, *ROUNDED])

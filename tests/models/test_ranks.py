@@ -81,22 +81,20 @@ def test_hybrids_match(tmp_path, family, changes):
 
 @on([REFERENCE, ("cpu", "bfloat16")])
 @pytest.mark.parametrize(
-    ("case", "groups", "dequantized"),
+    ("case", "groups"),
     [
-        ("fp8-blocks-fused", 1, None),  # three blocks for two ranks
-        ("fp8-blocks-latent", 2, "shared_experts.down_proj"),  # which has one block
-        ("mxfp4", 1, None),
-        ("gptq-ordered", 1, "o_proj"),
+        ("fp8-blocks-fused", 1),  # three blocks for two ranks
+        ("fp8-blocks-latent", 2),  # the shared expert has one block
+        ("mxfp4", 1),
+        ("gptq-ordered", 1),
+        ("gptq-own-orders", 1),
+        ("gptq-experts-mixed-bits", 2),
     ],
 )
-def test_quantized_weights_are_cut_between_blocks(case, groups, dequantized, target):
+def test_quantized_weights_stay_quantized(case, groups, target):
     allowed = schemes.CASES[case][3]
     log = schemes.assert_matches(*schemes.case_pair(case), target, allowed, *mesh(2, groups))
-    assert (
-        f"{dequantized}.weight, so it is dequantized" in log
-        if dequantized
-        else "dequantized" not in log
-    )
+    assert "dequantized" not in log
 
 
 def test_masks_penalties_and_seeds_give_the_tokens_of_one_rank():

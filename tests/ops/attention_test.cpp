@@ -6,7 +6,9 @@
 #include <numeric>
 #include <random>
 
+#include "ops/handover.h"
 #include "ops/stripes.h"
+#include "support/quantized.h"
 
 namespace sapwood {
 namespace {
@@ -36,6 +38,9 @@ struct AttentionFeatures {
   DualChunk chunks;
   bool deterministic = false;
   int stripes = 1;
+  // If not null, the outputs are those of a product in this format that comes after.
+  const char* product_format = nullptr;
+  bool hands_over = false;
 };
 
 struct AttentionCase : AttentionFeatures {
@@ -288,7 +293,25 @@ class AttentionRun {
       rotary_ = device_->bind_rotary(rotary_spec(test_.rotary_size, test_.chunks));
     }
     step_ops_ = device_->bind_step_ops({.vocabulary = 32, .max_logit_rows = 1});
+    if (test_.product_format != nullptr) {
+      const int width = test_.query_heads * test_.head_size;
+      product_ = device_->bind_linear(
+          {device_->load_matrix({{random_quantized(test_.product_format, width, width, 1)}}),
+           nullptr, options_for(test_).max_tokens});
+    }
+    if (test_.hands_over) {
+      offer_handover(*attentions_[0], *product_);
+    }
     device_->finish_loading();
+  }
+
+  Floats project(Tensor attended) {
+    if (product_->kernels().find("8-bit") != std::string::npos) {
+      EXPECT_EQ(std::isnan(device_.read_tensor(attended)[0]), test_.hands_over);
+    }
+    const Tensor projected = device_.blank_tensor(DType::kF32, attended.rows, attended.columns);
+    product_->run({.input = attended, .output = projected});
+    return device_.read_tensor(projected);
   }
 
   void deal_pages() {
@@ -350,7 +373,7 @@ class AttentionRun {
                       rotary_ ? angles : Tensor(), device_.put_tensor(qkv, dtype, test_.qkv_size()),
                       results.output(rank), results.log_totals(rank)});
     }
-    Floats outputs = results.merged();
+    Floats outputs = product_ ? project(results.output(0)) : results.merged();
     const auto padding = outputs.begin() + singles * output_size;
     outputs.erase(padding, padding + int64_t{padding_rows} * output_size);
     return outputs;
@@ -363,6 +386,7 @@ class AttentionRun {
   Ops fillers_;  // have a window of 1, so they cache a long prefix cheaply
   std::unique_ptr<RotaryOp> rotary_;
   std::unique_ptr<StepOps> step_ops_;
+  std::unique_ptr<LinearOp> product_;
   std::optional<DeviceBatch> batch_;
   std::vector<std::vector<int>> pages_;  // [slot][index]
   std::vector<PlaneView> planes_;
@@ -384,6 +408,23 @@ TEST_P(Attention, MatchesTheReference) {
                         reference_result(on_one_rank<run_attention, AttentionCase>),
                         test_case().query_heads * test_case().head_size,
                         target().dtype == DType::kF32 ? 1e-4 : 3e-2));
+}
+
+using RoundedAttention = TargetTest;
+INSTANTIATE_TEST_SUITE_P(, RoundedAttention, testing::ValuesIn(cuda_targets()), TestName());
+
+// The rows decode whole and in parts, and one feeds a prompt.
+TEST_P(RoundedAttention, GivesAProductTheCodesThatItWouldHaveMadeItself) {
+  std::vector<Sequence> sequences(130, {.cached = 3});
+  sequences[1].cached = 700;
+  sequences.push_back({.cached = 5, .fed = 37});
+  for (const int head_size : {64, 128, 256}) {
+    const char* format = head_size == 128 ? "fp8_channel" : "int8";
+    AttentionCase test("", 3072 / head_size, 2, head_size, sequences, {.product_format = format});
+    const Floats apart = run_attention(test, GetParam());
+    test.hands_over = true;
+    EXPECT_TRUE(run_attention(test, GetParam()) == apart) << "with heads of " << head_size;
+  }
 }
 
 using CpuAttention = TargetTest;

@@ -15,12 +15,6 @@ struct LargeCase {
   double tolerance;  // of two products in a row
 };
 
-std::vector<Target> cuda_targets() {
-  std::vector<Target> targets = fast_targets();
-  std::erase_if(targets, [](const Target& target) { return target.name != "cuda"; });
-  return targets;
-}
-
 template <class T>
 std::vector<T> repeated(const std::vector<T>& period, int rows) {
   std::vector<T> values(period.size() / kPeriod * rows);

@@ -118,12 +118,17 @@ SAPWOOD_ON_ALL_TARGETS(DenseActivation);
 TEST_P(DenseActivation, FollowsItsFormula) {
   constexpr int kRows = 3;
   constexpr int kWidth = 1032;
-  for (const Activation& activation : {kRelu2, kClamped}) {
+  for (const Activation& activation : {kRelu2, kClamped, {Activation::Kind::kGeluTanh}}) {
     const int columns = activation.projections() * kWidth;
     const Floats input = noise(1, int64_t{kRows} * columns);
     Floats expected;
     for (int index = 0; index < kRows * kWidth; ++index) {
       const float* first = &input[index / kWidth * columns + index % kWidth];
+      if (const float x = *first; activation.kind == Activation::Kind::kGeluTanh) {
+        const float slope = std::tanh(0.7978846F * (x + 0.044715F * x * x * x));
+        expected.push_back(x / 2 * (1 + slope) * first[kWidth]);
+        continue;
+      }
       const float gate = std::min(*first, 0.5F);
       expected.push_back(activation.gated() ? gate / (1 + std::exp(-1.702F * gate)) *
                                                   (std::clamp(first[kWidth], -0.5F, 0.5F) + 1)

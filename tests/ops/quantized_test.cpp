@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "format/weight_views.h"
 #include "ops/device.h"
 
 namespace sapwood {
@@ -18,9 +19,9 @@ struct FormatCase {
   WeightFormat format;
   bool permuted = false;
 
-  WeightSource weight(int rows, int columns, uint64_t seed) const {
+  WeightSource weight(int rows, int columns, uint64_t seed, uint64_t order_seed = 1) const {
     const WeightSource source = random_weight(name, {rows, columns}, format, seed);
-    return permuted ? with_input_order(source, 1) : source;
+    return permuted ? with_input_order(source, order_seed) : source;
   }
 };
 
@@ -113,13 +114,19 @@ class Quantized : public CaseTest<FormatCase> {
   // `compute()`, once for each format. Every test has its own type of function, and so its own map.
   template <class Compute>
   const Floats& once(Compute compute) const {
+    return once("", compute);
+  }
+  template <class Compute>
+  const Floats& once(const std::string& variant, Compute compute) const {
     static std::map<std::string, Floats> results;
-    Floats& result = results[test_case().name];
+    Floats& result = results[test_case().name + variant];
     if (result.empty()) {
       result = compute();
     }
     return result;
   }
+
+  void check_experts(const FormatCase& gate, const FormatCase& down) const;
 
   // The reference back end is slow, and has one path for any number of rows.
   std::vector<int> row_counts(std::vector<int> counts) const {
@@ -241,25 +248,23 @@ TEST_P(Quantized, EmbeddingWithATiedHead) {
   expect_close(device.read_tensor(logits), once([&] { return product(input, {table}); }));
 }
 
-TEST_P(Quantized, Experts) {
+// Each expert has input orders of its own.
+void Quantized::check_experts(const FormatCase& gate, const FormatCase& down) const {
   constexpr int kExperts = 3;
   constexpr int kSlots = 2;
   constexpr int kWidth = 256;
   constexpr int kInnerWidth = 128;
-  const FormatCase ordered = {test_case().name, test_case().format};  // experts are never permuted
-  // A permuted case checks instead that the two stages may differ.
-  const FormatCase down = test_case().permuted ? FormatCase{"down", named_format("fp8")} : ordered;
   ExpertsSpec spec{.slots = kSlots, .max_tokens = 40};
   for (uint64_t seed = 0; seed < 3 * kExperts; seed += 3) {
-    spec.experts.push_back(
-        {{ordered.weight(kInnerWidth, kWidth, seed), ordered.weight(kInnerWidth, kWidth, seed + 1)},
-         down.weight(kWidth, kInnerWidth, seed + 2)});
+    spec.experts.push_back({{gate.weight(kInnerWidth, kWidth, seed, seed),
+                             test_case().weight(kInnerWidth, kWidth, seed + 1, seed)},
+                            down.weight(kWidth, kInnerWidth, seed + 2, seed)});
   }
   const std::vector<int32_t> chosen = {0, 2, 1, 2, 1, 0, 2, 1, 0, 2, 0, 2, 2, 0};
   const Floats weights = noise(3, kPeriod * kSlots, 0.4F, 0.5F);
   const Floats input = noise(1, kPeriod * kWidth);
   const Floats scale = noise(2, kWidth, 0.3F, 1);
-  const Floats& expected = once([&] {
+  const Floats& expected = once(gate.name + down.name, [&] {
     std::vector<Floats> outputs;
     outputs.reserve(spec.experts.size());
     for (const ExpertWeights& expert : spec.experts) {
@@ -290,6 +295,16 @@ TEST_P(Quantized, Experts) {
   }
 }
 
+TEST_P(Quantized, Experts) {
+  check_experts(test_case(), test_case());
+  if (test_case().permuted) {  // one case is enough to show that the three products may differ
+    const FormatCase bytes = {"bytes", named_format("fp8_weights")};
+    check_experts(test_case(), {"down", named_format("fp8")});
+    check_experts(bytes, test_case());
+    check_experts({"unordered", test_case().format}, bytes);
+  }
+}
+
 // As in latent attention: the keys' weights are transposed, and their grids with them.
 TEST_P(Quantized, HeadProducts) {
   constexpr int kHeads = 2;
@@ -297,14 +312,18 @@ TEST_P(Quantized, HeadProducts) {
   constexpr int kOutputs = 256;
   for (const bool transposed : {false, true}) {
     SCOPED_TRACE(transposed ? "keys" : "values");
-    FormatCase test = {test_case().name, test_case().format};
+    FormatCase test = test_case();
     for (const Field field : std::span(kFields).subspan(1)) {
       if (Grid& grid = test.format.grid_of_blocks(field); grid && transposed) {
         std::swap(grid.rows, grid.columns);
       }
     }
-    const MatrixSpec matrix = {
-        {test.weight(kOutputs, kInputs, 1), test.weight(kOutputs, kInputs, 2)}};
+    const auto head_of = [&](uint64_t seed) {
+      return transposed && test.permuted
+                 ? sapwood::transposed(test_case().weight(kInputs, kOutputs, seed))
+                 : test.weight(kOutputs, kInputs, seed);
+    };
+    const MatrixSpec matrix = {{head_of(1), head_of(2)}};
     const Floats one_head = noise(1, kPeriod * kInputs);
     const auto both = [&] { return product(one_head, matrix.parts); };
     const Floats& expected = transposed ? once(both) : once([&] { return both(); });

@@ -43,6 +43,12 @@ std::vector<Target> fast_targets() {
   return targets;
 }
 
+std::vector<Target> cuda_targets() {
+  std::vector<Target> targets = fast_targets();
+  std::erase_if(targets, [](const Target& target) { return target.name != "cuda"; });
+  return targets;
+}
+
 std::vector<Target> all_targets() {
   std::vector<Target> targets = fast_targets();
   targets.push_back(reference_target(DType::kBF16));

@@ -28,8 +28,9 @@ inline void PrintTo(const Target& target, std::ostream* out) {
 Target reference_target(DType dtype);
 std::vector<Target> cpu_targets();
 std::vector<Target> integer_targets();  // those that differ from another only in quantized products
-std::vector<Target> fast_targets();     // and CUDA
-std::vector<Target> all_targets();      // and the reference
+std::vector<Target> cuda_targets();
+std::vector<Target> fast_targets();  // the CPU and CUDA
+std::vector<Target> all_targets();   // and the reference
 
 inline void skip_if_absent(const Target& target) {
   if (const Status status = target.probe(); !status) {

@@ -1,5 +1,7 @@
 // Products with one small matrix for each head. A task is one head for a run of tokens.
 #include "backend/cpu/latent.h"
+#include "backend/ref/latent.h"
+#include "format/weight_views.h"
 
 namespace sapwood::cpu {
 namespace {
@@ -7,9 +9,14 @@ namespace {
 class HeadProduct final : public HeadProductOp {
  public:
   HeadProduct(Backend& backend, Workers& workers, const MatrixSpec& spec)
-      : workers_(workers), product_(workers, spec.inputs()) {
+      : workers_(workers),
+        product_(workers, spec.inputs(), spec.parts.front().rows() * int64_t{sizeof(float)}) {
+    if (const auto& weight = spec.parts.front().quantized) {
+      output_order_ = weight->output_order;
+    }
     for (const WeightSource& part : spec.parts) {
-      heads_.push_back(backend.load_matrix({{part}}));
+      heads_.push_back(
+          backend.load_matrix({{output_order_.empty() ? part : in_stored_order(part)}}));
     }
   }
 
@@ -22,10 +29,12 @@ class HeadProduct final : public HeadProductOp {
       const int first = task % runs * SmallProduct::kMaxRows;
       const int rows = std::min(SmallProduct::kMaxRows, input.rows - first);
       const PackedMatrix& matrix = matrix_of(head);
+      const Tensor own =
+          output.row_range(first, rows).column_range(head * matrix.outputs(), matrix.outputs());
       product_.multiply(
           thread, matrix,
-          input.row_range(first, rows).column_range(head * matrix.inputs(), matrix.inputs()),
-          output.row_range(first, rows).column_range(head * matrix.outputs(), matrix.outputs()));
+          input.row_range(first, rows).column_range(head * matrix.inputs(), matrix.inputs()), own);
+      ref::restore_order(output_order_, own, reinterpret_cast<float*>(product_.spare(thread)));
     });
   }
 
@@ -37,6 +46,7 @@ class HeadProduct final : public HeadProductOp {
   Workers& workers_;
   SmallProduct product_;
   std::vector<std::shared_ptr<const Matrix>> heads_;
+  std::vector<int32_t> output_order_;
 };
 
 }  // namespace

@@ -4,12 +4,14 @@
 #include "backend/cpu/moe.h"
 
 #include <array>
+#include <functional>
 #include <span>
 #include <utility>
 
 #include "backend/cpu/packed_matrix.h"
 #include "backend/ref/moe.h"
 #include "base/strings.h"
+#include "ops/expert_formats.h"
 
 namespace sapwood::cpu {
 namespace {
@@ -64,19 +66,22 @@ struct Place {
   int row;  // within the run
 };
 
-// One of the two products, for all experts.
+// One product, for all experts.
 struct Stage {
   const PackedMatrix& matrix(int expert) const {
     return static_cast<const PackedMatrix&>(*matrices[expert]);
   }
   int tile_rows() const { return matrix(0).tiling().tile_rows; }
   int64_t row_words() const { return int64_t{matrix(0).blocks()} * matrix(0).tiling().input_words; }
+  int row_results() const { return count * matrix(0).outputs(); }
   int padded_rows(int rows) const {
     return round_up(rows, matrix(0).packed_rows(nullptr, rows).tile_rows);
   }
 
   std::vector<std::shared_ptr<const Matrix>> matrices;
   const float* bias = nullptr;
+  int index = 0;  // among the products whose outputs lie side by side
+  int count = 1;
 };
 
 class Experts final : public OpenExpertsOp {
@@ -84,16 +89,21 @@ class Experts final : public OpenExpertsOp {
   Experts(Backend& backend, Workers& workers, const ExpertsSpec& spec, bool is_open)
       : workers_(workers),
         activation_(spec.activation),
-        fused_(!is_open && spec.activation == Activation{} && spec.projection_bias == nullptr),
+        ups_(has_separate_gates(spec) ? 2 : 1),
+        fused_(!is_open && ups_.size() == 1 && spec.activation == Activation{} &&
+               spec.projection_bias == nullptr),
         inner_width_(spec.inner_width()),
         slots_(spec.slots),
         held_(spec.held()),
-        up_{.bias = spec.projection_bias},
         down_{.bias = spec.down_bias} {
     // Experts of a stage lie one after another, in the order in which threads stream them.
-    for (const ExpertWeights& expert : spec.experts) {
-      up_.matrices.push_back(
-          backend.load_matrix({expert.projections, fused_ ? Gate::kSilu : Gate::kNone}));
+    const auto count = static_cast<int>(ups_.size());
+    for (int index = 0; index < count; ++index) {
+      ups_[index] = {.bias = spec.projection_bias, .index = index, .count = count};
+      for (const ExpertWeights& expert : spec.experts) {
+        ups_[index].matrices.push_back(backend.load_matrix(
+            {first_products(expert, count > 1)[index], fused_ ? Gate::kSilu : Gate::kNone}));
+      }
     }
     for (const ExpertWeights& expert : spec.experts) {
       down_.matrices.push_back(backend.load_matrix({{expert.down}}));
@@ -102,7 +112,7 @@ class Experts final : public OpenExpertsOp {
   }
 
   std::string kernels() const override {
-    return sapwood::format("{}, sorted by expert", up_.matrix(0).kernels());
+    return sapwood::format("{}, sorted by expert", ups_[0].matrix(0).kernels());
   }
 
   void run_open(const ExpertsArguments& arguments, const ExpertOpening& opening) const override {
@@ -121,23 +131,28 @@ class Experts final : public OpenExpertsOp {
   static constexpr int kPassTokens = 1024;  // sorted at a time, which bounds the scratch memory
   static constexpr int kMaxExperts = RouteSpec::kMaxExperts + RouteSpec::kMaxSlots;
 
-  int experts() const { return static_cast<int>(up_.matrices.size()); }
-  int tile_rows() const { return std::max(up_.tile_rows(), down_.tile_rows()); }
+  int experts() const { return held_.count; }
+  // The largest value that any stage has.
+  template <class Measure>
+  auto largest(Measure measure) const {
+    return std::max({measure(ups_.front()), measure(ups_.back()), measure(down_)});
+  }
+  int tile_rows() const { return largest(std::mem_fn(&Stage::tile_rows)); }
   int max_run_rows() const { return ProductTask::kMaxRows / tile_rows() * tile_rows(); }
 
-  // Both stages use the same packed inputs and the same results, one after the other.
+  // All stages use the same packed inputs and the same results, one after the other.
   void lay_out_scratch(int pairs) {
     SAPWOOD_CHECK(experts() <= kMaxExperts);
     const int runs = std::min(pairs, experts()) + pairs / max_run_rows();
     const int64_t rows = pairs + runs * tile_rows();
-    const int columns = std::max(up_.matrix(0).outputs(), down_.matrix(0).outputs());
+    const int columns = largest(std::mem_fn(&Stage::row_results));
     int64_t end = 0;
     const auto take = [&](int64_t bytes) {
       return std::exchange(end, end + round_up(bytes, kLineBytes));
     };
     runs_offset_ = take(runs * sizeof(Run));
     places_offset_ = take(pairs * sizeof(Place));
-    inputs_offset_ = take(rows * std::max(up_.row_words(), down_.row_words()) * sizeof(Word));
+    inputs_offset_ = take(rows * largest(std::mem_fn(&Stage::row_words)) * sizeof(Word));
     results_offset_ = take(rows * columns * sizeof(float));
     max_pairs_ = pairs;
     workers_.shared.reserve(end);
@@ -160,7 +175,7 @@ class Experts final : public OpenExpertsOp {
   }
 
   Tensor results_of(const Stage& stage, const Run& run) const {
-    const int columns = stage.matrix(0).outputs();
+    const int columns = stage.row_results();
     return Tensor::dense(scratch<float>(results_offset_) + int64_t{run.first_row} * columns,
                          DType::kF32, run.rows, columns);
   }
@@ -185,7 +200,7 @@ class Experts final : public OpenExpertsOp {
       for (int left = counts[expert]; left > 0; left -= run_rows) {
         const int rows = std::min(left, run_rows);
         runs[count++] = {expert, row, rows};
-        row += std::max(up_.padded_rows(rows), down_.padded_rows(rows));
+        row += largest([&](const Stage& stage) { return stage.padded_rows(rows); });
       }
     }
     for (size_t pair = 0; pair < chosen.size(); ++pair) {
@@ -208,12 +223,14 @@ class Experts final : public OpenExpertsOp {
       const int column = panel * width;
       const int columns = std::min(task_panels * width, shape.outputs() - column);
       const int64_t first_bias = int64_t{run.expert} * shape.outputs() + column;
-      const ProductTask task = {.input = inputs_of(stage, run),
-                                .panels = stage.matrix(run.expert).panel(panel),
-                                .panel_count = ceil_div(columns, width),
-                                .gate = shape.gate(),
-                                .bias = stage.bias != nullptr ? stage.bias + first_bias : nullptr,
-                                .output = results_of(stage, run).column_range(column, columns)};
+      const ProductTask task = {
+          .input = inputs_of(stage, run),
+          .panels = stage.matrix(run.expert).panel(panel),
+          .panel_count = ceil_div(columns, width),
+          .gate = shape.gate(),
+          .bias = stage.bias != nullptr ? stage.bias + first_bias : nullptr,
+          .output =
+              results_of(stage, run).column_range(stage.index * shape.outputs() + column, columns)};
       stage.matrix(run.expert).multiply(task, workers_.scratch_of(thread));
     });
   }
@@ -221,22 +238,24 @@ class Experts final : public OpenExpertsOp {
   void run_pass(const ExpertsArguments& arguments, const ExpertOpening& opening) const {
     const Tensor& input = arguments.input;
     const int pairs = input.rows * slots_;
-    SAPWOOD_CHECK(pairs <= max_pairs_ && input.columns == up_.matrix(0).inputs());
+    SAPWOOD_CHECK(pairs <= max_pairs_ && input.columns == ups_[0].matrix(0).inputs());
     auto* places = scratch<Place>(places_offset_);
     const std::span<const Run> runs = sort(std::span(arguments.routing.experts, pairs), places);
 
-    workers_.for_each_row(pairs, input.columns, [&](int pair) {
-      if (const auto [run, row] = places[pair]; run != kNoExpert) {
-        pack(up_, runs[run], row, arguments.norm, input.row<float>(pair / slots_));
-      }
-    });
-    multiply(up_, runs, pairs);
+    for (const Stage& up : ups_) {
+      workers_.for_each_row(pairs, input.columns, [&](int pair) {
+        if (const auto [run, row] = places[pair]; run != kNoExpert) {
+          pack(up, runs[run], row, arguments.norm, input.row<float>(pair / slots_));
+        }
+      });
+      multiply(up, runs, pairs);
+    }
     workers_.for_each_row(pairs, inner_width_ * (fused_ ? 1 : kExponentialCost), [&](int pair) {
       const auto [run, row] = places[pair];
       if (run == kNoExpert) {
         return;
       }
-      auto* inner = results_of(up_, runs[run]).row<float>(row);
+      auto* inner = results_of(ups_[0], runs[run]).row<float>(row);
       if (!fused_) {
         ref::activate_pair(activation_, opening, slots_, pair, inner, inner_width_);
       }
@@ -268,11 +287,11 @@ class Experts final : public OpenExpertsOp {
 
   Workers& workers_;
   Activation activation_;
-  bool fused_;  // the product applies the activation
+  std::vector<Stage> ups_;  // one, or the gates and then the ups
+  bool fused_;              // the product applies the activation
   int inner_width_;
   int slots_;
   HeldExperts held_;
-  Stage up_;
   Stage down_;
 
   int max_pairs_ = 0;

@@ -5,7 +5,7 @@
 
 namespace sapwood::cuda {
 
-enum class TileKernel : uint8_t { kGemv, kPortable, kHopper, kBytes };
+enum class TileKernel : uint8_t { kGemv, kPortable, kHopper, kTall, kBytes };
 
 struct ProductPlan {
   TileKernel kernel = TileKernel::kGemv;

@@ -1,7 +1,8 @@
-// A layer's experts with quantized weights. One of its two products may have plain ones.
+// A layer's experts with quantized weights. Some of its products may have plain ones.
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <iterator>
 #include <optional>
 
 #include "backend/cuda/expert_costs.h"
@@ -10,11 +11,12 @@
 #include "backend/cuda/quantized.h"
 #include "backend/cuda/tiled_weights.h"
 #include "base/strings.h"
+#include "ops/expert_formats.h"
 
 namespace sapwood::cuda {
 namespace {
 
-// One of the two products, for all experts.
+// One product, for all experts.
 class Stage {
  public:
   // `shape` has no weights yet.
@@ -30,6 +32,7 @@ class Stage {
 
   const TiledWeights* tiled() const { return tiled_.get(); }
   std::string description() const { return tiled_ ? tiled_->description() : "bfloat16"; }
+  bool is_ordered() const { return tiled_ && tiled_->is_ordered; }
   bool can_round() const { return tiled_ && tiled_->tiles.format.rounded_inputs != Element::kNone; }
 
   RoundedRows rounded_rows(const Scratch& room, int rows) const {
@@ -40,7 +43,7 @@ class Stage {
     const Nonlinearity nonlinearity = plain_.gated()     ? Nonlinearity::kSwiglu
                                       : plain_.activates ? Nonlinearity::kRelu2
                                                          : Nonlinearity::kNone;
-    return {arguments, tiled_->tiles, plain_.bias, nullptr, nonlinearity, plain_.activation};
+    return {arguments, tiled_->tiles, plain_.bias, nonlinearity, plain_.activation};
   }
 
   // Of bfloat16 rows.
@@ -67,12 +70,27 @@ class Stage {
   std::shared_ptr<const DeviceMatrix> matrix_;
 };
 
-std::vector<WeightSource> all_projections(const ExpertsSpec& spec) {
-  std::vector<WeightSource> parts;
-  for (const ExpertWeights& expert : spec.experts) {
-    parts.insert(parts.end(), expert.projections.begin(), expert.projections.end());
+// If not, the projections are left side by side, and activated in a pass of their own.
+bool activates_in_product(const ExpertsSpec& spec, bool is_open) {
+  return !is_open && !has_separate_gates(spec);
+}
+
+// One, or the gates and then the ups.
+std::vector<Stage> first_stages(Context& context, const ExpertsSpec& spec, bool is_open) {
+  const bool activates = activates_in_product(spec, is_open);
+  const int count = has_separate_gates(spec) ? 2 : 1;
+  const int outputs = spec.inner_width() * (activates ? 1 : spec.activation.projections() / count);
+  std::vector<Stage> stages;
+  for (int index = 0; index < count; ++index) {
+    std::vector<WeightSource> parts;
+    for (const ExpertWeights& expert : spec.experts) {
+      std::ranges::copy(first_products(expert, count > 1)[index], std::back_inserter(parts));
+    }
+    stages.emplace_back(
+        context, std::move(parts), spec.held().count,
+        ExpertProduct{{}, spec.projection_bias, outputs, activates, spec.activation});
   }
-  return parts;
+  return stages;
 }
 
 std::vector<WeightSource> all_downs(const ExpertsSpec& spec) {
@@ -114,22 +132,17 @@ class MethodChoice final : public ExpertTable {
   Usable usable_;
 };
 
-// Open experts leave their projections side by side, and activate them in a pass of its own.
-ExpertProduct first_product(const ExpertsSpec& spec, bool is_open) {
-  const int outputs = spec.inner_width() * (is_open ? spec.activation.projections() : 1);
-  return {{}, spec.projection_bias, outputs, !is_open, spec.activation};
-}
-
 class Experts : public OpenExpertsOp {
  public:
   Experts(Context& context, const ExpertsSpec& spec, bool is_open)
       : context_(context),
-        open_activation_(is_open ? std::optional(spec.activation) : std::nullopt),
+        separate_activation_(activates_in_product(spec, is_open) ? std::nullopt
+                                                                 : std::optional(spec.activation)),
         held_(spec.held()),
         slots_(spec.slots),
         width_(spec.width()),
         inner_width_(spec.inner_width()),
-        up_(context, all_projections(spec), held_.count, first_product(spec, is_open)),
+        ups_(first_stages(context, spec, is_open)),
         down_(context, all_downs(spec), held_.count, {{}, spec.down_bias, width_}),
         methods_(context, ExpertShape::of(spec, formats() + (can_round() ? ", 8-bit inputs" : "")),
                  [this](int tokens) { return usable_methods(tokens); }) {
@@ -138,8 +151,9 @@ class Experts : public OpenExpertsOp {
     inner_rows_.require(int64_t{2} * most.pairs * inner_width_);
     pair_rows_.require((1 + most.pairs) * sizeof(int32_t));
     row_tiles_.require(most.max_tiles() * sizeof(RowTile));
-    if (is_open) {
-      projected_rows_.require(int64_t{2} * most.pairs * first_product(spec, is_open).outputs);
+    if (separate_activation_ || down_.is_ordered()) {
+      projected_rows_.require(int64_t{2} * most.pairs * inner_width_ *
+                              (separate_activation_ ? spec.activation.projections() : 1));
     }
     if (can_round()) {
       outer_rows_.require(up_.rounded_rows(outer_rows_, most.pairs).bytes());
@@ -181,9 +195,8 @@ class Experts : public OpenExpertsOp {
     if (method == Method::kRounded) {
       multiply_rounded(arguments, sorted, inner, outer);
     } else {
-      dispatch(queue, arguments, sorted, outer);
-      multiply_up(sorted, outer, inner, opening);
-      down_.multiply(queue, sorted, inner, outer);
+      multiply_up(arguments, opening, sorted, outer, inner);
+      multiply_down(arguments.routing, sorted, inner, outer);
     }
     combine(queue, arguments, sorted, outer);
   }
@@ -192,18 +205,19 @@ class Experts : public OpenExpertsOp {
   static constexpr int kFewRows = 32;
 
   std::string formats() const {
-    const std::string up = up_.description();
-    const std::string down = down_.description();
-    return up == down ? up : up + " and " + down;
+    std::vector<std::string> names{ups_.front().description(), ups_.back().description(),
+                                   down_.description()};
+    names.erase(std::unique(names.begin(), names.end()), names.end());
+    return join(names, " and ");
   }
 
   bool can_round() const {
-    return !open_activation_ && context_.queue().generation == 9 && up_.can_round() &&
+    return !separate_activation_ && context_.queue().generation == 9 && up_.can_round() &&
            down_.can_round();
   }
 
   bool can_use_gemv(int tokens) const {
-    return !open_activation_ && !held_.is_partial() && up_.tiled() != nullptr &&
+    return !separate_activation_ && !held_.is_partial() && up_.tiled() != nullptr &&
            down_.tiled() != nullptr &&
            tile_gemv_fits(context_.queue(), up_.tiled()->tiles, down_.tiled()->tiles, tokens,
                           slots_);
@@ -250,17 +264,38 @@ class Experts : public OpenExpertsOp {
     return can_round() ? Method::kRounded : Method::kManyRows;
   }
 
-  void multiply_up(const SortedPairs& sorted, Tensor outer, Tensor inner,
-                   const ExpertOpening& opening) const {
+  void multiply_up(const ExpertsArguments& arguments, const ExpertOpening& opening,
+                   const SortedPairs& sorted, Tensor outer, Tensor inner) const {
     const Queue& queue = context_.queue();
-    if (!open_activation_) {
-      up_.multiply(queue, sorted, outer, inner);
-      return;
+    const Tensor projected = separate_activation_
+                                 ? Tensor::dense(projected_rows_.data(), DType::kBF16, inner.rows,
+                                                 separate_activation_->projections() * inner_width_)
+                                 : inner;
+    const int outputs = projected.columns / static_cast<int>(ups_.size());
+    for (int index = 0; index < std::ssize(ups_); ++index) {
+      if (const Stage& up = ups_[index]; up.is_ordered()) {
+        arrange_inputs(queue, up.product({arguments.input, arguments.norm}), arguments.routing,
+                       sorted, /*is_sorted=*/false, outer);
+      } else if (index == 0 || ups_[0].is_ordered()) {
+        dispatch(queue, arguments, sorted, outer);
+      }
+      ups_[index].multiply(queue, sorted, outer, projected.column_range(index * outputs, outputs));
     }
-    const Tensor projected = Tensor::dense(projected_rows_.data(), DType::kBF16, inner.rows,
-                                           open_activation_->projections() * inner_width_);
-    up_.multiply(queue, sorted, outer, projected);
-    activate_pairs(queue, {*open_activation_, opening, sorted.rows, slots_, projected, inner});
+    if (separate_activation_) {
+      activate_pairs(queue,
+                     {*separate_activation_, opening, sorted.rows, slots_, projected, inner});
+    }
+  }
+
+  void multiply_down(Routing routing, const SortedPairs& sorted, Tensor inner, Tensor outer) const {
+    if (down_.is_ordered()) {
+      const Tensor arranged =
+          Tensor::dense(projected_rows_.data(), DType::kBF16, inner.rows, inner.columns);
+      arrange_inputs(context_.queue(), down_.product({inner}), routing, sorted, /*is_sorted=*/true,
+                     arranged);
+      inner = arranged;
+    }
+    down_.multiply(context_.queue(), sorted, inner, outer);
   }
 
   // Dispatch rounds the inputs, and a gate the inner rows.
@@ -281,12 +316,13 @@ class Experts : public OpenExpertsOp {
   }
 
   Context& context_;
-  std::optional<Activation> open_activation_;
+  std::optional<Activation> separate_activation_;
   HeldExperts held_;
   int slots_;
   int width_;
   int inner_width_;
-  Stage up_;
+  std::vector<Stage> ups_;
+  const Stage& up_ = ups_.front();
   Stage down_;
   MethodChoice methods_;
   Scratch& outer_rows_ = context_.scratch["experts' outer rows"];
@@ -301,7 +337,8 @@ class Experts : public OpenExpertsOp {
 
 std::unique_ptr<ExpertsOp> bind_quantized_experts(Context& context, const ExpertsSpec& spec) {
   const ExpertWeights& first = spec.experts.front();
-  if (!first.projections.front().quantized && !first.down.quantized) {
+  if (!first.projections.front().quantized && !first.projections.back().quantized &&
+      !first.down.quantized) {
     return nullptr;
   }
   return std::make_unique<Experts>(context, spec, /*is_open=*/false);

@@ -22,7 +22,7 @@ class Embedding : public EmbeddingOp {
   std::string kernels() const override { return "embed from " + table_->description(); }
 
   void run(const TokenId* tokens, Tensor output) const override {
-    embed_tiles(context_.queue(), table_->tiles, table_->input_order, scale_, tokens, output);
+    embed_tiles(context_.queue(), table_->tiles, scale_, tokens, output);
   }
 
  private:
@@ -93,7 +93,7 @@ class Linear : public LinearOp, public Handover, public RoundingProduct {
     } else if (plan.kernel == TileKernel::kBytes) {
       rounded = rounded_rows(prepared_rows_, rows);
       round_inputs(queue, product.input, product.norm, nullptr, rounded);
-    } else if (product.norm || product.input_order != nullptr) {
+    } else if (product.norm || weights_->is_ordered) {
       const Tensor arranged =
           Tensor::dense(prepared_rows_.data(), DType::kBF16, rows, product.input.columns);
       arrange_inputs(queue, product, arranged);
@@ -123,7 +123,7 @@ class Linear : public LinearOp, public Handover, public RoundingProduct {
     const Nonlinearity nonlinearity = weights_->gate == Gate::kSilu       ? Nonlinearity::kSwiglu
                                       : weights_->gate == Gate::kGeluTanh ? Nonlinearity::kGeluTanh
                                                                           : Nonlinearity::kNone;
-    return {arguments, weights_->tiles, bias_, weights_->input_order, nonlinearity};
+    return {arguments, weights_->tiles, bias_, nonlinearity};
   }
 
   ProductPlan plan_for(const Tensor& output) const {
@@ -162,6 +162,8 @@ class Linear : public LinearOp, public Handover, public RoundingProduct {
       tile_gemm(queue, product, plan.work);
     } else if (plan.kernel == TileKernel::kHopper) {
       hopper_tile_gemm(queue, product, plan.work);
+    } else if (plan.kernel == TileKernel::kTall) {
+      tall_tile_gemm(queue, product, plan.work);
     } else if (plan.work.splits == 1 && hands_over(product.output)) {
       byte_gemm(queue, product, plan.work, input, consumer_->handed_rows(input.rows));
     } else {
@@ -183,12 +185,22 @@ class Linear : public LinearOp, public Handover, public RoundingProduct {
 
 class HeadProduct : public HeadProductOp {
  public:
-  HeadProduct(Context& context, Weights weights)
-      : context_(context), weights_(std::move(weights)) {}
+  HeadProduct(Context& context, Weights weights) : context_(context), weights_(std::move(weights)) {
+    if (const TiledMatrix& tiles = weights_->tiles; weights_->is_ordered) {
+      arranged_rows_.require(int64_t{2} * context.options.max_tokens * tiles.members *
+                             tiles.inputs);
+    }
+  }
 
   std::string kernels() const override { return weights_->description() + ": mma"; }
 
   void run(Tensor input, Tensor output) const override {
+    if (weights_->is_ordered) {
+      const Tensor arranged =
+          Tensor::dense(arranged_rows_.data(), DType::kBF16, input.rows, input.columns);
+      arrange_inputs(context_.queue(), {{.input = input}, weights_->tiles}, arranged);
+      input = arranged;
+    }
     TileWork work = kLargestPortableWork;
     work.tile_rows = std::min(work.tile_rows, round_up(input.rows, 16));
     tile_gemm(context_.queue(), {{.input = input, .output = output}, weights_->tiles}, work);
@@ -197,6 +209,7 @@ class HeadProduct : public HeadProductOp {
  private:
   Context& context_;
   Weights weights_;
+  Scratch& arranged_rows_ = context_.scratch["normalized rows"];
 };
 
 }  // namespace
@@ -222,10 +235,6 @@ std::unique_ptr<LinearOp> bind_quantized_linear(Context& context, const LinearSp
 
 std::unique_ptr<HeadProductOp> bind_quantized_head_product(Context& context,
                                                            const MatrixSpec& spec) {
-  const WeightSource& head = spec.parts.front();
-  if (head.quantized && !head.quantized->input_order.empty()) {
-    return nullptr;
-  }
   const Weights weights =
       load_tiles(context, spec.parts,
                  {.members = static_cast<int>(spec.parts.size()), .allows_column_scales = true});

@@ -56,8 +56,7 @@ TileFormat with_codes(Element code) {
 
 std::optional<TileFormat> choose_format(std::span<const WeightSource> member,
                                         const Stacking& stacking) {
-  const QuantizedWeight& weight = *member.front().quantized;
-  const WeightFormat& format = weight.format;
+  const WeightFormat& format = member.front().quantized->format;
   const CommonBlock block(format, member.front().columns());
   TileFormat tiles = with_codes(format.code);
   if (block.columns % kSliceColumns != 0) {
@@ -86,7 +85,7 @@ std::optional<TileFormat> choose_format(std::span<const WeightSource> member,
                  : covers(kBandRows) ? TileScales::kBlocks
                                      : TileScales::kGroups;
   if (format.inputs.element == format.code && is_symmetric && !tiles.has_nibbles() &&
-      weight.input_order.empty() && (has_only_row_scales || covers(8 * kBandRows))) {
+      (has_only_row_scales || covers(8 * kBandRows))) {
     tiles.rounded_inputs = format.code;
   }
   return tiles;
@@ -122,6 +121,24 @@ const int32_t* load_order(Context& context, const std::vector<int32_t>& order) {
   return reinterpret_cast<const int32_t*>(context.load_floats(words));
 }
 
+// Those of all members, one after another. Empty if none has one.
+std::vector<int32_t> input_orders(std::span<const WeightSource> parts, size_t member_parts) {
+  const auto is_ordered = [](const WeightSource& part) {
+    return !part.quantized->input_order.empty();
+  };
+  if (std::ranges::none_of(parts, is_ordered)) {
+    return {};
+  }
+  std::vector<int32_t> identity(parts.front().columns());
+  std::iota(identity.begin(), identity.end(), 0);
+  std::vector<int32_t> orders;
+  for (size_t part = 0; part < parts.size(); part += member_parts) {
+    const auto& own = is_ordered(parts[part]) ? parts[part].quantized->input_order : identity;
+    orders.insert(orders.end(), own.begin(), own.end());
+  }
+  return orders;
+}
+
 }  // namespace
 
 std::string TiledWeights::description() const {
@@ -144,7 +161,9 @@ std::shared_ptr<TiledWeights> load_tiles(Context& context, std::span<const Weigh
   }
   const size_t member_parts = parts.size() / stacking.members;
   const std::optional<TileFormat> format = choose_format(parts.first(member_parts), stacking);
-  if (!format) {
+  const bool has_orders = !first.quantized->output_order.empty() ||
+                          (stacking.members > 1 && !input_orders(parts, member_parts).empty());
+  if (!format || has_orders) {
     static std::once_flag warned;
     std::call_once(warned, [&] {
       log_warning("the GPU holds {} and its like in bfloat16: no kernel reads {}", first.name,
@@ -167,7 +186,13 @@ std::shared_ptr<TiledWeights> load_tiles(Context& context, std::span<const Weigh
     tiles.outputs += static_cast<int>(part.rows());
   }
   weights->memory = allocate_tiles(context.device, tiles, stacking.kind);
-  weights->input_order = load_order(context, first.quantized->input_order);
+  const std::vector<int32_t> orders = input_orders(parts, member_parts);
+  tiles.input_order = load_order(context, orders);
+  tiles.output_order = load_order(context, first.quantized->output_order);
+  if (!orders.empty()) {
+    tiles.format.rounded_inputs = Element::kNone;
+  }
+  weights->is_ordered = !orders.empty();
   for (int member = 0; member < stacking.members; ++member) {
     int row = member * tiles.bands() * kBandRows;
     for (const WeightSource& part : parts.subspan(member * member_parts, member_parts)) {

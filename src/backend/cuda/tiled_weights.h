@@ -16,7 +16,7 @@ struct TiledWeights : Matrix {
 
   TiledMatrix tiles;
   Gate gate = Gate::kNone;
-  const int32_t* input_order = nullptr;
+  bool is_ordered = false;  // in its inputs; a device that only plans has no pointer to show it
   Buffer memory;
 };
 

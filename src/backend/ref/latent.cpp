@@ -20,6 +20,9 @@ namespace {
 class HeadProduct final : public HeadProductOp {
  public:
   HeadProduct(Backend& backend, const MatrixSpec& spec, const BackendOptions& options) {
+    if (const auto& weight = spec.parts.front().quantized) {
+      output_order_ = weight->output_order;
+    }
     for (const WeightSource& part : spec.parts) {
       heads_.push_back(backend.bind_linear(
           {.matrix = backend.load_matrix({{part}}), .max_rows = options.max_tokens}));
@@ -35,11 +38,14 @@ class HeadProduct final : public HeadProductOp {
     for (int head = 0; head < heads; ++head) {
       heads_[head]->run({.input = input.column_range(head * inputs, inputs),
                          .output = output.column_range(head * outputs, outputs)});
+      std::vector<float> spare(outputs);
+      restore_order(output_order_, output.column_range(head * outputs, outputs), spare.data());
     }
   }
 
  private:
   std::vector<std::unique_ptr<LinearOp>> heads_;
+  std::vector<int32_t> output_order_;
 };
 
 class LatentAttention final : public LatentAttentionOp {
@@ -162,6 +168,16 @@ class LatentAttention final : public LatentAttentionOp {
 };
 
 }  // namespace
+
+void restore_order(std::span<const int32_t> output_order, Tensor rows, float* spare) {
+  for (int row = 0; !output_order.empty() && row < rows.rows; ++row) {
+    auto* values = rows.row<float>(row);
+    std::copy_n(values, rows.columns, spare);
+    for (int column = 0; column < rows.columns; ++column) {
+      values[output_order[column]] = spare[column];
+    }
+  }
+}
 
 void rotate_heads(std::span<float> heads, int head_size, int rotary_size, Tensor angles,
                   int token) {

@@ -74,6 +74,9 @@ class IndexCache {
 };
 
 // One linear op for each head.
+// Moves the outputs of a weight's stored rows to their places. `spare` is room for one row.
+void restore_order(std::span<const int32_t> output_order, Tensor rows, float* spare);
+
 std::unique_ptr<HeadProductOp> make_head_product(Backend& backend, const MatrixSpec& spec,
                                                  const BackendOptions& options);
 std::unique_ptr<LatentAttentionOp> make_latent_attention(const LatentAttentionSpec& spec,

@@ -7,6 +7,9 @@
 #include <numeric>
 #include <span>
 
+#include "backend/ref/ops.h"
+#include "ops/expert_formats.h"
+
 namespace sapwood::ref {
 namespace {
 
@@ -100,9 +103,14 @@ class Experts final : public OpenExpertsOp {
       const float* bias = biases != nullptr ? biases + experts_.size() * matrix.rows() : nullptr;
       return backend.bind_linear({backend.load_matrix(matrix), bias, /*max_rows=*/1});
     };
+    const bool separate_gates = has_separate_gates(spec);
     for (const ExpertWeights& weights : spec.experts) {
-      experts_.push_back({bind({weights.projections}, spec.projection_bias),
-                          bind({{weights.down}}, spec.down_bias)});
+      Expert expert;
+      for (const std::vector<WeightSource>& parts : first_products(weights, separate_gates)) {
+        expert.projections.push_back(bind({parts}, spec.projection_bias));
+      }
+      expert.down = bind({{weights.down}}, spec.down_bias);
+      experts_.push_back(std::move(expert));
     }
   }
 
@@ -132,7 +140,7 @@ class Experts final : public OpenExpertsOp {
 
  private:
   struct Expert {
-    std::unique_ptr<LinearOp> projections;
+    std::vector<std::unique_ptr<LinearOp>> projections;
     std::unique_ptr<LinearOp> down;
   };
 
@@ -143,7 +151,11 @@ class Experts final : public OpenExpertsOp {
     };
     std::vector<float> projected(activation_.projections() * inner_width_);
     std::vector<float> result(row.columns);
-    expert.projections->run({.input = row, .norm = norm, .output = as_row(projected)});
+    const auto outputs = static_cast<int>(projected.size() / expert.projections.size());
+    for (int part = 0; part < std::ssize(expert.projections); ++part) {
+      expert.projections[part]->run(
+          {row, norm, as_row(projected).column_range(part * outputs, outputs)});
+    }
     activate_pair(activation_, opening, slots_, pair, projected.data(), inner_width_);
     projected.resize(inner_width_);
     expert.down->run({.input = as_row(projected), .output = as_row(result)});
@@ -162,6 +174,12 @@ class Experts final : public OpenExpertsOp {
 void activate_row(const Activation& activation, const float* input, int width, float* output) {
   if (!activation.gated()) {
     std::transform(input, input + width, output, [](float up) { return up < 0 ? 0 : up * up; });
+    return;
+  }
+  if (activation.kind == Activation::Kind::kGeluTanh) {
+    std::transform(input, input + width, input + width, output, [](float gate, float up) {
+      return static_cast<float>(activate(Gate::kGeluTanh, gate) * up);
+    });
     return;
   }
   for (int column = 0; column < width; ++column) {

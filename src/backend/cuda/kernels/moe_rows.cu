@@ -1,5 +1,6 @@
 // The passes over rows around grouped products. One block sorts; the others take a token each, and
 // are bound by memory bandwidth.
+#include "backend/cuda/kernels/gate.cuh"
 #include "backend/cuda/kernels/launch.cuh"
 #include "backend/cuda/kernels/moe.cuh"
 
@@ -26,8 +27,13 @@ __global__ void activate_kernel(Activation activation, Tensor input, Tensor outp
   const Bf16* source = row_of<Bf16>(input, blockIdx.x) + own_column();
   uint2& target = vector_at<uint2>(row_of<Bf16>(output, blockIdx.x) + own_column());
   const float4 first = unpack_four(vector_at<uint2>(source));
-  if (activation.gated()) {
-    const float4 up = unpack_four(vector_at<uint2>(source + output.columns));
+  const float4 up =
+      activation.gated() ? unpack_four(vector_at<uint2>(source + output.columns)) : float4{};
+  if (activation.kind == Activation::Kind::kGeluTanh) {
+    constexpr Gate kGelu = Gate::kGeluTanh;
+    target = pack_four({apply_gate(kGelu, first.x, up.x), apply_gate(kGelu, first.y, up.y),
+                        apply_gate(kGelu, first.z, up.z), apply_gate(kGelu, first.w, up.w)});
+  } else if (activation.gated()) {
     target = {swiglu_pair(activation, {first.x, first.y}, {up.x, up.y}),
               swiglu_pair(activation, {first.z, first.w}, {up.z, up.w})};
   } else {

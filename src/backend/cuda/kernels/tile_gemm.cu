@@ -88,7 +88,14 @@ __device__ void finish(const Problem& problem, const TileItem& item, int band, c
   for (int index = 0; token_of(index) < item.rows; ++index) {
     const int64_t start = (item.first_output_row + token_of(index)) * product.output.stride +
                           problem.run_of(item) * product.weights.outputs;
-    store_row_pair(product, start, row, room[index * kThreads]);
+    const float2 values = room[index * kThreads];
+    if (const int32_t* order = product.weights.output_order; order == nullptr) {
+      store_row_pair(product, start, row, values);
+    } else if (row < product.weights.outputs) {
+      Bf16* target = static_cast<Bf16*>(product.output.data) + start;
+      target[order[row]] = values.x;
+      target[order[row + 1]] = values.y;
+    }
   }
 }
 
@@ -140,6 +147,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 void tile_gemm(const Queue& queue, const TileProduct& product, const TileWork& work) {
   SAPWOOD_CHECK(work.tile_bands == kWarps && work.tile_rows <= 8 * kFragments);
+  SAPWOOD_CHECK(product.weights.output_order == nullptr ||
+                (product.output.dtype == DType::kBF16 && product.weights.outputs % 2 == 0));
   Problem problem{product, work};
   // Two blocks to a multiprocessor, if they fit. Two stages are room enough for `finish`.
   const int fitting = (queue.max_shared_bytes / 2 - 1024) / problem.stage_bytes();

@@ -8,10 +8,8 @@
 //
 // Memory: two threads feed a ring through the copy engine, one with weights and one with inputs.
 // For a dense product, the first starts while the kernel ahead is still running.
-#include "backend/cuda/kernels/gemm_hopper.cuh"
 #include "backend/cuda/kernels/launch.cuh"
-#include "backend/cuda/kernels/tile_maps.h"
-#include "backend/cuda/kernels/tile_product.cuh"
+#include "backend/cuda/kernels/tile_gemm_hopper.cuh"
 
 // Other GPUs get an empty kernel, which leaves some member functions unused.
 #pragma nv_diag_suppress declared_but_not_referenced
@@ -48,23 +46,6 @@ struct Problem {
 
 #ifdef SAPWOOD_HOPPER
 
-__device__ void copy_weights(const Problem& problem, const TileItem& item, Pipeline& pipeline) {
-  const TiledMatrix& weights = problem.product.weights;
-  const int code_bytes = weights.format.code_bytes();
-  const int scale_bytes = weights.format.scale_bytes();
-  const int band = item.expert * weights.bands() + item.first_band;
-#pragma unroll 1
-  for (int step = item.first_step; step < item.end_step; ++step, pipeline.advance()) {
-    char* stage = pipeline.await_empty(kBands * (code_bytes + scale_bytes));
-    copy_box(stage + problem.codes_offset, problem.code_map, band, tile_column(step, code_bytes),
-             pipeline.filled());
-    if (scale_bytes > 0) {
-      copy_box(stage + problem.scales_offset, problem.scale_map, band,
-               tile_column(step, scale_bytes), pipeline.filled());
-    }
-  }
-}
-
 __device__ void copy_inputs(const Problem& problem, const TileItem& item, Pipeline& pipeline) {
   const int bytes = 2 * round_up(item.rows, problem.box_rows) * kRowBytes;
 #pragma unroll 1
@@ -88,7 +69,9 @@ __device__ void produce(const Problem& problem, Pipeline& pipeline, bool weights
   const int row_tiles = count_row_tiles(problem.product, problem.work);
   for (int index = blockIdx.x; index < problem.count_items(row_tiles); index += gridDim.x) {
     const TileItem item = find_item(problem.product, problem.work, row_tiles, index);
-    weights ? copy_weights(problem, item, pipeline) : copy_inputs(problem, item, pipeline);
+    weights ? copy_tiles(problem.product.weights, problem.code_map, problem.scale_map, item, kBands,
+                         problem.codes_offset, pipeline)
+            : copy_inputs(problem, item, pipeline);
   }
 }
 
@@ -172,53 +155,6 @@ __device__ __forceinline__ void sum_tiles(const Problem& problem, Pipeline& pipe
   pin(sums);
 }
 
-// A lane has an even row of the weights and the next, for two of every eight rows of the input.
-template <int kFragments>
-__device__ __forceinline__ void finish(const TileProduct& product, const TileItem& item, int row,
-                                       const float (&sums)[kFragments][4]) {
-  if (row >= product.weights.rows()) {
-    return;
-  }
-  const RowTerms terms = RowTerms::of(product, item.expert, row);
-  const int first = lane_index() % 4 * 2;
-  const auto for_each = [&]<class T>(T* target, auto store) {
-    target += (item.first_output_row + first) * product.output.stride;
-    const auto stride = static_cast<int>(product.output.stride);
-#pragma unroll
-    for (int index = 0; index < 2 * kFragments; ++index) {
-      const int offset = index / 2 * 8 + index % 2;
-      if (offset >= item.rows - first) {
-        return;
-      }
-      store(target + offset * stride,
-            terms.apply(sums[index / 2][index % 2], sums[index / 2][2 + index % 2]));
-    }
-  };
-  auto* halves = static_cast<Bf16*>(product.output.data);
-  if (product.nonlinearity == Nonlinearity::kSwiglu) {
-    for_each(halves + row / 2, [&](Bf16* target, float2 values) {
-      *target = swiglu(product.swiglu, values.x, values.y);
-    });
-  } else if (product.nonlinearity == Nonlinearity::kGeluTanh) {
-    for_each(halves + row / 2, [&](Bf16* target, float2 values) {
-      *target = apply_gate(Gate::kGeluTanh, values.x, values.y);
-    });
-  } else if (product.output.dtype == DType::kBF16) {
-    for_each(halves + row, [&](Bf16* target, float2 values) {
-      vector_at<uint32_t>(target) =
-          pack_pair(ungated_value(product, values.x), ungated_value(product, values.y));
-    });
-  } else {
-    for_each(static_cast<float*>(product.output.data) + row, [&](float* target, float2 values) {
-      if (product.accumulate) {
-        atomicAdd(&vector_at<float2>(target), values);  // the only writer; this spares a load
-      } else {
-        vector_at<float2>(target) = values;
-      }
-    });
-  }
-}
-
 template <int kRows>
 __device__ __forceinline__ void consume(const Problem& problem, Pipeline& pipeline) {
   const TileProduct& product = problem.product;
@@ -237,7 +173,7 @@ __device__ __forceinline__ void consume(const Problem& problem, Pipeline& pipeli
     float sums[kRows / 8][4] = {};
     with_codec(product.weights.format,
                [&]<class Codec>(Codec) { sum_tiles<Codec>(problem, pipeline, steps, rows, sums); });
-    finish(product, item, row, sums);
+    finish_band(product, item, row, sums);
   }
 }
 

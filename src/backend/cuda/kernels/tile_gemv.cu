@@ -27,8 +27,9 @@ enum class Role : uint8_t { kDense, kUp, kDown };
 struct Plan {
   Role role;
   int slots;
-  int joined_units;  // whose sums make the same outputs, and which one block therefore has
-  int tokens;        // of a block
+  int joined_units;   // whose sums make the same outputs, and which one block therefore has
+  int tokens;         // of a block
+  bool stages_slots;  // a row for each slot, not for each token
   int staged_rows;
   int row_bytes;
   int stages;
@@ -199,14 +200,14 @@ __device__ float stage_scaled(const TileProduct& product, int row, int thread, i
   return squares;
 }
 
-__device__ float stage_ordered(const TileProduct& product, int row, int thread, int threads,
-                               Bf16* target) {
+__device__ float stage_ordered(const TileProduct& product, const int32_t* order, int row,
+                               int thread, int threads, Bf16* target) {
   float squares = 0;
 #pragma unroll 4
   for (int column = thread; column < product.weights.steps() * kStepColumns; column += threads) {
     float value = 0;
     if (column < product.input.columns) {
-      const int input = __ldg(product.input_order + column);
+      const int input = __ldg(order + column);
       value = product.norm ? row_of<float>(product.input, row)[input]
                            : __bfloat162float(row_of<Bf16>(product.input, row)[input]);
       squares += value * value;
@@ -222,14 +223,18 @@ __device__ void stage_inputs(const Block& block, const Work& work) {
   const int threads = row_warps(work.plan) * kWarpSize;
   const int thread = threadIdx.x & (threads - 1);
   for (int row = threadIdx.x / threads; row < work.plan.staged_rows; row += kThreads / threads) {
-    const int source = blockIdx.y * work.plan.staged_rows + row;
+    const int source =
+        work.plan.role == Role::kUp ? blockIdx.y : blockIdx.y * work.plan.staged_rows + row;
+    const int32_t* orders = product.weights.input_order;
     Bf16* target = block.staged_row(row);
-    if (product.input_order == nullptr && !product.norm) {
+    if (orders == nullptr && !product.norm) {
       stage_plain(product, source, thread, threads, target);
       continue;
     }
-    const float squares = product.input_order != nullptr
-                              ? stage_ordered(product, source, thread, threads, target)
+    const int expert = __shfl_sync(kAllLanes, block.lane_expert, row);
+    const float squares = orders != nullptr
+                              ? stage_ordered(product, orders + expert * product.weights.inputs,
+                                              source, thread, threads, target)
                               : stage_scaled(product, source, thread, threads, target);
     block.header().squares[warp_index()] = warp_reduce(squares, Sum{});
   }
@@ -248,8 +253,8 @@ __device__ void multiply_tiles(const Block& block, const Work& work, TileStream 
   for (; position.remaining > 0; ++position.unit, position.step = 0) {
     const int steps = min(position.remaining, work.product.weights.steps() - position.step);
     position.remaining -= steps;
-    const int row = plan.role == Role::kDown ? block.slot_of(position.unit)
-                                             : min(lane_index() % 8, plan.tokens - 1);
+    const int row =
+        plan.stages_slots ? block.slot_of(position.unit) : min(lane_index() % 8, plan.tokens - 1);
     uint32_t inputs =
         shared_address(block.staged_row(row) + position.step * kStepColumns + lane_index() / 8 * 8);
     float sums[2][4] = {};
@@ -378,7 +383,8 @@ Plan make_plan(const Queue& queue, const TiledMatrix& weights, Role role, int to
             .slots = slots,
             .joined_units = role == Role::kDown ? slots : 1,
             .tokens = dense ? tokens : 1};
-  plan.staged_rows = plan.tokens * plan.joined_units;
+  plan.stages_slots = role == Role::kDown || (!dense && weights.input_order != nullptr);
+  plan.staged_rows = plan.stages_slots ? slots : plan.tokens;
   // Neighboring rows start in different banks.
   plan.row_bytes = weights.steps() * kStepColumns * static_cast<int>(sizeof(Bf16)) + 16;
   const int runs = weights.bands() * slots / plan.joined_units;

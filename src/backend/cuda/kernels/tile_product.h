@@ -12,15 +12,14 @@ enum class Nonlinearity : uint8_t { kSwiglu, kGeluTanh, kRelu2, kNone };
 
 struct TileProduct : LinearArguments {
   TiledMatrix weights;
-  const float* bias = nullptr;           // [members, projections, outputs]
-  const int32_t* input_order = nullptr;  // column j of the weights meets this input
+  const float* bias = nullptr;  // [members, projections, outputs]
   Nonlinearity nonlinearity = Nonlinearity::kNone;
   Activation swiglu;
 };
 
 // As EmbeddingOp.
-void embed_tiles(const Queue& queue, const TiledMatrix& table, const int32_t* input_order,
-                 float scale, const TokenId* tokens, Tensor output);
+void embed_tiles(const Queue& queue, const TiledMatrix& table, float scale, const TokenId* tokens,
+                 Tensor output);
 
 // A whole linear layer in one launch, for a few rows.
 bool tile_gemv_fits(const Queue& queue, const TiledMatrix& weights, int rows);
@@ -33,8 +32,12 @@ bool tile_gemv_fits(const Queue& queue, const TiledMatrix& up, const TiledMatrix
 void tile_gemv(const Queue& queue, const TileProduct& up, const TileProduct& down, Routing routing,
                int slots);
 
-// Writes the input after its norm, in the weights' order, as bfloat16.
+// Writes the input after its norm, in the weights' order, as bfloat16. Member m of a stack has the
+// m-th run of columns.
 void arrange_inputs(const Queue& queue, const TileProduct& product, Tensor output);
+// The same into the sorted rows of experts. The input has a row for each token, or sorted rows too.
+void arrange_inputs(const Queue& queue, const TileProduct& product, Routing routing,
+                    const SortedPairs& sorted, bool is_sorted, Tensor output);
 
 // Rounds each row of `input`, after its norm. With `pair_rows`, it goes to the rows of its pairs.
 void round_inputs(const Queue& queue, Tensor input, const Norm& norm, const int32_t* pair_rows,
@@ -66,9 +69,13 @@ struct TileWork {
 inline constexpr TileWork kLargestPortableWork{.tile_rows = 64, .tile_bands = 8};
 void tile_gemm(const Queue& queue, const TileProduct& product, const TileWork& work);
 
-// Hopper's two write vectors, to outputs that `has_vector_output` accepts.
+// Hopper's three write vectors, to outputs that `has_vector_output` accepts.
 inline constexpr TileWork kLargestHopperWork{.tile_rows = 128, .tile_bands = 16};
 void hopper_tile_gemm(const Queue& queue, const TileProduct& product, const TileWork& work);
+
+// Only dense, and only in these tiles, with any splits.
+inline constexpr TileWork kTallWork{.tile_rows = 256, .tile_bands = 16};
+void tall_tile_gemm(const Queue& queue, const TileProduct& product, const TileWork& work);
 
 // Tiles have 8 or 16 bands, and 128 rows, or 256 for a cluster of two blocks. A gated product in
 // tiles of 16 bands can round its output for the next product, and then writes only that.

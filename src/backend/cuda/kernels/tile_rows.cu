@@ -14,12 +14,13 @@ constexpr int kFewRegisters = 32;  // so that a block fits beside one of a produ
 
 // A warp decodes a whole tile, for the sake of one line. Byte scales leave values exact, and pairs
 // are applied in float32.
-__global__ void embed_kernel(const __grid_constant__ TiledMatrix table, const int32_t* order,
-                             float scale, const TokenId* tokens, Tensor output) {
+__global__ void embed_kernel(const __grid_constant__ TiledMatrix table, float scale,
+                             const TokenId* tokens, Tensor output) {
   __shared__ uint4 tiles[kWarps][kMaxTileBytes / 16];
   take_turn();
   const int row = tokens[blockIdx.x];
   const int step = blockIdx.y * kWarps + warp_index();
+  const int32_t* order = table.input_order;
   if (step >= table.steps()) {
     return;
   }
@@ -68,15 +69,35 @@ __device__ float norm_factor(const Norm& norm, float squares, int columns) {
   return norm ? rsqrtf(block_reduce(squares, Sum{}) / columns + norm.epsilon) : 1;
 }
 
-// The second pass finds the row in L1.
+// With experts, a block takes a pair. Without, it takes a member's columns of a row.
+struct Pairs {
+  const int32_t* experts = nullptr;
+  const int32_t* rows = nullptr;
+  int first_expert = 0;
+  int slots = 0;  // 0: the input is sorted
+};
+
+// `input` has the columns of one member. The second pass finds them in L1.
 __global__ void __maxnreg__(kFewRegisters)
-    arrange_kernel(Tensor input, Norm norm, const int32_t* order, Tensor output) {
+    arrange_kernel(Tensor input, Norm norm, const int32_t* order, Pairs pairs, Tensor output) {
   release_successor();
   if (norm && threadIdx.x == 0 && blockIdx.x == 0) {
     prefetch_to_l2(norm.scale, input.columns * sizeof(float));
   }
   await_inputs();
-  const float* floats = row_of<float>(input, blockIdx.x);
+  int member = blockIdx.y;
+  int source = blockIdx.x;
+  int target = blockIdx.x;
+  if (pairs.experts != nullptr) {
+    member = pairs.experts[blockIdx.x] - pairs.first_expert;
+    target = pairs.rows[blockIdx.x];
+    source = pairs.slots > 0 ? blockIdx.x / pairs.slots : target;
+  }
+  if (target == kNoExpert) {
+    return;
+  }
+  const int skipped = blockIdx.y * input.columns;
+  const float* floats = row_of<float>(input, source) + skipped;
   float squares = 0;
 #pragma unroll 4
   for (int column = 4 * threadIdx.x; norm && column < input.columns; column += 4 * kThreads) {
@@ -85,18 +106,18 @@ __global__ void __maxnreg__(kFewRegisters)
   const float factor = norm_factor(norm, squares, input.columns);
   const auto value_at = [&](int column) {
     return norm ? floats[column] * __ldg(norm.scale + column)
-                : __bfloat162float(row_of<Bf16>(input, blockIdx.x)[column]);
+                : __bfloat162float(row_of<Bf16>(input, source)[skipped + column]);
   };
 #pragma unroll 2
   for (int column = 4 * threadIdx.x; column < input.columns; column += 4 * kThreads) {
     float4 values;
     if (order != nullptr) {
-      const int4 inputs = __ldg(&vector_at<int4>(order + column));
+      const int4 inputs = __ldg(&vector_at<int4>(order + member * input.columns + column));
       values = {value_at(inputs.x), value_at(inputs.y), value_at(inputs.z), value_at(inputs.w)};
     } else {
       values = vector_at<float4>(floats + column) * __ldg(&vector_at<float4>(norm.scale + column));
     }
-    vector_at<uint2>(row_of<Bf16>(output, blockIdx.x) + column) = pack_four(values * factor);
+    vector_at<uint2>(row_of<Bf16>(output, target) + skipped + column) = pack_four(values * factor);
   }
 }
 
@@ -194,17 +215,29 @@ Grid row_grid(const Queue& queue, int rows, int shared_bytes) {
 
 }  // namespace
 
-void embed_tiles(const Queue& queue, const TiledMatrix& table, const int32_t* input_order,
-                 float scale, const TokenId* tokens, Tensor output) {
+void embed_tiles(const Queue& queue, const TiledMatrix& table, float scale, const TokenId* tokens,
+                 Tensor output) {
   SAPWOOD_CHECK(table.format.tile_bytes() <= kMaxTileBytes);
   launch(queue, embed_kernel, {dim3(output.rows, ceil_div(table.steps(), kWarps)), kThreads}, table,
-         input_order, scale, tokens, output);
+         scale, tokens, output);
 }
 
 void arrange_inputs(const Queue& queue, const TileProduct& product, Tensor output) {
-  SAPWOOD_CHECK(product.norm || product.input_order != nullptr);
-  launch(queue, arrange_kernel, row_grid(queue, output.rows, 0), product.input, product.norm,
-         product.input_order, output);
+  const TiledMatrix& weights = product.weights;
+  SAPWOOD_CHECK(product.norm || weights.input_order != nullptr);
+  Grid grid = row_grid(queue, output.rows, 0);
+  grid.blocks.y = weights.members;
+  launch(queue, arrange_kernel, grid, product.input.column_range(0, weights.inputs), product.norm,
+         weights.input_order, {}, output);
+}
+
+void arrange_inputs(const Queue& queue, const TileProduct& product, Routing routing,
+                    const SortedPairs& sorted, bool is_sorted, Tensor output) {
+  SAPWOOD_CHECK(product.weights.input_order != nullptr);
+  const Pairs pairs{routing.experts, sorted.rows, sorted.held.first,
+                    is_sorted ? 0 : sorted.pairs / product.input.rows};
+  launch(queue, arrange_kernel, row_grid(queue, sorted.pairs, 0), product.input, product.norm,
+         product.weights.input_order, pairs, output);
 }
 
 void round_inputs(const Queue& queue, Tensor input, const Norm& norm, const int32_t* pair_rows,

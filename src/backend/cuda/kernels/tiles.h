@@ -77,6 +77,9 @@ struct TiledMatrix {
   int outputs = 0;
   int inputs = 0;
   bool gated = false;
+  // As in a QuantizedWeight, or null. Only `tile_gemm` follows the second.
+  const int32_t* input_order = nullptr;   // [members][inputs]
+  const int32_t* output_order = nullptr;  // [outputs]
 
   // Of one member.
   constexpr int rows() const { return gated ? 2 * outputs : outputs; }
