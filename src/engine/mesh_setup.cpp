@@ -90,10 +90,6 @@ Mesh choose_mesh(const EngineOptions& options) {
 }
 
 void check_gpu_modes(const Mesh& mesh) {
-  refuse({{mesh.attention_groups > 1, "--attn-dp-size above 1"},
-          {mesh.traffic.dispatch != Dispatch::kGather, "--moe-a2a-backend"}},
-         "a GPU; pass --device cpu");
-
   refuse({{mesh.context_ranks > 1, "--dcp-size above 1"}}, "a GPU; pass --device cpu");
 }
 
