@@ -105,7 +105,8 @@ Pace JointRunner::agree(const Pace& own) const {
 void JointRunner::prepare(const PackedStep& packed, const BatchRow* rows) {
   const StepSizes& sizes = packed.sizes();
   is_cut_ = false;
-  resources_.joint = nullptr;
+  whole_ = halves_[0].pass = halves_[1].pass = {.spare_slot = limits_.spare_slot().value};
+  resources_.joint = &whole_;
   micro_passes_.clear();
   if (sizes.round.depth > 0) {
     return;
@@ -117,10 +118,11 @@ void JointRunner::prepare(const PackedStep& packed, const BatchRow* rows) {
     cut(std::span(rows, is_idle ? 0 : sizes.shape.rows));
   }
   count_tokens(packed);
-  if (whole_.tokens.size() > 1 && packed.fits_graph()) {
+  if (resources_.assembly.mesh.attention_groups == 1) {
+    whole_ = {.spare_slot = whole_.spare_slot};  // so its draft is free to run passes of any shape
+  } else if (packed.fits_graph()) {
     log_debug("the groups replay graphs of {} rows", sizes.shape.rows);
-  } else if (whole_.tokens.size() > 1) {
-    resources_.joint = &whole_;
+  } else {
     count_micro_tokens(sizes.micro_batches);
   }
   if (is_cut_) {
@@ -149,7 +151,6 @@ void JointRunner::count_tokens(const PackedStep& packed) {
   const std::vector<Counts> all = packed.fits_graph()
                                       ? std::vector(assembly.mesh.attention_groups, own)
                                       : hear_from_groups(assembly, own);
-  whole_ = halves_[0].pass = halves_[1].pass = {};
   for (const auto& [tokens, longest_row] : all) {
     is_cut_ |= tokens[1] > 0;
     whole_.add_group(tokens[0] + tokens[1], tokens[0] + tokens[1], longest_row);
@@ -161,7 +162,7 @@ void JointRunner::count_tokens(const PackedStep& packed) {
 
 void JointRunner::count_micro_tokens(std::span<const MicroBatch> parts) {
   for (const MicroBatch& part : parts) {
-    JointPass& pass = micro_passes_.emplace_back();
+    JointPass& pass = micro_passes_.emplace_back(JointPass{.spare_slot = whole_.spare_slot});
     for (const BatchShape& shape : hear_from_groups(resources_.assembly, part.shape)) {
       pass.add_group(shape.tokens, shape.tokens, shape.longest_row);
     }
@@ -190,6 +191,7 @@ Tensor JointRunner::verify(const Batch& whole, const SpeculationOp& op, Ledger& 
     Half& half = halves_[index];
     half.part = parts[index];
     half.pass = {
+        .spare_slot = whole_.spare_slot,
         .tokens = std::vector(resources_.assembly.mesh.attention_groups, half.part.shape.tokens),
         .most_tokens = most_rows * width};
   }

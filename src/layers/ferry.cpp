@@ -16,15 +16,22 @@ Portion slice_of(int tokens, Peer peer) {
   return {peer.index * each + std::min(peer.index, longer), each + (peer.index < longer ? 1 : 0)};
 }
 
-// By rank of the stage. A step that has joined no others takes every group to be like its own.
-std::vector<Portion> find_slices(const Step& step) {
-  std::vector<Portion> slices(step.mesh().tensor_ranks);
+JointPass pass_of(const Step& step) {
+  JointPass pass = step.joint() != nullptr ? *step.joint() : JointPass();
+  const BatchShape& shape = step.batch().shape;
+  while (std::ssize(pass.tokens) < step.mesh().attention_groups) {
+    pass.add_group(shape.tokens, shape.tokens, shape.tentative ? 1 : shape.longest_row);
+  }
+  return pass;
+}
+
+// By rank of the stage.
+std::vector<Portion> find_slices(const Mesh& mesh, const JointPass& pass) {
+  std::vector<Portion> slices(mesh.tensor_ranks);
   for (int rank = 0; rank < std::ssize(slices); ++rank) {
-    const Mesh sender = step.mesh().at(rank);
-    const int tokens = step.joint() != nullptr
-                           ? step.joint()->tokens[sender.among_attention_groups().index]
-                           : step.batch().shape.tokens;
-    slices[rank] = slice_of(tokens, sender.in_attention_group());
+    const Mesh sender = mesh.at(rank);
+    slices[rank] =
+        slice_of(pass.tokens[sender.among_attention_groups().index], sender.in_attention_group());
   }
   return slices;
 }
@@ -60,14 +67,22 @@ Ferry::Ferry(const Builder& builder, int width, const RouteSpec& route, Element 
   waybill_.ops = builder.bind_parcels(waybill_.spec);
 }
 
-Dispatch Ferry::choose_dispatch(const Step& step) const {
+Dispatch Ferry::choose_dispatch(const JointPass& pass) const {
   if (dispatch_ != Dispatch::kByStep) {
     return dispatch_;
   }
-  const BatchShape& shape = step.batch().shape;
-  const bool has_prompts = step.joint() != nullptr ? step.joint()->has_prompts
-                                                   : shape.longest_row > 1 && !shape.tentative;
-  return has_prompts ? Dispatch::kExactCounts : Dispatch::kFixedCapacity;
+  return pass.has_prompts ? Dispatch::kExactCounts : Dispatch::kFixedCapacity;
+}
+
+// Padding rows are all alike, so those of idle groups would crowd a few experts.
+RoutedTokens Ferry::part_of(const Step& step, const RoutedTokens& tokens, Portion part) const {
+  RoutedTokens own{tokens.rows.row_range(part.first, part.count),
+                   tokens.routing.from(part.first, waybill_.spec.format.slots)};
+  if (step.joint() != nullptr && leaves_gaps(step.mesh())) {
+    own.token_slots = step.batch().token_slots + part.first;
+    own.spare_slot = step.joint()->spare_slot;
+  }
+  return own;
 }
 
 // Tokens beyond a fixed capacity take further trips. Both halves of a step make the same number, so
@@ -77,11 +92,10 @@ void Ferry::deliver(Step& step, const RoutedTokens& tokens, const Work& work, Te
   if (!accumulate && !step.is_dry_run()) {
     waybill_.ops->clear(output);
   }
-  const JointPass* joint = step.joint();
-  const Dispatch dispatch = choose_dispatch(step);
-  const std::vector<Portion> slices = find_slices(step);
-  const int longest = ceil_div(joint != nullptr ? joint->most_tokens : step.batch().shape.tokens,
-                               step.mesh().attention_ranks());
+  const JointPass pass = pass_of(step);
+  const Dispatch dispatch = choose_dispatch(pass);
+  const std::vector<Portion> slices = find_slices(step.mesh(), pass);
+  const int longest = ceil_div(pass.most_tokens, step.mesh().attention_ranks());
   const int capacity =
       dispatch == Dispatch::kFixedCapacity ? step.mesh().traffic.capacity_tokens : longest;
 
@@ -96,16 +110,14 @@ void Ferry::deliver(Step& step, const RoutedTokens& tokens, const Work& work, Te
 
     RoundTrip trip(step, waybill_, dispatch, std::move(senders),
                    std::min(capacity, longest - done));
-    const RoutedTokens arrived =
-        trip.dispatch({tokens.rows.row_range(first, count),
-                       tokens.routing.from(first, waybill_.spec.format.slots)});
+    const RoutedTokens arrived = trip.dispatch(part_of(step, tokens, {first, count}));
     if (arrived.rows.rows > 0) {
       work(arrived, trip.answers());
     }
     trip.combine(output.row_range(first, count));
     step.arena().rewind(kept_bytes);
   }
-  if (joint != nullptr && joint->turns != nullptr) {
+  if (pass.turns != nullptr) {
     step.resume();
   }
 }

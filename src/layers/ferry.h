@@ -23,6 +23,13 @@ class Ferry {
            (mesh.is_divided() && mesh.traffic.dispatch != Dispatch::kGather);
   }
 
+  // Whether a rank's experts get slots that are not theirs. With all-to-all dispatch, even a rank
+  // that has every expert gets places that no token took.
+  static bool leaves_gaps(const Mesh& mesh) {
+    return mesh.is_divided() &&
+           (mesh.expert_groups > 1 || mesh.traffic.dispatch != Dispatch::kGather);
+  }
+
   // With exact counts, the host reads them in every layer.
   static bool can_be_captured(const Mesh& mesh) {
     return !mesh.is_divided() || mesh.traffic.dispatch != Dispatch::kExactCounts;
@@ -38,7 +45,8 @@ class Ferry {
                bool accumulate) const;
 
  private:
-  Dispatch choose_dispatch(const Step& step) const;
+  Dispatch choose_dispatch(const JointPass& pass) const;
+  RoutedTokens part_of(const Step& step, const RoutedTokens& tokens, Portion part) const;
 
   Dispatch dispatch_;
   Waybill waybill_;

@@ -1,5 +1,4 @@
 // What a pass through the model knows of those that run beside it, in the other attention groups.
-// A pass that has none of this takes theirs to have the same shape as its own.
 #pragma once
 
 #include <algorithm>
@@ -16,7 +15,10 @@ struct JointPass {
     has_prompts |= longest_row > 1;
   }
 
-  std::vector<int> tokens;   // by attention group; 0 for one that only runs a padding row
+  int spare_slot = 0;  // of padding rows
+  // By attention group; 0 for one that only runs a padding row. Empty if all passes have the same
+  // shape, and then the next two are unused.
+  std::vector<int> tokens{};
   int most_tokens = 0;       // of any group, in either half
   bool has_prompts = false;  // a row of some group feeds several tokens that are not drafts
   Turns* turns = nullptr;    // if it is one of two halves of a step

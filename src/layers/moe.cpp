@@ -48,10 +48,7 @@ std::unique_ptr<ExpertsOp> bind_experts(const Builder& builder, const MoeSetting
                                         int slots, Portion routed = {}, Portion inner = {}) {
   const int64_t inner_width = experts.front().down.columns();
   const bool biased = settings.biased_and_transposed;
-  // With all-to-all dispatch, even a rank that has every expert gets places that no token took.
-  const Mesh& mesh = builder.mesh();
-  const bool is_partial = routed.count > 0 && mesh.is_divided() &&
-                          (mesh.expert_groups > 1 || mesh.traffic.dispatch != Dispatch::kGather);
+  const bool is_partial = routed.count > 0 && Ferry::leaves_gaps(builder.mesh());
   SAPWOOD_CHECK(!biased || (settings.shared_width == 0 && settings.activation.gated()));
   return adapted.bind(
       builder,

@@ -58,6 +58,14 @@ struct ParcelSpec {
 struct RoutedTokens {
   Tensor rows;  // normed, and of the activation type
   Routing routing;
+  // If set, tokens of the spare slot are padding, which leaves with kNoExpert or not at all.
+  const int32_t* token_slots = nullptr;
+  int32_t spare_slot = 0;
+
+  constexpr int32_t expert_at(int token, int slot, int slots) const {
+    const bool is_padding = token_slots != nullptr && token_slots[token] == spare_slot;
+    return is_padding ? int32_t{kNoExpert} : routing.experts[int64_t{token} * slots + slot];
+  }
 };
 
 // Where one rank's tokens go. Its outbox has a message for each group, and the answers that it gets

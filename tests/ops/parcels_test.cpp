@@ -11,6 +11,8 @@ namespace {
 
 using Ids = std::vector<int32_t>;
 
+constexpr int32_t kSpareSlot = 9;
+
 enum class Way : uint8_t { kGather, kCounts, kRooms };
 
 struct Load {
@@ -19,7 +21,8 @@ struct Load {
   Floats rows;
   Ids experts;
   Floats weights;
-  int room = 0;  // with kRooms
+  int room = 0;       // with kRooms
+  Ids token_slots{};  // if some tokens are padding
 };
 
 // Places that no token took have zeros for their rows and weights.
@@ -51,7 +54,9 @@ Delivery deliver(Load load, const Target& target) {
 
   const int count = static_cast<int>(load.rows.size()) / width;
   const RoutedTokens own{device.put_tensor(load.rows, dtype, width, /*gap=*/8),
-                         {device.put(load.experts), device.put(load.weights)}};
+                         {device.put(load.experts), device.put(load.weights)},
+                         load.token_slots.empty() ? nullptr : device.put(load.token_slots),
+                         kSpareSlot};
   const int most = std::max(count, load.room) * spec.groups;
   const int bytes = spec.format.bytes();
   const Tensor box =
@@ -124,6 +129,15 @@ TEST_P(ParcelRule, PlacesThatAreNotTakenHaveNoExperts) {
   EXPECT_EQ(delivery.experts,
             (Ids{1, 0, 5, 0, kNo, kNo, kNo, kNo, kNo, kNo, kNo, kNo, 5, 0, 4, 5, kNo, kNo}));
   EXPECT_EQ(first_column(delivery.sums, 8), (Floats{0 + 3, 1 + 1 + 4 + 12 + 15, 2 + 13 + 16}));
+}
+
+TEST_P(ParcelRule, PaddingStaysOrGoesWithNoExperts) {
+  Load load = three_tokens(Way::kCounts, 0);
+  load.token_slots = {4, kSpareSlot, 0};
+  EXPECT_EQ(deliver(load, GetParam()).experts, (Ids{1, 0, 4, 5}));
+  load.way = Way::kGather;
+  load.spec.groups = 1;
+  EXPECT_EQ(deliver(load, GetParam()).experts, (Ids{1, 0, kNoExpert, kNoExpert, 4, 5}));
 }
 
 struct ParcelCase {

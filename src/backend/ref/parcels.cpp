@@ -94,12 +94,14 @@ class HostParcelOps final : public ParcelOps {
                Tensor outbox) const override {
     for (int group = 0; group < spec_.groups; ++group) {
       const Portion held = spec_.experts_of(group);
-      const auto is_held = [&](int expert) { return expert >= held.first && expert < held.end(); };
       int count = 0;
       for (int token = 0; token < tokens.rows.rows; ++token) {
-        const std::span chosen(tokens.routing.from(token, format_.slots).experts, format_.slots);
-        addresses.places[token * spec_.groups + group] =
-            std::ranges::any_of(chosen, is_held) ? count++ : Addresses::kStays;
+        bool goes = false;
+        for (int slot = 0; slot < format_.slots; ++slot) {
+          const int expert = tokens.expert_at(token, slot, format_.slots);
+          goes |= expert >= held.first && expert < held.end();
+        }
+        addresses.places[token * spec_.groups + group] = goes ? count++ : Addresses::kStays;
       }
       std::fill_n(addresses.counts + group * spec_.group_ranks, spec_.group_ranks, count);
       if (addresses.room > 0) {
@@ -187,7 +189,10 @@ class HostParcelOps final : public ParcelOps {
       encode_elements(row, format_.code, parcel);
     }
     const Routing routing = tokens.routing.from(token, format_.slots);
-    std::copy_n(routing.experts, format_.slots, field<int32_t>(parcel, format_.experts_offset()));
+    for (int slot = 0; slot < format_.slots; ++slot) {
+      field<int32_t>(parcel, format_.experts_offset())[slot] =
+          tokens.expert_at(token, slot, format_.slots);
+    }
     std::copy_n(routing.weights, format_.slots, field<float>(parcel, format_.weights_offset()));
   }
 

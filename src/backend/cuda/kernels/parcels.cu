@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kAddressThreads)
     const int token = first + threadIdx.x;
     bool goes = false;
     for (int slot = 0; token < tokens.rows.rows && slot < slots; ++slot) {
-      const int expert = tokens.routing.experts[token * slots + slot];
+      const int expert = tokens.expert_at(token, slot, slots);
       goes |= expert >= held.first && expert < held.end();
     }
     const uint32_t lanes = __ballot_sync(kAllLanes, goes);
@@ -231,7 +231,8 @@ __global__ void __launch_bounds__(kThreads)
   const Copies copies{find_itinerary(spec, addresses), outbox};
   if (threadIdx.x < format.slots) {
     const int pair = blockIdx.x * format.slots + threadIdx.x;
-    copies.write(format.experts_offset() + 4 * threadIdx.x, tokens.routing.experts[pair]);
+    copies.write(format.experts_offset() + 4 * threadIdx.x,
+                 tokens.expert_at(blockIdx.x, threadIdx.x, format.slots));
     copies.write(format.weights_offset() + 4 * threadIdx.x, tokens.routing.weights[pair]);
   }
   const float factor = format.code == Element::kE2M1 ? find_fp4_factor(tokens.rows) : 0;
