@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "backend/cuda/backend.h"
-#include "replay_time.h"
+#include "ops/workbench.h"
 
 namespace sapwood {
 namespace {

@@ -3,11 +3,11 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <cstring>
 #include <vector>
 
 #include "backend/cuda/backend.h"
 #include "base/error.h"
+#include "ops/workbench.h"
 
 namespace sapwood {
 
@@ -21,45 +21,16 @@ struct BatchSize {
   int row_pages() const { return ceil_div(cached + row_tokens, kPageTokens); }
 };
 
-class GpuFixture {
+class GpuFixture : public Workbench {
  public:
-  GpuFixture(BatchSize size, BackendOptions options) : size_(size) {
-    options.page_tokens = kPageTokens;
-    options.max_rows = size.rows;
-    options.max_tokens = size.tokens();
-    options.context_tokens = size.cached + size.row_tokens;
-    backend_ = cuda::make_backend(options);
-  }
-
-  Backend& operator*() const { return *backend_; }
-  Backend* operator->() const { return backend_.get(); }
-
-  // Memory lives as long as the fixture.
-  template <class T>
-  T* allocate(int64_t count) {
-    return reinterpret_cast<T*>(buffers_.emplace_back(backend_->allocate(count * sizeof(T))).get());
-  }
-
-  template <class T>
-  T* upload(const std::vector<T>& values, int64_t room = 0) {
-    const int64_t bytes = values.size() * sizeof(T);
-    std::byte* staging = buffers_.emplace_back(backend_->allocate_staging(bytes)).get();
-    std::memcpy(staging, values.data(), bytes);
-    T* target = allocate<T>(std::max<int64_t>(room, values.size()));
-    backend_->upload(staging, target, bytes);
-    return target;
-  }
-
-  Tensor zeros(DType dtype, int rows, int columns) {
-    return Tensor::dense(allocate<std::byte>(int64_t{rows} * columns * element_bytes(dtype)), dtype,
-                         rows, columns);
-  }
+  GpuFixture(BatchSize size, const BackendOptions& options)
+      : Workbench(cuda::make_backend(fitted(options, size))), size_(size) {}
 
   // Fills the rest of `bytes` with copies of their start. Zeros would let the GPU run faster than
   // real values do.
   void repeat(std::byte* data, int64_t filled, int64_t bytes) const {
     for (; filled < bytes; filled *= 2) {
-      backend_->copy(data, data + filled, std::min(filled, bytes - filled));
+      (*this)->copy(data, data + filled, std::min(filled, bytes - filled));
     }
   }
 
@@ -92,9 +63,15 @@ class GpuFixture {
   }
 
  private:
+  static BackendOptions fitted(BackendOptions options, BatchSize size) {
+    options.page_tokens = kPageTokens;
+    options.max_rows = size.rows;
+    options.max_tokens = size.tokens();
+    options.context_tokens = size.cached + size.row_tokens;
+    return options;
+  }
+
   BatchSize size_;
-  std::unique_ptr<Backend> backend_;
-  std::vector<Buffer> buffers_;
 };
 
 inline std::vector<int> parse_numbers(const char* text, size_t count) {

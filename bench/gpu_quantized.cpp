@@ -21,7 +21,7 @@
 #include "format/named_formats.h"
 #include "format/random_weight.h"
 #include "ops/handover.h"
-#include "replay_time.h"
+#include "ops/workbench.h"
 
 namespace sapwood {
 namespace {

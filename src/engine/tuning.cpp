@@ -1,21 +1,19 @@
 #include "engine/tuning.h"
 
 #include <algorithm>
-#include <chrono>
 #include <cmath>
-#include <cstring>
 #include <numeric>
 #include <set>
 
 #include "engine/backends.h"
 #include "layers/builder.h"
+#include "ops/workbench.h"
 
 namespace sapwood {
 namespace {
 
 constexpr double kNoise = 0.02;
-constexpr double kTrialSeconds = 0.002;
-constexpr int kTrials = 3;
+constexpr Trials kTrials{.count = 3, .seconds = 0.002};
 // A graph runs at least this many different tokens, so that it never finds its experts in L2.
 constexpr int kLeastGraphTokens = 32;
 
@@ -35,32 +33,31 @@ std::vector<int> token_counts(int most) {
 class Bench {
  public:
   Bench(std::unique_ptr<Backend> backend, ExpertsSpec spec)
-      : backend_(std::move(backend)), slots_(spec.slots) {
+      : device_(std::move(backend)), slots_(spec.slots) {
     const int64_t experts = std::ssize(spec.experts);
     const auto reload = [&](const float* bias, int64_t count) {
-      return bias != nullptr ? backend_->load_floats(std::vector(experts * count, 0.1F)) : nullptr;
+      return bias != nullptr ? device_->load_floats(std::vector(experts * count, 0.1F)) : nullptr;
     };
     spec.projection_bias =
         reload(spec.projection_bias, int64_t{spec.activation.projections()} * spec.inner_width());
     spec.down_bias = reload(spec.down_bias, spec.width());
-    norm_ = {backend_->load_floats(std::vector(spec.width(), 1.0F)), 1e-6F};
-    op_ = backend_->bind_experts(spec);
-    backend_->finish_loading();
+    norm_ = {device_->load_floats(std::vector(spec.width(), 1.0F)), 1e-6F};
+    op_ = device_->bind_experts(spec);
+    device_->finish_loading();
 
     const int tokens = std::max(spec.max_tokens, 2 * kLeastGraphTokens);
     std::vector<float> values(int64_t{tokens} * spec.width());
     std::ranges::generate(
         values, [index = uint64_t{0}]() mutable { return RandomFill{.spread = 1}.at(index++); });
-    input_ = Tensor::dense(upload(values), DType::kF32, tokens, spec.width());
-    output_ = input_;
-    output_.data = buffers_.emplace_back(backend_->allocate(values.size() * sizeof(float))).get();
-    routing_ = {upload(draw_experts(tokens, experts)),
-                upload(std::vector(int64_t{tokens} * slots_, 1.0F / slots_))};
+    input_ = Tensor::dense(device_.upload(values), DType::kF32, tokens, spec.width());
+    output_ = device_.zeros(DType::kF32, tokens, spec.width());
+    routing_ = {device_.upload(draw_experts(tokens, experts)),
+                device_.upload(std::vector(int64_t{tokens} * slots_, 1.0F / slots_))};
   }
 
   Tuning measure(int most_tokens) {
     Tunable& choice = *op_->tunable();
-    Tuning tuning{backend_->description(), choice.key()};
+    Tuning tuning{device_->description(), choice.key()};
     for (const int tokens : token_counts(most_tokens)) {
       Tuning::Batch& batch = tuning.batches.emplace_back(Tuning::Batch{tokens});
       for (const std::string& kernel : choice.candidates(tokens)) {
@@ -72,16 +69,6 @@ class Bench {
   }
 
  private:
-  template <class T>
-  T* upload(const std::vector<T>& values) {
-    const int64_t bytes = values.size() * sizeof(T);
-    std::byte* staging = buffers_.emplace_back(backend_->allocate_staging(bytes)).get();
-    std::byte* target = buffers_.emplace_back(backend_->allocate(bytes)).get();
-    std::memcpy(staging, values.data(), bytes);
-    backend_->upload(staging, target, bytes);
-    return reinterpret_cast<T*>(target);
-  }
-
   std::vector<int32_t> draw_experts(int tokens, int64_t experts) const {
     std::vector<int32_t> order(experts);
     std::iota(order.begin(), order.end(), 0);
@@ -96,7 +83,7 @@ class Bench {
 
   double seconds_for(int tokens) const {
     const int runs = ceil_div(kLeastGraphTokens, tokens);
-    const auto replay = backend_->capture([&] {
+    const auto enqueue = [&] {
       for (int first = 0; first < runs * tokens; first += tokens) {
         const int pair = first * slots_;
         op_->run({input_.row_range(first, tokens),
@@ -105,27 +92,11 @@ class Bench {
                   output_.row_range(first, tokens),
                   /*accumulate=*/true});
       }
-    });
-    const auto fence = backend_->make_fence();
-    const auto seconds_each = [&](int replays) {
-      const auto start = std::chrono::steady_clock::now();
-      for (int count = 0; count < replays; ++count) {
-        replay();
-      }
-      fence->place();
-      fence->wait();
-      const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-      return elapsed.count() / replays;
     };
-    double least = seconds_each(1);
-    for (int trial = 0; trial < kTrials; ++trial) {
-      least = std::min(least, seconds_each(1 + static_cast<int>(kTrialSeconds / least)));
-    }
-    return least / runs;
+    return replay_seconds(*device_, enqueue, kTrials) / runs;
   }
 
-  std::unique_ptr<Backend> backend_;
-  std::vector<Buffer> buffers_;
+  Workbench device_;
   std::unique_ptr<ExpertsOp> op_;
   int slots_;
   Norm norm_;
