@@ -123,11 +123,7 @@ __device__ void merge_warps(const AttentionProblem& problem, const Share& share,
       merged.store(problem, share.part.row, head, 8 * vector);
       continue;
     }
-    const int64_t place = blockIdx.y * spec.query_heads + head;
-    merged.normalized().store(workspace.outputs + place * spec.head_size + 8 * vector);
-    if (vector == 0) {
-      workspace.log_masses[place] = merged.log_mass();
-    }
+    merged.store_part(spec, workspace, blockIdx.y * spec.query_heads + head, 8 * vector);
   }
 }
 
@@ -138,15 +134,9 @@ __device__ void merge_parts(const AttentionProblem& problem, const Share& share,
   for (int index = threadIdx.x; index < share.heads * vectors; index += blockDim.x) {
     const int head = share.first_head + index / vectors;
     const int dimension = index % vectors * 8;
-    Merged merged;
-#pragma unroll 4
-    for (int part = 0; part < share.part.count; ++part) {
-      const int64_t place = (blockIdx.y - share.part.index + part) * spec.query_heads + head;
-      const float4* piece =
-          &vector_at<float4>(workspace.outputs + place * spec.head_size + dimension);
-      merged.add({__ldcg(piece), __ldcg(piece + 1)}, __ldcg(workspace.log_masses + place), 1);
-    }
-    merged.store(problem, share.part.row, head, dimension);
+    const int64_t first = (blockIdx.y - share.part.index) * spec.query_heads + head;
+    Merged::of_parts(spec, workspace, first, spec.query_heads, share.part.count, dimension)
+        .store(problem, share.part.row, head, dimension);
   }
 }
 
@@ -175,9 +165,9 @@ __global__ void __maxnreg__(kHeadSize == 64    ? 128
   }
   const Share share(problem, part);
   const int warps = blockDim.x / kWarpSize;
-  int tile = share.first_tile + warp_index();
-  int rows = share.tile_rows(problem, tile);
-  int next_rows = share.tile_rows(problem, tile + warps);
+  const int tile = share.first_tile + warp_index();
+  const int rows = share.tile_rows(problem, tile);
+  const int next_rows = share.tile_rows(problem, tile + warps);
   const int new_row =
       cache_row(problem, part.slot, share.kv_head, (part.length - 1) >> problem.places.shift);
   WarpAttention<kHeadSize, Cached> attention;
@@ -195,17 +185,14 @@ __global__ void __maxnreg__(kHeadSize == 64    ? 128
   }
   __syncthreads();
   const int head = min(lane_index() / 4, share.heads - 1);
-  for (; tile < share.end_tile; tile += warps) {
-    const int later_rows = share.tile_rows(problem, tile + 2 * warps);
-    float scores[4] = {};
-    attention.multiply_keys(problem.codec, shared.query(share.query_set(problem.spec, tile), head),
-                            scores);
-    attention.load_keys(problem, next_rows);
-    attention.absorb(problem.spec, problem.codec, rows, scores, [](int, int) { return true; });
-    attention.load_values(problem, next_rows);
-    rows = next_rows;
-    next_rows = later_rows;
-  }
+  attention.sweep(
+      problem, tile, share.end_tile, rows, next_rows,
+      [&](int later) { return share.tile_rows(problem, later); },
+      [&](int own, float (&scores)[4]) {
+        const int set = share.query_set(problem.spec, own);
+        attention.multiply_keys(problem.codec, shared.query(set, head), scores);
+      },
+      [](int) { return [](int, int) { return true; }; });
   attention.publish(problem.spec, shared, share.heads);
   __syncthreads();
   merge_warps(problem, share, workspace, shared);

@@ -174,12 +174,8 @@ __device__ void merge_warps(const AttentionProblem& problem, const Share& share,
     merged.output = merged.output * spec.value_scale;
     if (share.splits == 1) {
       store_query(problem, share, query, dimension, merged);
-      continue;
-    }
-    const int place = place_of(blockIdx.y, query);
-    merged.normalized().store(workspace.outputs + place * spec.head_size + dimension);
-    if (dimension == 0) {
-      workspace.log_masses[place] = merged.log_mass();
+    } else {
+      merged.store_part(spec, workspace, place_of(blockIdx.y, query), dimension);
     }
   }
 }
@@ -190,14 +186,9 @@ __device__ void merge_splits(const AttentionProblem& problem, const Share& share
   for (int index = threadIdx.x; index < share.queries * head_size / 8; index += blockDim.x) {
     const int query = 8 * index / head_size;
     const int dimension = 8 * index % head_size;
-    Merged merged;
-#pragma unroll 4
-    for (int split = 0; split < share.splits; ++split) {
-      const int place = place_of(split, query);
-      const float4* piece = &vector_at<float4>(workspace.outputs + place * head_size + dimension);
-      merged.add({__ldcg(piece), __ldcg(piece + 1)}, __ldcg(workspace.log_masses + place), 1);
-    }
-    store_query(problem, share, query, dimension, merged);
+    store_query(problem, share, query, dimension,
+                Merged::of_parts(problem.spec, workspace, place_of(0, query), kBlockHeads,
+                                 share.splits, dimension));
   }
 }
 
@@ -225,9 +216,9 @@ __global__ void __maxnreg__(kHeadSize <= 128 ? 168 : 255)
     return tile < share.end_tile ? share.trunk_rows(problem, tile)
                                  : share.tile_rows(problem, first_of(tile), drafts_end);
   };
-  int tile = share.first_tile + warp_index();
-  int rows = rows_of(tile);
-  int next_rows = rows_of(tile + warps);
+  const int tile = share.first_tile + warp_index();
+  const int rows = rows_of(tile);
+  const int next_rows = rows_of(tile + warps);
   WarpAttention<kHeadSize, Cached> attention;
   const bool starts_in_trunk = tile < share.end_tile;
   if (starts_in_trunk) {
@@ -248,21 +239,15 @@ __global__ void __maxnreg__(kHeadSize <= 128 ? 168 : 255)
     attention.load_values(problem, rows);
   }
   const int query = min(lane_index() / 4, share.queries - 1);
-  for (; tile < end_tile; tile += warps) {
-    const int later_rows = rows_of(tile + 2 * warps);
-    float scores[4] = {};
+  const auto multiply = [&](int own, float (&scores)[4]) {
     if (problem.spec.chunks) {
-      multiply_by_chunk(problem, masks, first_of(tile), query, attention, shared, scores);
+      multiply_by_chunk(problem, masks, first_of(own), query, attention, shared, scores);
     } else {
       attention.multiply_keys(problem.codec, shared.query(0, query), scores);
     }
-    attention.load_keys(problem, next_rows);
-    attention.absorb(problem.spec, problem.codec, rows, scores,
-                     masks.from(problem.places, first_of(tile)));
-    attention.load_values(problem, next_rows);
-    rows = next_rows;
-    next_rows = later_rows;
-  }
+  };
+  attention.sweep(problem, tile, end_tile, rows, next_rows, rows_of, multiply,
+                  [&](int own) { return masks.from(problem.places, first_of(own)); });
   attention.publish(problem.spec, shared, share.queries);
   __syncthreads();
   merge_warps(problem, share, workspace, shared);

@@ -165,6 +165,23 @@ struct WarpAttention {
     }
   }
 
+  // Takes every tile before `end` that is the warp's turn, from one that has been loaded. While it
+  // works on a tile, the next is on its way and the rows of the one after are looked up.
+  // `multiply(tile, scores)` calls `multiply_keys`, and `mask_of(tile)` is as `absorb` wants it.
+  __device__ void sweep(const AttentionProblem& problem, int tile, int end, int rows, int next_rows,
+                        const auto& rows_of, const auto& multiply, const auto& mask_of) {
+    for (const int warps = blockDim.x / kWarpSize; tile < end; tile += warps) {
+      const int later_rows = rows_of(tile + 2 * warps);
+      float scores[4] = {};
+      multiply(tile, scores);
+      load_keys(problem, next_rows);
+      absorb(problem.spec, problem.codec, rows, scores, mask_of(tile));
+      load_values(problem, next_rows);
+      rows = next_rows;
+      next_rows = later_rows;
+    }
+  }
+
   __device__ void publish(const AttentionSpec& spec, Shared<kHeadSize>& shared,
                           int head_count) const {
 #pragma unroll
@@ -234,6 +251,29 @@ struct Merged {
     if (dimension == 0) {
       store_log_total(problem.log_totals, token, head, log_mass());
     }
+  }
+
+  // As one of several parts of that, at a place of the workspace.
+  __device__ void store_part(const AttentionSpec& spec, const DecodeWorkspace& workspace,
+                             int64_t place, int dimension) const {
+    normalized().store(workspace.outputs + place * spec.head_size + dimension);
+    if (dimension == 0) {
+      workspace.log_masses[place] = log_mass();
+    }
+  }
+
+  // Of `count` parts that other blocks have stored, `stride` places apart.
+  __device__ static Merged of_parts(const AttentionSpec& spec, const DecodeWorkspace& workspace,
+                                    int64_t first_place, int stride, int count, int dimension) {
+    Merged merged;
+#pragma unroll 4
+    for (int part = 0; part < count; ++part) {
+      const int64_t place = first_place + part * stride;
+      const float4* piece =
+          &vector_at<float4>(workspace.outputs + place * spec.head_size + dimension);
+      merged.add({__ldcg(piece), __ldcg(piece + 1)}, __ldcg(workspace.log_masses + place), 1);
+    }
+    return merged;
   }
 };
 
