@@ -144,9 +144,6 @@ Setup choose_fitting_setup(const EngineOptions& options, const ModelDescription&
   }
   const bool on_gpu = plan.setup.device == Device::kCuda;
   const Mesh& mesh = plan.setup.executor.mesh;
-  if (on_gpu) {
-    check_gpu_modes(mesh);
-  }
   const int64_t offloaded_bytes =
       plan.footprint.memory.offloaded_bytes * (mesh.devices() / plan.setup.executor.machines);
   if (const int64_t free_bytes = ref::host_memory().free_bytes; offloaded_bytes > free_bytes) {

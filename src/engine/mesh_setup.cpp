@@ -89,10 +89,6 @@ Mesh choose_mesh(const EngineOptions& options) {
   return mesh;
 }
 
-void check_gpu_modes(const Mesh& mesh) {
-  refuse({{mesh.context_ranks > 1, "--dcp-size above 1"}}, "a GPU; pass --device cpu");
-}
-
 void check_encoder_modes(const Mesh& mesh) {
   refuse({{mesh.stages > 1, "--pp-size above 1"},
           {mesh.context_ranks > 1, "--dcp-size above 1"},

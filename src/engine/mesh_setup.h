@@ -13,9 +13,6 @@ Mesh mesh_of(const MeshOptions& options);
 // The same, or a StartupError.
 Mesh choose_mesh(const EngineOptions& options);
 
-// For a server on GPUs. Throws a StartupError.
-void check_gpu_modes(const Mesh& mesh);
-
 // For a model that reads each text in one step. Throws a StartupError.
 void check_encoder_modes(const Mesh& mesh);
 

@@ -6,12 +6,15 @@ import subprocess
 from pathlib import Path
 
 import oracle
+import pairs
 import pytest
 import test_expert_families as experts
+import test_fp8_cache as fp8
 import test_hybrid_families as hybrids
 import test_latent_families as latent
-from oracle import prompt
-from support import checkpoints, server
+import test_speculation as speculation
+from oracle import GPU, prompt
+from support import checkpoints, hosts, server
 from test_ranks import CPU, REFERENCE, check, mesh
 
 
@@ -80,6 +83,61 @@ def test_each_key_value_head_has_its_own_stripes_over_a_long_context(tmp_path):
 @pytest.mark.parametrize(("family", "target"), [("deepseek_v2", CPU), ("deepseek_v32", REFERENCE)])
 def test_latent_stripes_match(tmp_path, family, target):
     check(oracle.Oracle(latent.make(family, tmp_path)), *stripes(2), target=target)
+
+
+@pytest.mark.parametrize(
+    ("make", "family", "changes", "count"),
+    [
+        (experts.make, "gpt_oss", dict(sliding_window=41, num_experts_per_tok=experts.EXPERTS), 4),
+        (experts.make, "gpt_oss", dict(sliding_window=3, num_experts_per_tok=experts.EXPERTS), 4),
+        (checkpoints.make, "gemma2", {}, 2),
+    ],
+    ids=["sinks", "empty-stripes", "soft-cap"],
+)
+def test_stripes_match_on_a_gpu(tmp_path, make, family, changes, count):
+    oracle.require("cuda")
+    folder = make(family, tmp_path, num_key_value_heads=1, **changes)
+    check(oracle.Oracle(folder, "bfloat16"), *stripes(count), target=GPU)
+
+
+def test_stripes_of_an_fp8_cache_match_on_a_gpu_over_a_long_context(tmp_path):
+    oracle.require("cuda")
+    folder = checkpoints.make("qwen3", tmp_path, max_position_embeddings=2048)
+    with oracle.launch(folder, GPU, *stripes(2, 4), "--kv-cache-dtype", "fp8_e4m3") as running:
+        fp8.judge_with_rounding(folder, "fp8_e4m3").check(running, [prompt(1100), prompt(1)])
+
+
+@pytest.mark.parametrize(
+    ("family", "count", "processes"),
+    [("deepseek_v3", 4, 1), ("deepseek_v32", 2, 1), pytest.param("deepseek_v2", 2, 2, id="nccl")],
+)
+def test_latent_stripes_match_on_a_gpu(tmp_path, family, count, processes):
+    oracle.require("cuda")
+    judge = oracle.Oracle(latent.make(family, tmp_path), "bfloat16")
+    flags = "--tp-size", count, "--dcp-size", count, "--chunked-prefill-size", 64
+    with hosts.nodes(processes, tmp_path, *flags, on_gpu=True) as running:
+        judge.check(running, [prompt(200), prompt(90)], new_tokens=64)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "mesh"),
+    [
+        ("eagle", speculation.TREE, stripes(2, 4)),
+        ("standalone", speculation.CHAIN, stripes(2, 4)),
+        ("nextn-deepseek", speculation.TREE, stripes(4)),
+        ("nextn-sparse", speculation.TREE, stripes(2)),
+    ],
+    ids=["eagle", "standalone", "nextn-deepseek", "nextn-sparse"],
+)
+def test_drafts_in_stripes_match_on_a_gpu(name, shape, mesh):
+    oracle.require("cuda")
+    pair = pairs.named(name)
+    with oracle.launch(pair.target, GPU, *mesh, *pair.flags(**shape)) as running:
+        prompts, replies = speculation.ask_everything(running, speculation.SETTINGS[1:6])
+    assert speculation.accepted(replies) > 0
+    judge = hybrids.Oracle(pair.bare_target or pair.target, "bfloat16")
+    for tokens, reply in zip(prompts, replies, strict=True):
+        judge.check_sampled(tokens, reply)
 
 
 def test_a_plan_gives_the_bytes_of_a_stage_or_stripe():
