@@ -47,11 +47,12 @@ def pair_of(name, folder):
     ("name", "target", "flags"),
     [
         ("sparse", CPU, ("--page-size", 4)),
+        ("sparse", CPU, ("--tp-size", 2, "--dcp-size", 2, "--threads", 1)),
         ("sparse", REF, FP8),
         ("pooled", CPU, ()),
         ("dual-chunk", CPU, ()),
     ],
-    ids=["sparse", "sparse-fp8", "pooled", "dual-chunk"],
+    ids=["sparse", "sparse-stripes", "sparse-fp8", "pooled", "dual-chunk"],
 )
 def test_replies_equal_those_of_plain_decoding(tmp_path, name, target, flags):
     pair, settings = pair_of(name, tmp_path), SETTINGS[1 : 2 if target == REF else 4]
