@@ -42,7 +42,7 @@ class Follower {
     } else if (order.verb == Verb::kShow) {
       answer(post.executor->device_caches());
     } else if (order.verb == Verb::kOpenLane) {
-      const auto lane = message.read<Lane>();
+      const auto lane = message.read<PageLane>();
       post.lanes[{lane.rank, lane.way}] =
           serve_lane(network_, lane, post.executor->device_caches().at(lane.rank));
     } else if (order.verb == Verb::kDrop) {

@@ -54,7 +54,7 @@ class Followers {
   }
 
   std::unique_ptr<CopyQueue> open_lane(int host, int rank, CopyWay way, CopyMethod method) const {
-    const Lane lane{crew_, rank, way, method};
+    const PageLane lane{crew_, rank, way, method};
     network_.send(host, {Topic::Kind::kOrders, crew_}, begin(Verb::kOpenLane, lane).bytes());
     return make_remote_queue(network_, host, lane);
   }

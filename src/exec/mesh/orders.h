@@ -9,7 +9,7 @@
 //   kRestore  the numbers of pages                            a Report
 //   kDrop                                                     a Report
 //   kShow                                                     each rank's DeviceCache
-//   kOpenLane a Lane; see remote_pages.h
+//   kOpenLane a PageLane; see remote_pages.h
 //
 // Each step is answered by its StepResult: on a CPU when it ends, and on a GPU, where the next may
 // be launched first, at kCollect. The speaker is the crew's first host; from the others, a result

@@ -33,7 +33,7 @@ auto fields(Lot& lot) {
   return std::tie(layer, pages);
 }
 
-Topic topic_of(const Lane& lane) {
+Topic topic_of(const PageLane& lane) {
   return {Topic::Kind::kPages, lane.crew, 2 * lane.rank + static_cast<int>(lane.way)};
 }
 
@@ -52,7 +52,7 @@ void for_each_page(std::span<const Lot> lots, const auto& visit) {
 // It has no thread: whoever waits for a mark takes the answers up to there.
 class RemoteQueue final : public CopyQueue {
  public:
-  RemoteQueue(Network& network, int host, const Lane& lane)
+  RemoteQueue(Network& network, int host, const PageLane& lane)
       : network_(network),
         host_(host),
         topic_(topic_of(lane)),
@@ -163,7 +163,7 @@ class RemoteQueue final : public CopyQueue {
 // Copies between a rank's cache and the batches of one lane, by way of memory that both can reach.
 class Dock {
  public:
-  Dock(const Lane& lane, const DeviceCache& cache)
+  Dock(const PageLane& lane, const DeviceCache& cache)
       : is_to_host_(lane.way == CopyWay::kToHost),
         queue_(cache.backend->make_copy_queue(lane.method)),
         copied_(queue_->make_mark()) {
@@ -221,11 +221,11 @@ class Dock {
 
 }  // namespace
 
-std::unique_ptr<CopyQueue> make_remote_queue(Network& network, int host, const Lane& lane) {
+std::unique_ptr<CopyQueue> make_remote_queue(Network& network, int host, const PageLane& lane) {
   return std::make_unique<RemoteQueue>(network, host, lane);
 }
 
-std::jthread serve_lane(Network& network, const Lane& lane, const DeviceCache& cache) {
+std::jthread serve_lane(Network& network, const PageLane& lane, const DeviceCache& cache) {
   return std::jthread(
       [&network, topic = topic_of(lane), dock = std::make_unique<Dock>(lane, cache)]() mutable {
         while (std::optional<Bytes> batch = network.receive_until_farewell(0, topic)) {

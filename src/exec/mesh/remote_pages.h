@@ -14,7 +14,7 @@
 
 namespace sapwood {
 
-struct Lane {
+struct PageLane {
   int32_t crew = 0;
   int32_t rank = 0;  // among the crew's on the other host
   CopyWay way = CopyWay::kToHost;
@@ -22,9 +22,9 @@ struct Lane {
 };
 
 // The first host's end. It must be gone before the rank's cache is.
-std::unique_ptr<CopyQueue> make_remote_queue(Network& network, int host, const Lane& lane);
+std::unique_ptr<CopyQueue> make_remote_queue(Network& network, int host, const PageLane& lane);
 
 // The other end: a thread that runs until the lane is closed, or the first host leaves.
-std::jthread serve_lane(Network& network, const Lane& lane, const DeviceCache& cache);
+std::jthread serve_lane(Network& network, const PageLane& lane, const DeviceCache& cache);
 
 }  // namespace sapwood
