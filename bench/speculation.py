@@ -111,11 +111,14 @@ def generate(url: str, prompts: dict[str, Any], **settings: object) -> Timing:
 
 
 def decode(url: str, requests: int, prompt_tokens: int) -> Timing:
-    """A long run less a short one, both from cached prompts, after one that warms the server."""
+    """A long run less a short one, both from cached prompts, after one that warms the server.
+
+    Tokens are sampled, because greedy ones repeat, which would make some drafts useful.
+    """
     draw = random.Random(requests)
     prompts = dict(input_ids=[draw.choices(range(99999), k=prompt_tokens) for _ in range(requests)])
     _, short, long = (
-        generate(url, prompts, temperature=0, max_new_tokens=tokens, ignore_eos=True)
+        generate(url, prompts, temperature=1, max_new_tokens=tokens, ignore_eos=True)
         for tokens in (48, 8, 136)
     )
     return long - short

@@ -35,6 +35,7 @@ std::unique_ptr<Backlog> Backlog::make(Backend& backend, const SpeculationPasses
   };
   if (!passes.drafter().model || passes.has_head() || mesh.stages > 1 ||
       mesh.attention_groups > 1 || mesh.context_ranks > 1 || claims.empty() ||
+      runner.limits().step_tokens < assembly.layout.page_tokens ||
       !std::ranges::all_of(claims, keeps_rows) || row_bytes_of(assembly) < sizeof(UnreadNote)) {
     return nullptr;
   }
@@ -107,7 +108,9 @@ bool Backlog::catch_up(const StepPlan& plan) {
   }
   std::vector<UnreadRun> runs = find_unread(slots);
   const Clock::time_point start = Clock::now();
-  for (int spare_tokens = runner_.limits().step_tokens; !runs.empty() && spare_tokens > 0;) {
+  const int page_tokens = resources_.assembly.layout.page_tokens;
+  for (int spare_tokens = runner_.limits().step_tokens;
+       !runs.empty() && spare_tokens >= page_tokens;) {
     const int tokens = read(runs, spare_tokens);
     spare_tokens -= tokens;
     read_tokens_ += tokens;
@@ -176,11 +179,15 @@ std::vector<UnreadRun> Backlog::find_unread(std::span<const SlotId> slots) const
   return runs;
 }
 
-// Enqueues one pass over as much of the runs as fits, and returns its tokens.
+// Enqueues one pass over as much of the runs as fits, and returns its tokens. A run is cut only
+// between pages, because a pass may clear the rest of its last page, and the notes with it.
 int Backlog::read(std::span<const UnreadRun> runs, int most_tokens) const {
+  const int page_tokens = resources_.assembly.layout.page_tokens;
   BatchShape shape;
   for (const UnreadRun& run : runs) {
-    if (const int count = std::min(run.count, most_tokens - shape.tokens); count > 0) {
+    const int room = most_tokens - shape.tokens;
+    const int count = run.count <= room ? run.count : room - (run.start + room) % page_tokens;
+    if (count > 0) {
       staged_.rows[shape.rows++] = {.slot = run.slot, .token_count = count, .start = run.start};
       shape.tokens += count;
       shape.single_rows += count == 1 ? 1 : 0;
