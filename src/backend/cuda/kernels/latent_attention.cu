@@ -5,8 +5,11 @@
 // scores meet in shared memory, and each then runs the same softmax.
 //
 // Memory: queries stay in registers. Two tiles of 32 rows take turns in shared memory, and two
-// blocks share a multiprocessor, so that some copies are always in flight.
+// blocks share a multiprocessor, so that some copies are always in flight. Hinting later rows into
+// L2 costs an eighth of the speed.
+#include "backend/cuda/kernels/hopper.cuh"
 #include "backend/cuda/kernels/latent_share.cuh"
+#include "backend/cuda/kernels/load_matrices.cuh"
 
 namespace sapwood::cuda {
 namespace {
@@ -25,26 +28,98 @@ using Scores = float[kTileRows / 8][4];
 struct Shared {
   Tile tiles[2];
   float4 partial_scores[kWarps][kTileRows / 8][kWarpSize];
+  Barrier filled[2];
 };
 
-// Four matrices of 8 x 8, whose rows the lanes name in order.
+template <bool kTransposed>
 __device__ uint4 load_matrices(const uint4* row) {
-  uint4 pairs;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(pairs.x), "=r"(pairs.y), "=r"(pairs.z), "=r"(pairs.w)
-               : "r"(shared_address(row))
-               : "memory");
-  return pairs;
+  return cuda::load_matrices<kTransposed>(reinterpret_cast<const Bf16*>(row));
 }
 
-__device__ uint4 load_transposed_matrices(const uint4* row) {
-  uint4 pairs;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(pairs.x), "=r"(pairs.y), "=r"(pairs.z), "=r"(pairs.w)
-               : "r"(shared_address(row))
-               : "memory");
-  return pairs;
-}
+// Fills the tiles by copies of each thread. A warp's lane i names the warp's row i of a tile.
+template <bool kPacked>
+class ThreadFeed {
+ public:
+  using Fetch = RowFetch<kWarpRows, kPacked>;
+
+  __device__ ThreadFeed(Shared& shared, int tiles) : shared_(shared), tiles_(tiles) {}
+
+  __device__ void fill(const LatentProblem& problem, const LatentShare& /*share*/, int tile,
+                       const Fetch& rows) const {
+    if (tile < tiles_) {
+      rows.store(problem, [&](int index, int vector) {
+        return &shared_.tiles[tile % 2][warp_index() * kWarpRows + index][vector];
+      });
+    }
+    commit_copies();
+  }
+
+  __device__ const Tile& await(int tile) const {
+    await_copies<1>();
+    __syncthreads();
+    return shared_.tiles[tile % 2];
+  }
+
+ private:
+  Shared& shared_;
+  int tiles_;
+};
+
+#ifdef SAPWOOD_HOPPER
+
+// The same by the copy engine, which takes one instruction for a row. It cannot write zeros, so the
+// share's first row stands in for those beyond its end, to be masked.
+class EngineFeed {
+ public:
+  struct Fetch {
+    __device__ Fetch(const LatentProblem& /*problem*/, int named) : row(named) {}
+
+    int row;
+  };
+
+  __device__ EngineFeed(Shared& shared, int tiles) : shared_(shared), tiles_(tiles) {
+    if (threadIdx.x < 2) {
+      shared.filled[threadIdx.x].reset(kWarps);
+      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    }
+    __syncthreads();
+  }
+
+  __device__ void fill(const LatentProblem& problem, const LatentShare& share, int tile,
+                       Fetch rows) const {
+    if (tile >= tiles_ || lane_index() >= kWarpRows) {
+      return;
+    }
+    const int bytes = problem.spec.row_size() * sizeof(Bf16);
+    Barrier& filled = shared_.filled[tile % 2];
+    if (lane_index() == 0) {
+      filled.arrive_expecting(kWarpRows * bytes);
+    }
+    const int row = rows.row >= 0 ? rows.row : share.cache_row(share.begin);
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+            "r"(shared_address(shared_.tiles[tile % 2][warp_index() * kWarpRows + lane_index()])),
+        "l"(cached_row(problem, row).latent), "r"(bytes), "r"(shared_address(&filled))
+        : "memory");
+  }
+
+  __device__ const Tile& await(int tile) const {
+    shared_.filled[tile % 2].await_phase(tile / 2);
+    __syncwarp();
+    return shared_.tiles[tile % 2];
+  }
+
+ private:
+  Shared& shared_;
+  int tiles_;
+};
+
+template <bool kPacked>
+using Feed = std::conditional_t<kPacked, ThreadFeed<kPacked>, EngineFeed>;
+#else
+template <bool kPacked>
+using Feed = ThreadFeed<kPacked>;
+#endif
 
 // The warp's 128 latent dimensions in steps of 16, and last its 16 rotary ones.
 class WarpQueries {
@@ -78,8 +153,8 @@ class WarpQueries {
       if (step < kLatentSteps || rotates_) {
 #pragma unroll
         for (int pair = 0; pair < kTileRows / 16; ++pair) {
-          const uint4 keys =
-              load_matrices(&tile[16 * pair + row][first_vector(step) + lane_index() / 8 % 2]);
+          const uint4 keys = load_matrices<false>(
+              &tile[16 * pair + row][first_vector(step) + lane_index() / 8 % 2]);
           multiply_add(scores[2 * pair], steps_[step], {keys.x, keys.y});
           multiply_add(scores[2 * pair + 1], steps_[step], {keys.z, keys.w});
         }
@@ -125,7 +200,7 @@ __device__ void add_values(const Tile& tile, const uint4 (&weights)[kTileRows / 
     const uint4* row = tile[16 * step + lane_index() % 16] + warp_index() * kWarpVectors;
 #pragma unroll
     for (int vector = 0; vector < kWarpVectors; vector += 2) {
-      const uint4 values = load_transposed_matrices(row + vector + lane_index() / 16);
+      const uint4 values = load_matrices<true>(row + vector + lane_index() / 16);
       multiply_add(outputs[vector], weights[step], {values.x, values.y});
       multiply_add(outputs[vector + 1], weights[step], {values.z, values.w});
     }
@@ -148,44 +223,29 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     return share.cache_row(share.begin + tile * kTileRows + warp_index() * kWarpRows +
                            lane_index() % kWarpRows);
   };
-  using Fetch = RowFetch<kWarpRows, kPacked>;
-  const auto store = [&](int tile, const Fetch& rows) {
-    if (tile < tiles) {
-      rows.store(problem, [&](int index, int vector) {
-        return &shared.tiles[tile % 2][warp_index() * kWarpRows + index][vector];
-      });
-    }
-    commit_copies();
-  };
-
-  if (!problem.spec.sparsity) {
-    hint_row(problem, share.cache_row(share.begin + threadIdx.x));
-  }
+  using Fetch = typename Feed<kPacked>::Fetch;
+  const Feed<kPacked> feed(shared, tiles);
 
   take_turn();
   share.report(pass);
   const Fetch first_rows[2] = {{problem, row_in(0)}, {problem, row_in(1)}};
   int later_row = row_in(2);
   const WarpQueries queries(problem, share);
-  store(0, first_rows[0]);
-  store(1, first_rows[1]);
+  feed.fill(problem, share, 0, first_rows[0]);
+  feed.fill(problem, share, 1, first_rows[1]);
   LatentOutputs outputs = {};
   for (int tile = 0; tile < tiles; ++tile) {
     const Fetch later_rows(problem, later_row);
-    if (!kPacked && lane_index() < kWarpRows) {
-      hint_row(problem, later_row);
-    }
     later_row = row_in(tile + 3);
-    await_copies<1>();
-    __syncthreads();
+    const Tile& rows = feed.await(tile);
     Scores scores = {};
-    queries.multiply(shared.tiles[tile % 2], scores);
+    queries.multiply(rows, scores);
     sum_over_warps(shared, scores);
     uint4 weights[kTileRows / 16];
     rescale(outputs, softmax.weigh(scores, share.begin + tile * kTileRows, weights));
-    add_values(shared.tiles[tile % 2], weights, outputs);
+    add_values(rows, weights, outputs);
     __syncthreads();
-    store(tile + 2, later_rows);
+    feed.fill(problem, share, tile + 2, later_rows);
   }
   store_latents(pass, share, 0, 8 * warp_index() * kWarpVectors, outputs, softmax.totals());
 }

@@ -337,10 +337,11 @@ Grid grid_for(int tokens, int rotated_heads) {
 }  // namespace
 
 void cache_latents(const Queue& queue, const LatentProblem& problem, Tensor rows, Tensor angles) {
+  Grid grid = grid_for(rows.rows, problem.rotary_queries.columns / kLatentRotarySize);
+  grid.shares_multiprocessor = rows.rows <= kWarps * queue.multiprocessors;  // many gain from L1
   launch(queue,
-         rows.dtype == DType::kF32 ? cache_latents_kernel<float> : cache_latents_kernel<Bf16>,
-         grid_for(rows.rows, problem.rotary_queries.columns / kLatentRotarySize), problem, rows,
-         angles);
+         rows.dtype == DType::kF32 ? cache_latents_kernel<float> : cache_latents_kernel<Bf16>, grid,
+         problem, rows, angles);
 }
 
 void cache_index_keys(const Queue& queue, const IndexProblem& problem) {

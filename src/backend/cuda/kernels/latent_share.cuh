@@ -132,16 +132,6 @@ __device__ inline LatentSource cached_row(const LatentProblem& problem, int64_t 
   return {latent, latent + kLatentSize};
 }
 
-// Asks for a row before there is room for it. It may be one that an earlier kernel is still
-// writing.
-__device__ inline void hint_row(const LatentProblem& problem, int row) {
-  if (row >= 0) {
-    problem.packed
-        ? prefetch_to_l2(problem.packed_row(row), problem.packing().bytes())
-        : prefetch_to_l2(cached_row(problem, row).latent, problem.spec.row_size() * sizeof(Bf16));
-  }
-}
-
 __device__ inline Bf16* query_latent(const LatentProblem& problem, int query) {
   return row_of<Bf16>(problem.latents, query / problem.spec.heads) +
          query % problem.spec.heads * kLatentSize;
