@@ -119,6 +119,8 @@ Attention::Attention(const Builder& builder, const AttentionSettings& settings,
   op_ = builder.bind_attention(spec);
   if (settings.output_gate) {
     gate_ = builder.bind_output_gate({.group_size = settings.head_size});
+  } else if (!stripes_) {
+    o_proj_.take_only_from(*op_);
   }
 
   group_ = builder.cache_group(spec.window > 0 ? Retention{Retention::Kind::kWindow, spec.window}

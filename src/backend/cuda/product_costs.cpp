@@ -102,10 +102,16 @@ ProductPlan plan_product(const Queue& queue, const TiledMatrix& weights, int row
     contest.enter({TileKernel::kHopper, {tile_rows, kLargestHopperWork.tile_bands}},
                   {std::max(0.6 + 0.0072 * width, 0.8), 1 + 0.015 * width});
   }
+  contest.enter({TileKernel::kTall, kTallWork}, {1.36, 3});
   if (weights.format.rounded_inputs != Element::kNone && rows >= kLeastRoundedRows) {
     for (const int tile_rows : {256, 128}) {
       const double unshared = tile_rows == 128 ? 1.02 : 1;
-      contest.enter({TileKernel::kBytes, {tile_rows, 16}}, {0.88 * unshared, 4});
+      const bool in_place = sums_in_place(weights.format);
+      contest.enter({TileKernel::kBytes, {tile_rows, 16}},
+                    {(in_place ? 0.82 : 0.88) * unshared, 4});
+      if (in_place) {
+        contest.enter({TileKernel::kBytes, {tile_rows, 12}}, {0.66 * unshared, 3});
+      }
       contest.enter({TileKernel::kBytes, {tile_rows, 8}}, {0.5 * unshared, 2});
     }
   }

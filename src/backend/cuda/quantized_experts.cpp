@@ -305,12 +305,12 @@ class Experts : public OpenExpertsOp {
     const TileWork work = Stage::work_of(sorted, kLargestHopperWork);
     const RoundedRows rounded_outer = up_.rounded_rows(outer_rows_, sorted.pairs);
     const RoundedRows rounded_inner = down_.rounded_rows(rounded_inner_rows_, sorted.pairs);
-    round_inputs(queue, arguments.input, arguments.norm, sorted.rows, rounded_outer);
+    round_inputs(queue, up_.product({arguments.input, arguments.norm}), sorted.rows, rounded_outer);
     if (const TileProduct up = up_.product({outer, {}, inner}); up.weights.gated) {
       byte_gemm(queue, up, work, rounded_outer, rounded_inner);
     } else {
       byte_gemm(queue, up, work, rounded_outer);
-      round_inputs(queue, inner, {}, nullptr, rounded_inner);
+      round_inputs(queue, down_.product({inner}), nullptr, rounded_inner);
     }
     byte_gemm(queue, down_.product({inner, {}, outer}), work, rounded_inner);
   }

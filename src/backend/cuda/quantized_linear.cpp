@@ -92,7 +92,7 @@ class Linear : public LinearOp, public Handover, public RoundingProduct {
       SAPWOOD_CHECK(plan.kernel == TileKernel::kBytes);
     } else if (plan.kernel == TileKernel::kBytes) {
       rounded = rounded_rows(prepared_rows_, rows);
-      round_inputs(queue, product.input, product.norm, nullptr, rounded);
+      round_inputs(queue, product, nullptr, rounded);
     } else if (product.norm || weights_->is_ordered) {
       const Tensor arranged =
           Tensor::dense(prepared_rows_.data(), DType::kBF16, rows, product.input.columns);

@@ -161,9 +161,7 @@ std::shared_ptr<TiledWeights> load_tiles(Context& context, std::span<const Weigh
   }
   const size_t member_parts = parts.size() / stacking.members;
   const std::optional<TileFormat> format = choose_format(parts.first(member_parts), stacking);
-  const bool has_orders = !first.quantized->output_order.empty() ||
-                          (stacking.members > 1 && !input_orders(parts, member_parts).empty());
-  if (!format || has_orders) {
+  if (!format) {
     static std::once_flag warned;
     std::call_once(warned, [&] {
       log_warning("the GPU holds {} and its like in bfloat16: no kernel reads {}", first.name,

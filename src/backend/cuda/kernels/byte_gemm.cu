@@ -4,6 +4,7 @@
 // Work: persistent blocks take items of up to 128 rows by one or two spans of 8 bands. Each of two
 // warpgroups has 64 of the rows. The tensor cores sum E4M3 products with few bits, so they sum only
 // one step of one span. That is scaled and added in float32 while the other warpgroup multiplies.
+// Where the weights have only row scales, wide items instead sum 8 steps in place before that.
 //
 // Memory: three threads feed a ring through the copy engine: with weights, inputs and scales. The
 // two blocks of a cluster have the same weights, and each fetches half of them for both.
@@ -23,6 +24,8 @@ constexpr int kProducers = 3;
 constexpr int kBlockRows = 128;
 constexpr int kSpanBands = 8;
 constexpr int kMaxBands = 2 * kSpanBands;
+constexpr int kMiddleBands = 12;  // only in place
+constexpr unsigned kStepsInPlace = 8;
 constexpr int kTileBytes = kBandRows * kStepColumns;
 
 // With one span, a stage ends before the second.
@@ -53,8 +56,8 @@ struct Problem {
 #ifdef SAPWOOD_HOPPER
 
 // Two fragments to a band: its even rows, then its odd rows.
-template <int kSpans>
-using Sums = float[2 * kSpans * kSpanBands][4];
+template <int kBands>
+using Sums = float[2 * kBands][4];
 using StepSums = uint32_t[2 * kSpanBands][4];
 
 // Calls `visit` with this block's share of each of its items. The share may have no rows.
@@ -175,9 +178,10 @@ __device__ inline void multiply_bytes(StepSums& sums, uint64_t a, uint64_t b) {
   }
 }
 
-template <bool kInteger, int kSpans>
+template <bool kInteger, int kBands>
 __device__ __forceinline__ void sum_steps(const Problem& problem, const TileItem& item,
-                                          int first_row, Pipeline& pipeline, Sums<kSpans>& sums) {
+                                          int first_row, Pipeline& pipeline, Sums<kBands>& sums) {
+  constexpr int kSpans = kBands / kSpanBands;
   const int scale_index = item.first_row % 4 + first_row + warp_index() % 4 * 16 + lane_index() / 4;
   const bool has_block_scales = problem.has_block_scales();
   const Turns turns(first_row / 64, __shfl_sync(kAllLanes, item.rows, 0) > 64);
@@ -237,13 +241,142 @@ __device__ __forceinline__ void sum_steps(const Problem& problem, const TileItem
   pipeline.release(held);
 }
 
+// clang-format off
+#define SAPWOOD_NAMES_96 SAPWOOD_NAMES_64 ", " \
+  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
+  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define SAPWOOD_ADD_PRODUCTS(width, names, operands, ...) \
+  if constexpr (kBands * kBandRows == width) { \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k32.f32.e4m3.e4m3" \
+                 " {" names "}, " operands ", 1, 1, 1;" : __VA_ARGS__ : "l"(a), "l"(b)); \
+  }
+
+// sums[64, 16 * kBands] += a[64, 32] * b[16 * kBands, 32]^T
+template <int kBands>
+__device__ inline void add_products(Sums<kBands>& sums, uint64_t a, uint64_t b) {
+  SAPWOOD_ADD_PRODUCTS(192, SAPWOOD_NAMES_96, "%96, %97", SAPWOOD_SUMS_32(0), SAPWOOD_SUMS_32(8),
+                       SAPWOOD_SUMS_32(16))
+  SAPWOOD_ADD_PRODUCTS(256, SAPWOOD_NAMES_128, "%128, %129", SAPWOOD_SUMS_32(0), SAPWOOD_SUMS_32(8),
+                       SAPWOOD_SUMS_32(16), SAPWOOD_SUMS_32(24))
+}
+// clang-format on
+
+__device__ inline float reciprocal(float value) {
+  float inverse;
+  asm volatile("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(value));
+  return inverse;
+}
+
+// Float32 totals in half the registers. A word has the leading 16 bits of two totals, and the rest
+// of each stays in its sum, which is then small again. A sum counts in the unit of its row.
+template <int kBands>
+class Totals {
+ public:
+  __device__ explicit Totals(Sums<kBands>& sums) : sums_(sums) {}
+
+  __device__ __forceinline__ void rescale(float2 factors) {
+    for_each([&](uint32_t&, float& first, float& second, auto of_row) {
+      first *= of_row(factors);
+      second *= of_row(factors);
+    });
+  }
+
+  __device__ __forceinline__ void promote(float2 units, float2 next_inverses) {
+    for_each([&](uint32_t& word, float& first, float& second, auto of_row) {
+      add(word, first, second, of_row(units));
+      word = __byte_perm(__float_as_uint(first), __float_as_uint(second), 0x7632);
+      first = (first - __uint_as_float(word << 16)) * of_row(next_inverses);
+      second = (second - __uint_as_float(word)) * of_row(next_inverses);
+    });
+  }
+
+  // Leaves the totals in the sums.
+  __device__ __forceinline__ void finish(float2 units) {
+    for_each([&](uint32_t& word, float& first, float& second, auto of_row) {
+      add(word, first, second, of_row(units));
+    });
+  }
+
+ private:
+  // The second total takes the first one's bits for its own last ones, which spares a mask.
+  __device__ static void add(uint32_t word, float& first, float& second, float unit) {
+    first = fmaf(first, unit, __uint_as_float(word << 16));
+    second = fmaf(second, unit, __uint_as_float(word));
+  }
+
+  template <class Visit>
+  __device__ __forceinline__ void for_each(Visit visit) {
+#pragma unroll
+    for (int index = 0; index < 4 * kBands; ++index) {
+      float* pair = &sums_[index / 2][index % 2 * 2];
+      visit(words_[index], pair[0], pair[1],
+            [=](float2 rows) { return index % 2 == 0 ? rows.x : rows.y; });
+    }
+  }
+
+  Sums<kBands>& sums_;
+  uint32_t words_[4 * kBands] = {};
+};
+
+template <int kBands>
+__device__ __forceinline__ void sum_in_place(const Problem& problem, const TileItem& item,
+                                             int first_row, Pipeline& pipeline,
+                                             Sums<kBands>& sums) {
+  const int scale_index = item.first_row % 4 + first_row + warp_index() % 4 * 16 + lane_index() / 4;
+  const Turns turns(first_row / 64, __shfl_sync(kAllLanes, item.rows, 0) > 64);
+  // A step that is too small to matter counts as a little larger, so that no sum overflows.
+  float2 least{};
+  const auto await_units = [&] {
+    const float* scales = reinterpret_cast<const Stage*>(pipeline.await_full())->input_scales;
+    const float2 units{fmaxf(scales[scale_index], least.x),
+                       fmaxf(scales[scale_index + 8], least.y)};
+    least = {fmaxf(least.x, units.x * 0x1p-40F), fmaxf(least.y, units.y * 0x1p-40F)};
+    return units;
+  };
+  Totals<kBands> totals(sums);
+  float2 units = await_units();
+#pragma unroll 1
+  for (int left = __shfl_sync(kAllLanes, item.end_step - item.first_step - 1, 0);; --left) {
+    const Stage& stage = *reinterpret_cast<const Stage*>(pipeline.stage());
+    const uint64_t input = describe_operand(stage.input.vectors[first_row]);
+    const uint64_t weights = describe_operand(stage.spans);
+    pin(sums);
+    turns.await();
+    begin_products();
+#pragma unroll
+    for (int part = 0; part < 4; ++part) {
+      add_products<kBands>(sums, input + part * kNextColumns, weights + part * kNextColumns);
+    }
+    commit_products();
+    turns.pass();
+    const int held = pipeline.advance();
+    const float2 next = left > 0 ? await_units() : units;
+    float2 inverses{reciprocal(next.x), reciprocal(next.y)};
+    int changes = __any_sync(kAllLanes, next.x != units.x || next.y != units.y);
+    asm volatile("" : "+f"(inverses.x), "+f"(inverses.y), "+r"(changes));  // ahead of the wait
+    await_products<0>();
+    pin(sums);
+    pipeline.release(held);
+    if (left == 0) {
+      break;
+    }
+    if (left % kStepsInPlace == 0) {
+      totals.promote(units, inverses);
+    } else if (changes) {
+      totals.rescale({units.x * inverses.x, units.y * inverses.y});
+    }
+    units = next;
+  }
+  totals.finish(units);
+}
+
 // Turns a warp's sums into outputs. Of each band, a lane has four neighboring rows of the weights,
 // for the upper and the lower of two rows of the input.
-template <int kSpans>
+template <int kBands>
 class Epilogue {
  public:
   __device__ Epilogue(const Problem& problem, const TileItem& item, int first_row,
-                      Sums<kSpans>& sums)
+                      Sums<kBands>& sums)
       : problem_(problem),
         product_(problem.product),
         item_(item),
@@ -260,7 +393,7 @@ class Epilogue {
     } else if (product_.nonlinearity == Nonlinearity::kRelu2) {
       for_each_sum([](int, float& sum) { sum = relu2(sum); });
     }
-    if (kSpans == 2 && problem_.rounded_output.codes != nullptr) {
+    if (kBands == kMaxBands && problem_.rounded_output.codes != nullptr) {
       store_rounded();
     } else if (product_.weights.gated) {
       store_gated();
@@ -277,8 +410,6 @@ class Epilogue {
   }
 
  private:
-  static constexpr int kBands = kSpans * kSpanBands;
-
   __device__ bool has_row(int lower) const { return upper_row_ + 8 * lower < item_.rows; }
   __device__ int output_row(int lower) const {
     return item_.first_output_row + upper_row_ + 8 * lower;
@@ -400,14 +531,14 @@ class Epilogue {
   const Problem& problem_;
   const TileProduct& product_;
   const TileItem& item_;
-  Sums<kSpans>& sums_;
+  Sums<kBands>& sums_;
   int upper_row_;  // of the item
   int first_;      // row of the weights
 };
 
 #endif
 
-template <int kSpans>
+template <int kBands, bool kInPlace>
 __global__ void __launch_bounds__(kThreads, 1)
     byte_gemm_kernel(const __grid_constant__ Problem problem) {
 #ifdef SAPWOOD_HOPPER
@@ -440,11 +571,15 @@ __global__ void __launch_bounds__(kThreads, 1)
         return;
       }
       prefetch_terms(problem.product, item.expert, item.first_band * kBandRows + lane_index() * 8);
-      Sums<kSpans> sums = {};
-      problem.input.element == Element::kI8
-          ? sum_steps<true, kSpans>(problem, item, first_row, pipeline, sums)
-          : sum_steps<false, kSpans>(problem, item, first_row, pipeline, sums);
-      Epilogue<kSpans>(problem, item, first_row, sums).run();
+      Sums<kBands> sums = {};
+      if constexpr (kInPlace) {
+        sum_in_place<kBands>(problem, item, first_row, pipeline, sums);
+      } else if (problem.input.element == Element::kI8) {
+        sum_steps<true, kBands>(problem, item, first_row, pipeline, sums);
+      } else {
+        sum_steps<false, kBands>(problem, item, first_row, pipeline, sums);
+      }
+      Epilogue<kBands>(problem, item, first_row, sums).run();
     });
     pipeline.close();
   }
@@ -481,7 +616,14 @@ void byte_gemm(const Queue& queue, const TileProduct& product, const TileWork& w
       .shared_bytes = problem.pipeline.bytes(),
       .cluster_blocks = static_cast<unsigned>(cluster),
   };
-  launch(queue, wide ? byte_gemm_kernel<2> : byte_gemm_kernel<1>, grid, problem);
+  if (work.tile_bands == kSpanBands) {
+    launch(queue, byte_gemm_kernel<kSpanBands, false>, grid, problem);
+  } else if (!sums_in_place(weights.format)) {
+    launch(queue, byte_gemm_kernel<kMaxBands, false>, grid, problem);
+  } else {
+    launch(queue, wide ? byte_gemm_kernel<kMaxBands, true> : byte_gemm_kernel<kMiddleBands, true>,
+           grid, problem);
+  }
 }
 
 }  // namespace sapwood::cuda

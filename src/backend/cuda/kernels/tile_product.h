@@ -39,8 +39,14 @@ void arrange_inputs(const Queue& queue, const TileProduct& product, Tensor outpu
 void arrange_inputs(const Queue& queue, const TileProduct& product, Routing routing,
                     const SortedPairs& sorted, bool is_sorted, Tensor output);
 
-// Rounds each row of `input`, after its norm. With `pair_rows`, it goes to the rows of its pairs.
-void round_inputs(const Queue& queue, Tensor input, const Norm& norm, const int32_t* pair_rows,
+// Whether `byte_gemm` lets the tensor cores sum several steps, which is faster still while the
+// inputs keep their scales.
+constexpr bool sums_in_place(const TileFormat& format) {
+  return format.rounded_inputs == Element::kE4M3 && format.scales == TileScales::kNone;
+}
+
+// Rounds each row of the input, after its norm. With `pair_rows`, it goes to the rows of its pairs.
+void round_inputs(const Queue& queue, const TileProduct& product, const int32_t* pair_rows,
                   const RoundedRows& output);
 
 // How a large product is cut into the items that blocks work on.

@@ -145,9 +145,10 @@ __device__ void load_duos(const Tensor& input, const Norm& norm, int column, flo
 }
 
 // A thread takes a slice, and eight threads a step. A norm's 1 / rms changes only the scales, so
-// one pass is enough.
+// one pass is enough. With `shares_scales`, all steps that the block takes at once have the same.
 __global__ void __launch_bounds__(kThreads)
-    round_kernel(Tensor input, Norm norm, const int32_t* pair_rows, int slots, RoundedRows output) {
+    round_kernel(Tensor input, Norm norm, const int32_t* pair_rows, int slots, bool shares_scales,
+                 RoundedRows output) {
   extern __shared__ float step_scales[];
   release_successor();
   await_inputs();
@@ -166,7 +167,8 @@ __global__ void __launch_bounds__(kThreads)
     for (const float2 values : duos) {
       largest = fmaxf(largest, fmaxf(fabsf(values.x), fabsf(values.y)));
     }
-    const Rounding rounding(output.element, warp_reduce<1, 8>(largest, Max{}));
+    const Rounding rounding(output.element, shares_scales ? block_reduce(largest, Max{})
+                                                          : warp_reduce<1, 8>(largest, Max{}));
     if (column < width) {
       const uint4 codes{rounding.word(duos[0], duos[4]), rounding.word(duos[1], duos[5]),
                         rounding.word(duos[2], duos[6]), rounding.word(duos[3], duos[7])};
@@ -240,10 +242,12 @@ void arrange_inputs(const Queue& queue, const TileProduct& product, Routing rout
          product.weights.input_order, pairs, output);
 }
 
-void round_inputs(const Queue& queue, Tensor input, const Norm& norm, const int32_t* pair_rows,
+void round_inputs(const Queue& queue, const TileProduct& product, const int32_t* pair_rows,
                   const RoundedRows& output) {
+  const Tensor& input = product.input;
   launch(queue, round_kernel, row_grid(queue, input.rows, output.steps * sizeof(float)), input,
-         norm, pair_rows, output.rows / input.rows, output);
+         product.norm, pair_rows, output.rows / input.rows,
+         product.norm && sums_in_place(product.weights.format), output);
 }
 
 void join_splits(const Queue& queue, const TileProduct& product, Tensor sums) {
