@@ -10,13 +10,12 @@ import argparse
 import json
 import random
 import statistics
+import struct
 import subprocess
 import tempfile
 import time
 from pathlib import Path
 
-import torch
-from safetensors.torch import save_file
 from speculation import LLAMA_8B, Timing, generate, post, serving
 
 REQUESTS, ADAPTERS, RANK, TOKENS, ROUNDS = 64, 8, 16, 128, 2
@@ -33,15 +32,21 @@ MODULES = {  # inputs and outputs
 
 
 def write_adapter(folder: Path) -> None:
-    noise = (torch.randn(RANK * INNER) / 100).bfloat16()
-    tensors = {}
+    """Its values are bfloat16, of either sign and between 1/128 and 1/64."""
+    noise = bytearray(random.randbytes(2 * RANK * INNER))
+    noise[1::2] = noise[1::2].translate(bytes(byte & 0x80 | 0x3C for byte in range(256)))
+    noise[::2] = noise[::2].translate(bytes(byte & 0x7F for byte in range(256)))
+    header, data = {}, bytearray()
     for layer in range(LAYERS):
         for module, (inputs, outputs) in MODULES.items():
-            stem = f"base_model.model.model.layers.{layer}.{module}"
-            tensors[f"{stem}.lora_A.weight"] = noise[: RANK * inputs].view(RANK, -1).clone()
-            tensors[f"{stem}.lora_B.weight"] = noise[: RANK * outputs].view(-1, RANK).clone()
+            for side, shape in dict(A=(RANK, inputs), B=(outputs, RANK)).items():
+                name = f"base_model.model.model.layers.{layer}.{module}.lora_{side}.weight"
+                start = len(data)
+                data += noise[: 2 * shape[0] * shape[1]]
+                header[name] = dict(dtype="BF16", shape=shape, data_offsets=(start, len(data)))
+    text = json.dumps(header).encode()
     folder.mkdir()
-    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + data)
     config = dict(peft_type="LORA", r=RANK, lora_alpha=RANK)
     (folder / "adapter_config.json").write_text(json.dumps(config))
 
@@ -62,6 +67,7 @@ def measure(url: str, names: list[str | None]) -> tuple[float, float]:
 def print_changes(url: str, model: Path) -> None:
     changes: dict[str, dict[str, object]] = {
         "update_weights_from_disk": dict(model_path=str(model), load_format="dummy"),
+        "weights_checker": {},
         "release_memory_occupation": {},
         "resume_memory_occupation": {},
     }
@@ -71,7 +77,7 @@ def print_changes(url: str, model: Path) -> None:
         seconds = time.perf_counter() - start
         query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader"]
         used = subprocess.check_output(query, text=True).strip()
-        print(f"/{route}: {seconds:.2f} s, then {used} in use")
+        print(f"/{route}: {seconds:.3f} s, then {used} in use")
 
 
 def main() -> None:

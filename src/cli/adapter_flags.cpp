@@ -70,7 +70,7 @@ FlagGroup adapter_flags(Settings& settings) {
     {"max-lora-rank", bind::integer(adapters.max_rank, 1, kMaxRank),
      "The largest rank of any adapter. Default: that of --lora-paths, or with none 64."},
     {"lora-target-modules", bind_names(adapters.targets),
-     "The modules that adapters may change, or all. Default: those of --lora-paths, or with none all."},
+     "The modules that adapters may change, or all, which leaves out experts and shared_experts. Default: those of --lora-paths, or with none all."},
     {"max-device-loras max-loras-per-batch",
      bind::integer(adapters.max_on_device, 1, AdapterBank::kMaxAdapters),
      "How many different adapters can run at once."},

@@ -25,9 +25,6 @@ namespace {
 // Prompts are scored this many rows at a time, even where few requests may run at once.
 constexpr int kLeastLogitRows = 128;
 
-// A GPU moves rows in vectors of this many.
-constexpr int kVectorColumns = 8;
-
 // Only many long prefix hits in the same step bind more pages, and they are sent ahead of it.
 constexpr int kMaxUploadedBindings = 1 << 17;
 
@@ -179,8 +176,7 @@ LocalExecutor::LocalExecutor(std::unique_ptr<Backend> backend, const Checkpoint&
     AdaptationOptions own = *options.adaptation;
     own.must_exist &=
         options.mesh.stages == 1;  // or else the plan of the whole model has seen to it
-    assembly_.adaptation =
-        &adaptation_.emplace(std::move(own), backend_->is_host() ? 1 : kVectorColumns);
+    assembly_.adaptation = &adaptation_.emplace(std::move(own));
   }
   model_ = build(builder);
   if (options.vision) {

@@ -29,13 +29,9 @@ std::vector<std::string> targets_of(std::string_view module) {
   return {target_of(module)};
 }
 
-Adaptation::Adaptation(AdaptationOptions options, int alignment_columns)
-    : options_(std::move(options)), alignment_columns_(alignment_columns) {}
+Adaptation::Adaptation(AdaptationOptions options) : options_(std::move(options)) {}
 
 bool Adaptation::opts_in(const std::string& experts) {
-  if (alignment_columns_ > 1) {
-    return false;
-  }
   possible_targets_.insert(experts);
   return options_.targets.contains(experts);
 }
@@ -48,15 +44,6 @@ bool Adaptation::wants(const Projection& part) {
 }
 
 std::optional<LowRankSite> Adaptation::add(std::vector<Projection> parts, LowRankSite site) {
-  if (alignment_columns_ > 1) {
-    parts.erase(std::ranges::find_if(parts,
-                                     [&](const Projection& part) {
-                                       return site.kind != LowRankSite::Kind::kProduct ||
-                                              !part.module.starts_with("layers.") ||
-                                              part.own_outputs.count % alignment_columns_ != 0;
-                                     }),
-                parts.end());
-  }
   site.first_term = static_cast<int>(projections_.size());
   site.parts = std::min(static_cast<int>(parts.size()) / site.members, LowRankSite::kMaxParts);
   parts.resize(int64_t{site.parts} * site.members);

@@ -73,8 +73,7 @@ struct Projection {
 
 class Adaptation {
  public:
-  // Only parts that begin and end at multiples of `alignment_columns` can be adapted.
-  Adaptation(AdaptationOptions options, int alignment_columns);
+  explicit Adaptation(AdaptationOptions options);
 
   // Whether the options name these experts, which the model has.
   bool opts_in(const std::string& experts);
@@ -93,7 +92,6 @@ class Adaptation {
   bool wants(const Projection& part);
 
   AdaptationOptions options_;
-  int alignment_columns_;
   std::vector<Projection> projections_;
   std::vector<LowRankSite> sites_;
   std::set<std::string> possible_targets_;

@@ -26,8 +26,8 @@ void AdaptedProduct::run(Step& step, const LinearOp& op, LinearArguments argumen
   if (site_->gate != Gate::kNone) {
     gated = std::exchange(arguments.output, step.activations(rows, site_->starts[site_->parts]));
   }
-  step.adapt({*site_, arguments.input, arguments.output, gated, tokens},
-             [&] { step.run(op, arguments); });
+  step.run(op, arguments);
+  step.adapt({*site_, arguments.input, arguments.output, gated, tokens});
   step.arena().rewind(kept_bytes);
 }
 

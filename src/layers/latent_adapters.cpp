@@ -78,8 +78,10 @@ HeadSites::HeadSites(const Builder& builder, const LatentAttentionSettings& sett
 
 void HeadSites::run(Step& step, const std::optional<LowRankSite>& site, const HeadProductOp& op,
                     Tensor input, Tensor output) {
-  const auto product = [&] { step.run(op, input, output); };
-  site ? step.adapt({*site, input, output}, product) : product();
+  step.run(op, input, output);
+  if (site) {
+    step.adapt({*site, input, output});
+  }
 }
 
 }  // namespace sapwood

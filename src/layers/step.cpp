@@ -57,17 +57,9 @@ PlaneView Step::plane(ClaimId claim) const {
 }
 
 // A site with a gate has work to do even in a step with no adapters.
-void Step::adapt(const LowRankOperands& operands, const std::function<void()>& product) const {
-  const bool runs = !is_dry_run() && (has_adapters() || operands.site.gate != Gate::kNone);
-  const LowRankArguments arguments{operands, batch_, resources_.adapters};
-  if (runs) {
-    resources_.low_rank->start(arguments);
-  }
-  if (product) {
-    product();
-  }
-  if (runs) {
-    resources_.low_rank->run(arguments);
+void Step::adapt(const LowRankOperands& operands) const {
+  if (!is_dry_run() && (has_adapters() || operands.site.gate != Gate::kNone)) {
+    resources_.low_rank->run({operands, batch_, resources_.adapters});
   }
 }
 

@@ -85,8 +85,8 @@ class Step {
   }
 
   bool has_adapters() const { return static_cast<bool>(resources_.adapters); }
-  // Adds the adapters' terms to what `product` writes, if there is one.
-  void adapt(const LowRankOperands& operands, const std::function<void()>& product = {}) const;
+  // Adds the adapters' terms to what a product has written.
+  void adapt(const LowRankOperands& operands) const;
   // Which of the step's tokens the head's rows are, in the back end's memory. Null: all, in order.
   const int32_t* head_tokens() const { return head_tokens_; }
   void set_head_tokens(const int32_t* tokens) { head_tokens_ = tokens; }

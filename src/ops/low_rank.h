@@ -99,9 +99,7 @@ class LowRankOp : public Op {
   // Comes once in each step that has a bank, after StepOps::begin.
   virtual void begin(const Batch& /*batch*/, const AdapterBank& /*bank*/) const {}
 
-  // Each site takes both calls, with the same arguments. The product comes between them, so that a
-  // back end may run beside it what needs only the input.
-  virtual void start(const LowRankArguments& /*arguments*/) const {}
+  // Comes after the site's product.
   virtual void run(const LowRankArguments& arguments) const = 0;
 };
 

@@ -9,7 +9,9 @@ import oracle
 import pytest
 import quantizers
 import test_cache_tiers as tiers
+import test_expert_families as experts
 import test_hybrid_families as hybrids
+import test_latent_families as latents
 import test_quantized_schemes as schemes
 import torch
 import transformers
@@ -90,7 +92,7 @@ def test_biases_other_gates_and_stacked_modules(family, target):
 @on(FAST)
 def test_modules_whose_rows_are_interleaved(tmp_path, target):
     model = hybrids.make("qwen3_next", tmp_path / "model")
-    modules = r"attn\.(\w+_proj|in_proj_qkvz" + (")$" if target[0] == "cuda" else "|in_proj_ba)$")
+    modules = r"attn\.(\w+_proj|in_proj_qkvz|in_proj_ba)$"
     trio = Trio(model, tmp_path, dict(all=dict(modules=modules)))
     with oracle.launch(model, target, *trio.flags()) as running:
         trio.check(running, target[1], lengths=(70, 40))
@@ -105,11 +107,8 @@ def test_products_wider_than_a_block_and_many_tokens(tmp_path, target):
         trio.check(running, target[1], lengths=[20] * 19)
 
 
-@on([("ref", "float32"), *ROUNDED])
-@pytest.mark.parametrize("flag", ["fp8", "w8a8_int8"])
-def test_an_adapter_on_a_quantized_base(tmp_path, flag, target):
+def check_quantized(model, trio, target, flag):
     """It errs no more than twice as much as the base alone, and the adapter matters far more."""
-    trio = trio_of("llama")
     flags = [*trio.flags(), "--quantization", flag]
     tokens = prompt(150)
 
@@ -118,21 +117,28 @@ def test_an_adapter_on_a_quantized_base(tmp_path, flag, target):
         truth = Oracle._logprobs(trio.judge(name, "float32")._exact, tokens)
         return (torch.tensor(reported) - truth[range(149), tokens[1:]]).abs().mean()
 
-    with oracle.launch(checkpoints.shared(), target, *flags) as running:
+    with oracle.launch(model, target, *flags) as running:
         base, adapted = scored(running, [tokens, tokens], [None, "wide"])
     assert error(adapted, "wide") < 2 * error(base, None) < error(adapted, None) / 2
 
 
+@on([("ref", "float32"), *ROUNDED])
+@pytest.mark.parametrize("flag", ["fp8", "w8a8_int8"])
+def test_an_adapter_on_a_quantized_base(flag, target):
+    check_quantized(checkpoints.shared(), trio_of("llama"), target, flag)
+
+
+@on([("ref", "float32"), ("cuda", "bfloat16")])
 @pytest.mark.parametrize("scheme", ["awq", "gguf"])
-def test_an_adapter_on_4_bits_equals_one_on_their_values(tmp_path, scheme):
+def test_an_adapter_on_4_bits_equals_one_on_their_values(tmp_path, scheme, target):
     if scheme == "awq":
         packed, plain = schemes.write_pair("dense", quantizers.awq, schemes.AWQ, tmp_path)
     else:  # where the rows of queries and keys lie in another order than the adapter's
         plain = checkpoints.make("llama", tmp_path / "plain")
         packed = pytest.importorskip("test_gguf").convert(plain, "llama", lambda _: "Q4_0")
     trio = Trio(plain, tmp_path, dict(one=KINDS["small"]))
-    with oracle.launch(packed, ("ref", "float32"), *trio.flags()) as running:
-        trio.check(running, "float32", lengths=(30, 21))
+    with oracle.launch(packed, target, *trio.flags()) as running:
+        trio.check(running, target[1], lengths=(30, 21))
 
 
 @on(FAST)
@@ -178,6 +184,103 @@ def test_what_peft_saves_gives_what_peft_computes(tmp_path, settings):
     with oracle.launch(checkpoints.shared(), CPU, "--lora-paths", tmp_path) as running:
         (reply,) = scored(running, [prompt(60)], str(tmp_path))
     judge._check_reply(prompt(60), reply, 0)
+
+
+class PeftJudge(Oracle):
+    """PEFT itself, with an adapter that it has drawn and saved."""
+
+    def __init__(self, model, folder, dtype, seed, **settings):
+        peft = pytest.importorskip("peft")
+        torch.manual_seed(seed)
+        config = peft.LoraConfig(init_lora_weights=False, **settings)
+        peft.get_peft_model(Oracle(model)._exact, config).save_pretrained(folder)
+        self._adapt = lambda base: peft.PeftModel.from_pretrained(base, folder).eval()
+        super().__init__(model, dtype)
+
+    def _load(self, dtype):
+        return self._adapt(super()._load(dtype))
+
+
+def check_with_peft(model, root, target, settings, *flags):
+    """Two adapters and the base model share a batch."""
+    oracle.require(target[0])
+    judges = {None: Oracle(model, target[1])}
+    for seed, (name, rank) in enumerate(dict(a=4, b=20).items()):
+        own = dict(r=rank, lora_alpha=rank / 2) | settings
+        judges[name] = PeftJudge(model, root / name, target[1], seed, **own)
+    names = ["a", None, "b", "a"]
+    prompts = [prompt(length) for length in (70, 21, 40, 1)]
+    paths = ["--lora-paths", f"a={root}/a", f"b={root}/b"]
+    with oracle.launch(model, target, *paths, "--chunked-prefill-size", 96, *flags) as running:
+        replies = scored(running, prompts, names)
+    for name, tokens, reply in zip(names, prompts, replies, strict=True):
+        judges[name]._check_reply(tokens, reply, 0)
+
+
+@on(FAST)
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_the_embedding_and_the_head_match_peft(tmp_path, family, target):
+    model = checkpoints.make(family, tmp_path / "model", vocab_size=checkpoints.VOCABULARY + 3)
+    settings = dict(target_modules=["embed_tokens", "lm_head", "v_proj"], lora_alpha=0.25)
+    check_with_peft(model, tmp_path, target, settings, "--enable-cpu-graph")
+
+
+ALL_LINEAR = dict(target_modules="all-linear")
+STACKED = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+
+
+@on(FAST)
+@pytest.mark.parametrize("family", ["deepseek_v2", "deepseek_v3"])
+def test_all_linear_on_latent_attention_matches_peft(tmp_path, family, target):
+    check_with_peft(latents.make(family, tmp_path / "model"), tmp_path, target, ALL_LINEAR)
+
+
+@pytest.mark.parametrize("context", [40, 200], ids=["idle", "choosing"])
+def test_an_indexer_is_adapted_too(tmp_path, context):
+    model = latents.make("deepseek_v32", tmp_path / "model")
+    trio = Trio(model, tmp_path, dict(all=dict(modules=r"attn\.(?!.*norm)")))
+    with oracle.launch(model, CPU, *trio.flags(), "--context-length", context) as running:
+        trio.check(running, "float32", lengths=(context - 20,))
+
+
+@on(FAST)
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("mixtral", ALL_LINEAR),
+        ("qwen2_moe", ALL_LINEAR),
+        ("qwen3_moe", dict(target_modules=[], target_parameters=STACKED[:1])),
+        ("gpt_oss", dict(target_modules=["q_proj"], target_parameters=STACKED)),
+    ],
+)
+def test_stacked_experts_match_peft(tmp_path, family, settings, target):
+    # Where sums are rounded, every token takes every expert, so that none can go astray.
+    changes = {} if target == CPU else dict(num_experts_per_tok=experts.EXPERTS)
+    model = experts.make(family, tmp_path / "model", **changes)
+    check_with_peft(model, tmp_path, target, settings)
+
+
+@pytest.mark.parametrize(
+    ("family", "target", "flags"),
+    [
+        ("mixtral", ("ref", "float32"), []),
+        ("qwen2_moe", CPU, ["--tp-size", 4, "--ep-size", 2]),
+        ("deepseek_v3", CPU, ["--tp-size", 2]),
+    ],
+)
+def test_experts_with_a_module_each_also_between_ranks(tmp_path, family, target, flags):
+    make = experts.make if family in experts.FAMILIES else latents.make
+    model = make(family, tmp_path / "model")
+    trio = Trio(model, tmp_path, dict(all=dict(modules=r"^(?!.*(norm|embed_tokens))")))
+    with oracle.launch(model, target, *trio.flags(), *flags) as running:
+        trio.check(running, "float32", lengths=(30, 21))
+
+
+@on(ROUNDED)
+def test_adapters_on_quantized_experts(tmp_path, target):
+    model = experts.make("qwen3_moe", tmp_path / "model", num_experts_per_tok=experts.EXPERTS)
+    trio = Trio(model, tmp_path, dict(wide=dict(modules=r"experts\.", lora_alpha=24)))
+    check_quantized(model, trio, target, "fp8")
 
 
 def test_pages_follow_an_adapters_weights_and_not_its_name(tmp_path):

@@ -91,7 +91,7 @@ def test_names_are_unique_and_one_place_stays_unpinned(running, adapter):
         (dict(lora_alpha="8"), "lora_alpha"),
         (dict(r=4), "rank 4"),
         (dict(rank=9), "--max-lora-rank"),
-        (dict(modules="lm_head"), "lm_head"),
+        (dict(modules="embed_tokens"), "embed_tokens has 256 inputs"),
     ],
 )
 def test_unsupported_settings_are_refused_by_name(running, tmp_path, settings, culprit):
@@ -125,7 +125,7 @@ def test_missing_files_and_pickles(running, tmp_path):
 
 def test_flags(adapter, tmp_path):
     model = checkpoints.shared()
-    assert "lm_head" in server.refusal(model, "--enable-lora", "--lora-target-modules", "lm_head")
+    assert "experts" in server.refusal(model, "--enable-lora", "--lora-target-modules", "experts")
     assert "--enable-lora" in server.refusal(model, "--max-lora-rank", 8)
     only_attention = ["--lora-target-modules", "q_proj", "o_proj"]
     assert "down_proj" in server.refusal(model, "--lora-paths", adapter, *only_attention)

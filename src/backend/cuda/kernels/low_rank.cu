@@ -1,5 +1,6 @@
-// Once in a step, tokens are dealt into tiles of 16 that share an adapter. Each site then takes two
-// launches, in which a tile is the rows of the matrix instruction:
+// Rows are dealt into tiles of 16 that share their factors: once in a step for most sites, and anew
+// for those of experts and of the head. Each site then takes two launches, in which a tile is the
+// rows of the matrix instruction:
 //
 //   shrink  a block multiplies 1,024 inputs by 16 rows of `down`, and stores these partial sums
 //   expand  a block adds the partial sums up, multiplies them by 256 rows of `up`, adds that to
@@ -16,54 +17,76 @@
 namespace sapwood::cuda {
 namespace {
 
-constexpr int kTokens = TokenTile::kTokens;
+using Kind = LowRankSite::Kind;
+
+constexpr int kItems = ItemTile::kItems;
 constexpr int kRankStep = LowRankTerm::kRankStep;
 constexpr int kThreads = LowRankWork::kBlockSums;
 constexpr int kWarps = kThreads / kWarpSize;
 constexpr int kWarpInputs = LowRankWork::kSplitInputs / kWarps;
 constexpr int kWarpColumns = LowRankTerm::kOutputStep;
 constexpr int kBlockColumns = kWarps * kWarpColumns;
-constexpr int kGroups = AdapterBank::kMaxAdapters + 1;
+constexpr int kTilingThreads = 1024;
 
-struct Job {
+struct Job : LowRankOperands {
+  Job(const LowRankArguments& arguments, const LowRankWork& given)
+      : LowRankOperands(arguments),
+        bank(arguments.bank),
+        work(given),
+        tiling(site, input.rows, work.adapters) {}
+
+  int tile_uses() const {
+    return bank ? tiling.tiles() * tiling.uses : ceil_div(input.rows, kItems);
+  }
+
   AdapterBank bank;
-  LowRankSite site;
   LowRankWork work;
-  Tensor input;
-  Tensor sums;
-  Tensor gated;
+  ItemTiling tiling;
+  int tile_blocks = 0;  // of the grid, for each use of a tile
 };
 
-// Never releases early, and fences at its end, because the others read the tiles before they wait.
-__global__ void __launch_bounds__(kGroups)
-    tile_kernel(const int32_t* token_slots, int tokens, const int32_t* slot_adapters,
-                LowRankWork work) {
-  __shared__ int places[kGroups];  // first counts, then each group's next place among the tiles
-  places[threadIdx.x] = 0;
-  await_inputs();
-  for (int place = threadIdx.x; place < work.tile_count(tokens) * kTokens; place += kGroups) {
-    work.tiles[place / kTokens].adapter = AdapterBank::kNone;
-    work.tiles[place / kTokens].tokens[place % kTokens] = -1;
-  }
-  __syncthreads();
-  for (int token = threadIdx.x; token < tokens; token += kGroups) {
-    atomicAdd(&places[slot_adapters[token_slots[token]] + 1], 1);
-  }
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    for (int group = 0, next = 0; group <= work.adapters; ++group) {
-      const int count = places[group];
-      places[group] = next;
-      next += round_up(count, kTokens);
+// A counting sort, in which groups take their tiles in whatever order they ask. It never releases
+// early, and fences at its end, because the others read the tiles before they wait.
+__global__ void __launch_bounds__(kTilingThreads)
+    tile_kernel(const __grid_constant__ Job job, const int32_t* token_slots) {
+  const ItemTiling& tiling = job.tiling;
+  ItemTile* tiles = job.work.tiles;
+  int32_t* places = job.work.places;  // first counts, then each group's next place among the tiles
+  const auto for_each = [](int count, auto visit) {
+    for (int index = threadIdx.x; index < count; index += kTilingThreads) {
+      visit(index);
     }
+    __syncthreads();
+  };
+  const auto group_of = [&](int item) {
+    const int row = item / tiling.visits;
+    const int token = job.tokens != nullptr ? job.tokens[row] : row;
+    const int adapter = job.bank.slot_adapters[token_slots[token]];
+    const int member = job.site.is_routed() ? job.routing.experts[item] : 0;
+    return adapter == AdapterBank::kNone ? tiling.groups - 1 : adapter * tiling.members + member;
+  };
+  __shared__ int taken_places;
+  if (threadIdx.x == 0) {
+    taken_places = 0;
   }
-  __syncthreads();
-  for (int token = threadIdx.x; token < tokens; token += kGroups) {
-    const int adapter = slot_adapters[token_slots[token]];
-    const int place = atomicAdd(&places[adapter + 1], 1);
-    work.tiles[place / kTokens].adapter = adapter;
-    work.tiles[place / kTokens].tokens[place % kTokens] = token;
-  }
+  await_inputs();
+  for_each(tiling.groups, [&](int group) { places[group] = 0; });
+  for_each(tiling.tiles() * kItems, [&](int place) {
+    tiles[place / kItems].adapter = AdapterBank::kNone;
+    tiles[place / kItems].items[place % kItems] = -1;
+  });
+  for_each(tiling.items, [&](int item) { atomicAdd(&places[group_of(item)], 1); });
+  for_each(tiling.groups, [&](int group) {
+    places[group] = atomicAdd(&taken_places, round_up(__ldcg(&places[group]), kItems));
+  });
+  for_each(tiling.items, [&](int item) {
+    const int group = group_of(item);
+    const int place = atomicAdd(&places[group], 1);
+    ItemTile& tile = tiles[place / kItems];
+    tile.adapter = group + 1 < tiling.groups ? group / tiling.members : AdapterBank::kNone;
+    tile.member = group % tiling.members;
+    tile.items[place % kItems] = item;
+  });
   __threadfence();
 }
 
@@ -74,39 +97,67 @@ struct Term {
   float scale = 0;
 };
 
-__device__ Term find_term(const Job& job, int tile, int part) {
-  const int adapter = job.bank ? job.work.tiles[tile].adapter : AdapterBank::kNone;
-  if (adapter == AdapterBank::kNone) {
-    return {};
-  }
-  const std::byte* image = job.bank.images + adapter * job.bank.image_bytes;
-  const LowRankTerm term = reinterpret_cast<const LowRankTerm*>(image)[job.site.first_term + part];
-  return {reinterpret_cast<const Bf16*>(image + term.down_offset),
-          reinterpret_cast<const Bf16*>(image + term.up_offset), term.rank, term.scale};
-}
+struct Visit {
+  int row;  // -1: none
+  int index;
+};
 
-// The token of a lane's upper or lower row, or -1. With no bank, tiles are runs of tokens.
-__device__ int find_token(const Job& job, int tile, int half) {
-  const int row = lane_index() / 4 + 8 * half;
-  if (job.bank) {
-    return job.work.tiles[tile].tokens[row];
-  }
-  return tile * kTokens + row < job.input.rows ? tile * kTokens + row : -1;
-}
+// A block's use of a tile.
+struct Share {
+  __device__ explicit Share(const Job& given)
+      : job(given),
+        use(blockIdx.x / job.tile_blocks),
+        block(blockIdx.x % job.tile_blocks),
+        tile(job.work.tiles[use / job.tiling.uses]),
+        head(use % job.tiling.uses) {}
 
-// The grid is (rank steps * parts, splits, tiles).
+  __device__ Term term(int part) const {
+    const int adapter = job.bank ? tile.adapter : AdapterBank::kNone;
+    const int member = job.site.is_routed() ? tile.member : head;
+    if (adapter == AdapterBank::kNone) {
+      return {};
+    }
+    const std::byte* image = job.bank.images + adapter * job.bank.image_bytes;
+    const LowRankTerm found =
+        reinterpret_cast<const LowRankTerm*>(image)[job.site.term(member, part)];
+    return {reinterpret_cast<const Bf16*>(image + found.down_offset),
+            reinterpret_cast<const Bf16*>(image + found.up_offset), found.rank, found.scale};
+  }
+
+  // With no bank, tiles are runs of rows.
+  __device__ Visit visit(int place) const {
+    if (!job.bank) {
+      return {use * kItems + place < job.input.rows ? use * kItems + place : -1, 0};
+    }
+    const int item = tile.items[place];
+    if (item < 0 || !job.site.is_routed()) {
+      return {item, head};
+    }
+    return {item / job.tiling.visits, item % job.tiling.visits};
+  }
+
+  const Job& job;
+  int use;
+  int block;
+  const ItemTile& tile;
+  int head;
+};
+
+// A tile's blocks are [splits, rank steps, parts].
 __global__ void __launch_bounds__(kThreads) shrink_kernel(const __grid_constant__ Job job) {
   constexpr int kLoads = kWarpInputs / 32;
-  const int tile = blockIdx.z;
-  const int first_row = blockIdx.x / job.site.parts * kRankStep;
-  const int tokens[2] = {find_token(job, tile, 0), find_token(job, tile, 1)};
-  const Term term = find_term(job, tile, blockIdx.x % job.site.parts);
+  const Share share(job);
+  const int steps = share.block / job.site.parts;
+  const int first_row = steps % job.work.rank_steps * kRankStep;
+  const int row = lane_index() / 4;
+  const Visit visits[2] = {share.visit(row), share.visit(row + 8)};
+  const Term term = share.term(share.block % job.site.parts);
   if (first_row >= term.rank) {
     take_turn();
     return;
   }
-  const int row = lane_index() / 4;
-  const int first_input = (blockIdx.y * kWarps + warp_index()) * kWarpInputs + lane_index() % 4 * 8;
+  const int split = steps / job.work.rank_steps;
+  const int first_input = (split * kWarps + warp_index()) * kWarpInputs + lane_index() % 4 * 8;
   const auto load = [&](uint4(&vectors)[kLoads], const Bf16* source, bool present) {
 #pragma unroll
     for (int index = 0; index < kLoads; ++index) {
@@ -119,10 +170,13 @@ __global__ void __launch_bounds__(kThreads) shrink_kernel(const __grid_constant_
   load(weights[0], term.down + int64_t{first_row + row} * job.site.inputs, true);
   load(weights[1], term.down + int64_t{first_row + row + 8} * job.site.inputs, true);
   take_turn();
-  uint4 upper[kLoads];
-  uint4 lower[kLoads];
-  load(upper, row_of<Bf16>(job.input, tokens[0]), tokens[0] >= 0);
-  load(lower, row_of<Bf16>(job.input, tokens[1]), tokens[1] >= 0);
+  uint4 inputs[2][kLoads];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const auto [own_row, index] = visits[half];
+    load(inputs[half], row_of<Bf16>(job.input, own_row) + job.site.first_input(index),
+         own_row >= 0);
+  }
 
   __shared__ __align__(8) float warp_sums[kWarps][kThreads];
 #pragma unroll
@@ -130,8 +184,8 @@ __global__ void __launch_bounds__(kThreads) shrink_kernel(const __grid_constant_
     float sums[4] = {};
 #pragma unroll
     for (int index = 0; index < kLoads; ++index) {
-      const uint4 high = upper[index];
-      const uint4 low = lower[index];
+      const uint4 high = inputs[0][index];
+      const uint4 low = inputs[1][index];
       const uint4 factor = weights[half][index];
       multiply_add(sums, {high.x, low.x, high.y, low.y}, {factor.x, factor.y});
       multiply_add(sums, {high.z, low.z, high.w, low.w}, {factor.z, factor.w});
@@ -146,8 +200,21 @@ __global__ void __launch_bounds__(kThreads) shrink_kernel(const __grid_constant_
   for (int warp = 0; warp < kWarps; ++warp) {
     total += warp_sums[warp][threadIdx.x];
   }
-  const int64_t block = (int64_t{tile} * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
-  job.work.shrunk[block * kThreads + threadIdx.x] = total;
+  job.work.shrunk[int64_t{blockIdx.x} * kThreads + threadIdx.x] = total;
+}
+
+// The same for a table, whose inputs each pick a column of `down`.
+__global__ void __launch_bounds__(kThreads) look_up_kernel(const __grid_constant__ Job job) {
+  const Share share(job);
+  const int64_t row = share.block * kRankStep + threadIdx.x % kRankStep;
+  const Visit visit = share.visit(threadIdx.x / kRankStep);
+  const Term term = share.term(0);
+  take_turn();
+  float value = 0;
+  if (row < term.rank && visit.row >= 0) {
+    value = term.down[row * job.site.inputs + *row_of<int32_t>(job.input, visit.row)];
+  }
+  job.work.shrunk[int64_t{blockIdx.x} * kThreads + threadIdx.x] = value;
 }
 
 // Eight adjacent sums of one token, as they lie in memory.
@@ -181,64 +248,107 @@ struct Eight<Bf16> {
   uint4 bits;
 };
 
-// One part's share of a warp's work: 32 columns for 16 tokens. The columns are dealt out over four
-// matrix instructions so that a lane ends up with eight adjacent ones.
-struct Expansion {
-  __device__ void load_factors(int column, int first_row) {
+// Of which only the first `count` exist, unless they are aligned.
+template <class Stored>
+__device__ Eight<Stored> load_eight(const Stored* source, int count, bool is_aligned) {
+  if (is_aligned) {
+    return vector_at<Eight<Stored>>(source);
+  }
+  float sums[8];
+#pragma unroll
+  for (int index = 0; index < 8; ++index) {
+    sums[index] = index < count ? static_cast<float>(source[index]) : 0;
+  }
+  return Eight<Stored>::of(sums);
+}
+
+template <class Stored>
+__device__ void store_eight(const float (&sums)[8], Stored* target, int count, bool is_aligned) {
+  if (is_aligned) {
+    vector_at<Eight<Stored>>(target) = Eight<Stored>::of(sums);
+    return;
+  }
+#pragma unroll
+  for (int index = 0; index < 8; ++index) {
+    if (index < count) {
+      target[index] = static_cast<Stored>(sums[index]);
+    }
+  }
+}
+
+// A warp's 32 rows of `up`, at 16 of their ranks. They are dealt out over four matrix instructions
+// so that a lane ends up with eight adjacent columns.
+struct Factors {
+  Factors() = default;
+  __device__ Factors(const Term& term, int column, int first_rank) {
     const int row = lane_index() / 4;
+    const Bf16* first = term.up + int64_t{column + row / 2 * 8 + row % 2} * term.rank + first_rank +
+                        lane_index() % 4 * 4;
 #pragma unroll
     for (int index = 0; index < 4; ++index) {
-      const int64_t output = column + row / 2 * 8 + 2 * index + row % 2;
-      factors[index] =
-          first_row < term.rank
-              ? vector_at<uint2>(term.up + output * term.rank + first_row + lane_index() % 4 * 4)
-              : uint2{};
+      pieces[index] =
+          first_rank < term.rank ? vector_at<uint2>(first + 2 * index * term.rank) : uint2{};
     }
   }
 
-  // Each thread adds up one sum of the tile.
-  __device__ Bf16 join_splits(const Job& job, int part, int first_row) const {
-    const int split_sums = job.work.rank_steps * job.site.parts * kThreads;
-    const float* source = job.work.shrunk + blockIdx.y * job.work.tile_sums(job.site) +
-                          (first_row / kRankStep * job.site.parts + part) * kThreads + threadIdx.x;
-    const int splits = first_row < term.rank ? LowRankWork::splits(job.site) : 0;
-    float total = 0;
-    for (int first = 0; first < splits; first += 8) {
-      float partial[8];
-#pragma unroll
-      for (int index = 0; index < 8; ++index) {
-        partial[index] = first + index < splits ? source[(first + index) * split_sums] : 0;
-      }
-#pragma unroll
-      for (const float sum : partial) {
-        total += sum;
-      }
-    }
-    return __float2bfloat16(total * term.scale);
-  }
-
-  __device__ void multiply(const Bf16* shrunk) {
+  __device__ void multiply(const Bf16* shrunk, float (&sums)[4][4]) const {
     const uint2 high = vector_at<uint2>(shrunk + 4 * lane_index());
     const uint2 low = vector_at<uint2>(shrunk + 4 * lane_index() + 8 * kRankStep);
 #pragma unroll
     for (int index = 0; index < 4; ++index) {
-      multiply_add(sums[index], {high.x, low.x, high.y, low.y}, factors[index]);
+      multiply_add(sums[index], {high.x, low.x, high.y, low.y}, pieces[index]);
     }
   }
 
-  __device__ float sum(int half, int index) const { return sums[index / 2][2 * half + index % 2]; }
-
-  Term term;
-  uint2 factors[4];
-  float sums[4][4] = {};
+  uint2 pieces[4];
 };
 
-// The grid is (blocks of columns, tiles). A gated block has two sides: its columns of both parts.
-template <class Stored, int kSides>
-__global__ void __launch_bounds__(kThreads) expand_kernel(const __grid_constant__ Job job) {
+// Each thread adds up one of the tile's sums for each side and rank step, into [steps, sides].
+template <int kSides>
+__device__ void join_splits(const Share& share, int part, const Term (&terms)[kSides],
+                            Bf16* joined) {
+  constexpr int kInFlight = 8 / kSides;
+  const Job& job = share.job;
+  const int split_sums = job.work.rank_steps * job.site.parts * kThreads;
+  const int splits = LowRankWork::splits(job.site);
+  const float* source =
+      job.work.shrunk + share.use * job.work.tile_sums(job.site) + part * kThreads + threadIdx.x;
+#pragma unroll 1
+  for (int rank = 0; rank < max(terms[0].rank, terms[kSides - 1].rank); rank += kRankStep) {
+    float totals[kSides] = {};
+#pragma unroll 1
+    for (int first = 0; first < splits; first += kInFlight) {
+      float partial[8];
+#pragma unroll
+      for (int index = 0; index < 8; ++index) {
+        const int split = first + index / kSides;
+        const int side = index % kSides;
+        partial[index] = split < splits && rank < terms[side].rank
+                             ? source[split * split_sums + side * kThreads]
+                             : 0;
+      }
+#pragma unroll
+      for (int index = 0; index < 8; ++index) {
+        totals[index % kSides] += partial[index];
+      }
+    }
+#pragma unroll
+    for (int side = 0; side < kSides; ++side, joined += kThreads) {
+      joined[threadIdx.x] = __float2bfloat16(totals[side] * terms[side].scale);
+    }
+    source += job.site.parts * kThreads;
+  }
+  __syncthreads();
+}
+
+// A tile's blocks each take some columns. A gated one has two sides: its columns of both parts.
+template <class Stored, int kSides, bool kAligned = true>
+__global__ void __launch_bounds__(kThreads, kAligned ? 4 : 2)
+    expand_kernel(const __grid_constant__ Job job) {
   const LowRankSite& site = job.site;
+  const Share share(job);
   int part = 0;
-  int block = blockIdx.x;
+  int block = share.block;
   for (; block * kBlockColumns >= site.outputs(part); ++part) {
     block -= ceil_div(site.outputs(part), kBlockColumns);
   }
@@ -246,93 +356,145 @@ __global__ void __launch_bounds__(kThreads) expand_kernel(const __grid_constant_
   const int warp_column = block * kBlockColumns + warp_index() * kWarpColumns;
   const int factor_column = warp_column < site.outputs(part) ? warp_column : 0;
   const int column = warp_column + lane_index() % 4 * 8;
-  const int tokens[2] = {find_token(job, blockIdx.y, 0), find_token(job, blockIdx.y, 1)};
-  const auto is_mine = [&](int half) { return tokens[half] >= 0 && column < site.outputs(part); };
+  const int count = site.outputs(part) - column;
+  const Visit visits[2] = {share.visit(lane_index() / 4), share.visit(lane_index() / 4 + 8)};
+  const auto is_mine = [&](int half) { return visits[half].row >= 0 && count > 0; };
+  const auto place = [&](const Tensor& tensor, int half, int side) {
+    return row_of<Stored>(tensor, visits[half].row) + visits[half].index * site.starts[site.parts] +
+           site.starts[part + side] + column;
+  };
 
-  Expansion sides[kSides];
-  int rank = 0;
+  Term terms[kSides];
+  Factors first_factors[kSides];
 #pragma unroll
   for (int side = 0; side < kSides; ++side) {
-    sides[side].term = find_term(job, blockIdx.y, part + side);
-    sides[side].load_factors(factor_column, 0);
-    rank = max(rank, sides[side].term.rank);
+    terms[side] = share.term(part + side);
+    first_factors[side] = {terms[side], factor_column, 0};
   }
   take_turn();
-  if (kSides == 1 && rank == 0) {
+  const bool replaces = site.is_routed();
+  if (kSides == 1 ? terms[0].rank == 0 && !replaces : share.visit(0).row < 0) {
     return;
   }
 
   Eight<Stored> products[kSides][2] = {};
 #pragma unroll
   for (int index = 0; index < 2 * kSides; ++index) {
-    if (const int side = index / 2, half = index % 2; is_mine(half)) {
-      products[side][half] = vector_at<Eight<Stored>>(row_of<Stored>(job.sums, tokens[half]) +
-                                                      site.starts[part + side] + column);
+    if (const int side = index / 2, half = index % 2; is_mine(half) && !replaces) {
+      products[side][half] = load_eight(place(job.sums, half, side), count, kAligned);
     }
   }
 
-  __shared__ __align__(8) Bf16 shrunk[2][kSides][kThreads];  // steps take turns
-  for (int first_row = 0; first_row < rank; first_row += kRankStep) {
-    auto& staged = shrunk[first_row / kRankStep % 2];
+  extern __shared__ uint4 memory[];
+  auto* joined = reinterpret_cast<Bf16*>(memory);
+  join_splits(share, part, terms, joined);
+
+  float sums[kSides][4][4];
 #pragma unroll
-    for (int side = 0; side < kSides; ++side) {
-      staged[side][threadIdx.x] = sides[side].join_splits(job, part + side, first_row);
+  for (int side = 0; side < kSides; ++side) {
+#pragma unroll
+    for (int index = 0; index < 8; ++index) {
+      const float2 pair = products[side][index % 2].pair(index / 2);
+      sums[side][index / 2][index % 2 * 2] = pair.x;
+      sums[side][index / 2][index % 2 * 2 + 1] = pair.y;
     }
-    __syncthreads();
+    if (terms[side].rank > 0) {
+      first_factors[side].multiply(joined + side * kThreads, sums[side]);
+    }
+  }
 #pragma unroll
-    for (int side = 0; side < kSides; ++side) {
-      sides[side].multiply(staged[side]);
-      sides[side].load_factors(factor_column, first_row + kRankStep);
+  for (int side = 0; side < kSides; ++side) {
+#pragma unroll 1
+    for (int step = 1; step * kRankStep < terms[side].rank; ++step) {
+      Factors(terms[side], factor_column, step * kRankStep)
+          .multiply(joined + (step * kSides + side) * kThreads, sums[side]);
     }
   }
 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const auto total = [&](int side, int index) {
-      const float2 pair = products[side][half].pair(index / 2);
-      return (index % 2 == 0 ? pair.x : pair.y) + sides[side].sum(half, index);
-    };
     float results[8];
 #pragma unroll
     for (int index = 0; index < 8; ++index) {
-      results[index] = kSides == 1
-                           ? total(0, index)
-                           : apply_gate(site.gate, total(0, index), total(kSides - 1, index));
+      const auto total = [&](int side) { return sums[side][index / 2][2 * half + index % 2]; };
+      results[index] = kSides == 1 ? total(0) : apply_gate(site.gate, total(0), total(kSides - 1));
     }
     if (is_mine(half)) {
-      const Tensor& output = kSides == 1 ? job.sums : job.gated;
-      vector_at<Eight<Stored>>(row_of<Stored>(output, tokens[half]) + site.starts[part] + column) =
-          Eight<Stored>::of(results);
+      store_eight(results, place(kSides == 1 ? job.sums : job.gated, half, 0), count, kAligned);
     }
   }
+}
+
+// Adds the terms of a token's experts to its sums, by weight. A thread takes four columns.
+__global__ void __launch_bounds__(kThreads) weigh_kernel(const __grid_constant__ Job job) {
+  take_turn();
+  const int width = job.sums.columns;
+  const int column = 4 * (blockIdx.y * kThreads + threadIdx.x);
+  if (column >= width) {
+    return;
+  }
+  const auto* terms = static_cast<const Bf16*>(job.work.pair_terms) + column;
+  float4& target = vector_at<float4>(row_of<float>(job.sums, blockIdx.x) + column);
+  float4 sum = target;
+#pragma unroll 4
+  for (int visit = 0; visit < job.site.visits; ++visit) {
+    const int64_t pair = blockIdx.x * job.site.visits + visit;
+    sum = sum + unpack_four(vector_at<uint2>(terms + pair * width)) * job.routing.weights[pair];
+  }
+  target = sum;
+}
+
+bool is_aligned(const LowRankSite& site, const Tensor& sums) {
+  const auto is_whole = [](int64_t columns) { return columns % 8 == 0; };
+  return reinterpret_cast<uintptr_t>(sums.data) % 16 == 0 && is_whole(sums.stride) &&
+         std::all_of(site.starts, site.starts + site.parts + 1, is_whole);
+}
+
+void launch_expansion(const Queue& queue, Job job) {
+  const bool gated = job.site.gate != Gate::kNone;
+  for (int part = 0; part < (gated ? 1 : job.site.parts); ++part) {
+    job.tile_blocks += ceil_div(job.site.outputs(part), kBlockColumns);
+  }
+  const bool is_rounded = job.sums.dtype == DType::kBF16;
+  auto kernel = is_rounded ? expand_kernel<Bf16, 1> : expand_kernel<float, 1>;
+  if (!is_aligned(job.site, job.sums)) {
+    SAPWOOD_CHECK(!gated);  // its outputs are the inputs of another product
+    kernel = is_rounded ? expand_kernel<Bf16, 1, false> : expand_kernel<float, 1, false>;
+  } else if (gated) {
+    kernel = expand_kernel<Bf16, 2>;
+  }
+  const int joined_bytes = job.work.rank_steps * (gated ? 2 : 1) * kThreads * int{sizeof(Bf16)};
+  launch(queue, kernel, {dim3(job.tile_uses() * job.tile_blocks), kThreads, joined_bytes}, job);
 }
 
 }  // namespace
 
-void tile_by_adapter(const Queue& queue, const Batch& batch, const AdapterBank& bank,
-                     const LowRankWork& work) {
-  launch(queue, tile_kernel, {dim3(1), kGroups}, batch.token_slots, batch.shape.tokens,
-         bank.slot_adapters, work);
+void tile_items(const Queue& queue, const LowRankArguments& arguments, const LowRankWork& work) {
+  launch(queue, tile_kernel, {dim3(1), kTilingThreads}, Job(arguments, work),
+         arguments.batch.token_slots);
 }
 
-void add_low_rank(const Queue& queue, const LowRankArguments& arguments, const LowRankWork& work) {
-  const LowRankSite& site = arguments.site;
-  const Job job{arguments.bank, site, work, arguments.input, arguments.sums, arguments.gated};
-  const int tokens = job.input.rows;
-  const int tiles = job.bank ? work.tile_count(tokens) : ceil_div(tokens, kTokens);
-  if (job.bank) {
-    const dim3 blocks(work.rank_steps * site.parts, LowRankWork::splits(site), tiles);
-    launch(queue, shrink_kernel, {blocks, kThreads}, job);
+void shrink(const Queue& queue, const LowRankArguments& arguments, const LowRankWork& work) {
+  Job job(arguments, work);
+  job.tile_blocks = static_cast<int>(work.tile_sums(job.site) / kThreads);
+  launch(queue, job.site.kind == Kind::kTable ? look_up_kernel : shrink_kernel,
+         {dim3(job.tile_uses() * job.tile_blocks), kThreads}, job);
+}
+
+// Several visits of a token would add to the same sums, so their terms are first laid side by side.
+void expand(const Queue& queue, const LowRankArguments& arguments, const LowRankWork& work) {
+  const Job job(arguments, work);
+  if (job.site.kind != Kind::kExpertsDown) {
+    launch_expansion(queue, job);
+    return;
   }
-  const bool gated = site.gate != Gate::kNone;
-  int blocks = 0;
-  for (int part = 0; part < (gated ? 1 : site.parts); ++part) {
-    blocks += ceil_div(site.outputs(part), kBlockColumns);
-  }
-  const auto expand = gated                            ? expand_kernel<Bf16, 2>
-                      : job.sums.dtype == DType::kBF16 ? expand_kernel<Bf16, 1>
-                                                       : expand_kernel<float, 1>;
-  launch(queue, expand, {dim3(blocks, tiles), kThreads}, job);
+  const Tensor& sums = job.sums;
+  Job apart = job;
+  apart.sums =
+      Tensor::dense(work.pair_terms, DType::kBF16, sums.rows, job.site.visits * sums.columns);
+  launch_expansion(queue, apart);
+  launch(queue, weigh_kernel, {dim3(sums.rows, ceil_div(sums.columns, 4 * kThreads)), kThreads},
+         job);
 }
 
 }  // namespace sapwood::cuda
