@@ -3,8 +3,8 @@
 #include "checkpoint/hub.h"
 #include "cli/commands.h"
 #include "cli/terminal.h"
+#include "engine/assembly.h"
 #include "engine/capacity.h"
-#include "engine/images.h"
 #include "exec/pool.h"
 #include "sched/scheduler.h"
 
@@ -30,8 +30,11 @@ Json describe_plane(const Footprint& footprint, int group, const Plane& plane) {
 
 int longest_sequence_tokens(const CapacityPlan& plan) {
   const Footprint& footprint = plan.footprint;
-  return footprint.missing_bytes > 0
-             ? 0
+  if (footprint.missing_bytes > 0) {
+    return 0;
+  }
+  return footprint.layout.groups.empty()
+             ? plan.setup.executor.backend.context_tokens
              : Scheduler(footprint.layout, footprint.limits, plan.setup.scheduler)
                    .max_sequence_tokens();
 }
@@ -118,7 +121,8 @@ std::string format_report(const Json& report) {
   for (const Json& workspace : report["workspaces"].as_array()) {
     text += format_line("  " + workspace["name"].as_string(), workspace["bytes"]);
   }
-  text += "Cache\n";
+  const bool has_cache = !report["cache_planes"].as_array().empty();
+  text += has_cache ? "Cache\n" : "";
   for (const Json& plane : report["cache_planes"].as_array()) {
     text += format_plane(plane);
   }
@@ -128,9 +132,20 @@ std::string format_report(const Json& report) {
   if (!report["fits"].as_bool()) {
     return text + sapwood::format("\nThere is {}.\n", report["obstacle"].as_string());
   }
+  if (!has_cache) {
+    return text + sapwood::format("\nNothing is cached, and one text may have up to {} tokens.\n",
+                                  report["longest_sequence_tokens"].as_integer());
+  }
   return text + sapwood::format("\nThe cache holds {} tokens, and one sequence up to {}.\n",
                                 report["cache_tokens"].as_integer(),
                                 report["longest_sequence_tokens"].as_integer());
+}
+
+// So that reading a model's files needs only its configs.
+EngineOptions with_dummy_weights(EngineOptions options) {
+  options.skip_tokenizer = true;
+  options.load_format = LoadFormat::kDummy;
+  return options;
 }
 
 }  // namespace
@@ -140,9 +155,10 @@ void run_plan(const Settings& settings) {
   const std::filesystem::path folder = resolve_model({.path_or_id = options.source.model_path,
                                                       .revision = options.source.revision,
                                                       .needs_weights = false});
-  ModelDescription model = describe_model(Config::read(folder, options.config_overrides));
-  open_image_processor(options.images, folder, model);
-  const CapacityPlan plan = plan_capacity(options, model, settings.plan.device);
+  const ModelFiles files = ModelFiles::read(with_dummy_weights(options), folder);
+  const PlannedDevice& device = settings.plan.device;
+  const CapacityPlan plan = files.is_encoder() ? plan_capacity(options, *files.embedder, device)
+                                               : plan_capacity(options, files.description, device);
   const Json report = make_report(options.source.model_path, plan);
   print(settings.plan.json ? report.dump() + '\n' : format_report(report));
 }

@@ -13,6 +13,8 @@
 #include "engine/mesh_setup.h"
 #include "engine/speculation.h"
 #include "engine/tier_plan.h"
+#include "exec/encoder_executor.h"
+#include "models/embedder.h"
 
 namespace sapwood {
 namespace {
@@ -30,11 +32,21 @@ Setup choose_setup_for(const PlannedDevice& device, EngineOptions options, int c
   return choose_setup(options, context_tokens, [](int /*device_index*/) { return Ok{}; });
 }
 
-Footprint count(const Setup& setup, const ModelFactory& build, const Checkpoint& weights,
-                const PlannedDevice& device) {
-  ExecutorOptions options = setup.executor;
+ExecutorOptions planning_for(const PlannedDevice& device, ExecutorOptions options) {
   options.backend.planned_device = device.gpu.empty() ? BackendOptions::kLocalDevice : device.gpu;
   options.backend.planned_memory_bytes = static_cast<int64_t>(device.memory_gib.value_or(0) * kGib);
+  return options;
+}
+
+std::unique_ptr<Checkpoint> open_dummy(const EngineOptions& options,
+                                       const ModelDescription& model) {
+  return Quantization(model.quantization, options.quantization, /*dummy_weights=*/true)
+      .open_dummy(0);
+}
+
+Footprint count(const Setup& setup, const ModelFactory& build, const Checkpoint& weights,
+                const PlannedDevice& device) {
+  const ExecutorOptions options = planning_for(device, setup.executor);
   return Executor::plan(backend_for(setup.device).make(options.backend), weights, build, options);
 }
 
@@ -76,7 +88,8 @@ std::vector<std::string> remedies(const Setup& setup, const Footprint& footprint
     remedies.push_back(format("pass --cpu-offload-gb {} or more",
                               ceil_div(footprint.memory.offloaded_bytes + moved_bytes, kGib)));
   }
-  if (setup.device == Device::kCuda && setup.executor.backend.device_ranks == 1) {
+  if (setup.device == Device::kCuda && setup.executor.backend.device_ranks == 1 &&
+      !footprint.layout.groups.empty()) {
     remedies.emplace_back("divide it between more GPUs with --tp-size or --pp-size");
   }
   remedies.emplace_back("use a smaller model");
@@ -122,8 +135,7 @@ CapacityPlan plan_capacity(const EngineOptions& options, const ModelDescription&
   setup.scheduler.max_adapters = options.adapters.max_on_device;
   BackendOptions& backend = setup.executor.backend;
   backend.offloaded_expert_bytes = setup.offload_bytes;
-  const std::unique_ptr<Checkpoint> weights =
-      Quantization(model.quantization, options.quantization, /*dummy_weights=*/true).open_dummy(0);
+  const std::unique_ptr<Checkpoint> weights = open_dummy(options, model);
   const auto count_rank = [&] {
     return setup.executor.mesh.stages > 1 ? count_stages(setup, model.build, *weights, device)
                                           : count(setup, model.build, *weights, device);
@@ -134,6 +146,24 @@ CapacityPlan plan_capacity(const EngineOptions& options, const ModelDescription&
     backend.offloaded_dense_bytes = setup.offload_bytes - footprint.memory.offloaded_bytes;
     footprint = count_rank();
   }
+  return {std::move(setup), std::move(footprint)};
+}
+
+ExecutorOptions encoder_options(const Setup& setup) {
+  ExecutorOptions options = setup.executor;
+  BackendOptions& limits = options.backend;
+  limits.offloaded_dense_bytes = setup.offload_bytes;
+  limits.max_tokens = std::max(limits.max_tokens, limits.context_tokens);
+  return options;
+}
+
+CapacityPlan plan_capacity(const EngineOptions& options, const Embedder& embedder,
+                           const PlannedDevice& device) {
+  Setup setup = choose_setup_for(device, options, embedder.model.context_tokens);
+  const ExecutorOptions counted = planning_for(device, encoder_options(setup));
+  Footprint footprint = EncoderExecutor::plan(backend_for(setup.device).make(counted.backend),
+                                              *open_dummy(options, embedder.model),
+                                              embedder.encoder, embedder.poolings, counted);
   return {std::move(setup), std::move(footprint)};
 }
 

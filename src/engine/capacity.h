@@ -11,6 +11,8 @@
 
 namespace sapwood {
 
+struct Embedder;
+
 struct CapacityPlan {
   // What stands in the way and what to change; empty if the model fits.
   std::string obstacle() const;
@@ -21,6 +23,12 @@ struct CapacityPlan {
 
 CapacityPlan plan_capacity(const EngineOptions& options, const ModelDescription& model,
                            const PlannedDevice& device);
+
+// The same for a model that reads each text in one step.
+CapacityPlan plan_capacity(const EngineOptions& options, const Embedder& embedder,
+                           const PlannedDevice& device);
+// Its steps have room for the longest text.
+ExecutorOptions encoder_options(const Setup& setup);
 
 // The setup for this machine. Refuses a model that does not fit.
 Setup choose_fitting_setup(const EngineOptions& options, const ModelDescription& model);

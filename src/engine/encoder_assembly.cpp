@@ -1,8 +1,7 @@
 // Builds the parts of an engine that only embedders and classifiers have.
-#include <algorithm>
-
 #include "engine/assembly.h"
 #include "engine/backends.h"
+#include "engine/capacity.h"
 #include "engine/crews.h"
 #include "engine/mesh_setup.h"
 #include "engine/readout.h"
@@ -13,18 +12,17 @@ namespace sapwood {
 ComputeParts ComputeParts::load_encoder(const EngineOptions& options, const ModelFiles& files,
                                         const Checkpoint& weights, const Crews& crews, int crew) {
   const Embedder& embedder = *files.embedder;
-  Setup setup = *files.setup;
-  BackendOptions& limits = setup.executor.backend;
-  limits.offloaded_dense_bytes = setup.offload_bytes;
+  const Setup& setup = *files.setup;
+  const ExecutorOptions executor = encoder_options(setup);
+  const BackendOptions& limits = executor.backend;
   ComputeParts parts;
   parts.encoder = {.step_rows = limits.max_rows,
-                   .step_tokens = limits.max_tokens,
+                   .step_tokens = setup.executor.backend.max_tokens,
                    .pipeline_depth = setup.scheduler.pipeline_depth};
-  limits.max_tokens = std::max(limits.max_tokens, limits.context_tokens);
   const BackendChoice backend = backend_for(setup.device);
-  parts.encoder.executor = load_encoder_ranks(
-      crews.ranks().seats_here(crew),
-      {backend.make, weights, embedder.encoder, embedder.poolings, setup.executor});
+  parts.encoder.executor =
+      load_encoder_ranks(crews.ranks().seats_here(crew),
+                         {backend.make, weights, embedder.encoder, embedder.poolings, executor});
   const ModelSource& source = options.source;
   parts.info = {
       .model_path = source.model_path,

@@ -36,13 +36,15 @@ Stamps stamp(const Checkpoint& checkpoint) {
 
 // Open files, which can be read again even if they have been deleted or replaced since.
 struct Weights {
-  bool is_overwritten() const { return stamp(*checkpoint) != stamps; }
+  bool is_overwritten() const { return has_other_values || stamp(*checkpoint) != stamps; }
 
   EngineOptions options;
   ModelFiles files;
   std::shared_ptr<const Checkpoint> checkpoint;
   Stamps stamps = stamp(*checkpoint);
   std::optional<Fingerprint> fingerprint{};  // until the tiers have it
+  uint64_t checksum = 0;                     // as they last lay on the device
+  bool has_other_values = false;             // than then, which the stamps did not show
 };
 
 bool have_equal_pages(const CacheLayout& one, const CacheLayout& other) {
@@ -56,11 +58,15 @@ bool have_equal_pages(const CacheLayout& one, const CacheLayout& other) {
   });
 }
 
-// On a host, `ranks` like this one share the memory. A GPU tells each rank its own part.
-bool has_room_for_another(const Backend& backend, int ranks) {
+// The ranks on a host share its memory. A GPU tells each rank its own part.
+bool has_room_for_another(const Backend& backend, const ExecutorOptions& options) {
   const DeviceMemory memory = backend.memory();
-  return backend.is_host() ? ref::host_memory().free_bytes > ranks * memory.allocated_bytes
-                           : memory.free_bytes > memory.allocated_bytes + kSpareBytes;
+  const int ranks = backend.is_host() ? options.mesh.devices() / options.machines : 1;
+  const int64_t taken_bytes = ranks * memory.allocated_bytes;
+  const int64_t free_bytes =
+      backend.is_host() ? ref::host_memory().free_bytes : memory.free_bytes - kSpareBytes;
+  return taken_bytes < free_bytes &&
+         2.0 * taken_bytes <= options.memory_fraction.value_or(1) * memory.total_bytes;
 }
 
 class EngineWeights final : public LiveWeights {
@@ -88,6 +94,7 @@ class EngineWeights final : public LiveWeights {
   Status set_version(const std::string& version) override;
   Status release(MemoryKinds kinds) override;
   Status resume(MemoryKinds kinds) override;
+  Result<uint64_t> checksum() override;
 
   WeightsState state() const override {
     const std::scoped_lock lock(state_mutex_);
@@ -96,6 +103,7 @@ class EngineWeights final : public LiveWeights {
 
  private:
   Status exclusively(const std::function<Status()>& change);
+  Status take_back(MemoryKinds kinds);
   bool holds_for_all(bool fact) const;
   void together(const std::function<void()>& attempt) const;
   Weights open(EngineOptions options) const;
@@ -105,7 +113,9 @@ class EngineWeights final : public LiveWeights {
   // These run on the engine's thread.
   Status replace(Loop& loop, Weights& next);
   void vacate(Loop& loop);
+  void unload();
   void load(Weights& weights);
+  void reload();
   Status occupy(Loop& loop);
   void name_version(Loop& loop, const std::string& version);
 
@@ -171,7 +181,7 @@ Status EngineWeights::release(MemoryKinds kinds) {
         vacate(loop);
       }
       if (kinds.weights) {
-        parts_.executor.reset();
+        unload();
       }
       released_ = {released_.weights || kinds.weights, released_.cache || kinds.cache};
       return Ok{};
@@ -179,26 +189,51 @@ Status EngineWeights::release(MemoryKinds kinds) {
   });
 }
 
-// A trainer may have written over the files in the meantime. They are then the weights to serve.
+// Only loading shows that files hold other values than before, and a second attempt then takes
+// them.
 Status EngineWeights::resume(MemoryKinds kinds) {
   return exclusively([&] {
-    std::optional<Weights> rewritten;
-    if (kinds.weights && released_.weights && !holds_for_all(!weights_.is_overwritten())) {
-      log_warning("the checkpoint has been overwritten, so its new weights are loaded");
-      together([&] { rewritten = open(weights_.options); });
+    const bool was_known = weights_.has_other_values;
+    const Status resumed = take_back(kinds);
+    return !resumed && !was_known && weights_.has_other_values ? take_back(kinds) : resumed;
+  });
+}
+
+// A trainer may have written over the files in the meantime. They are then the weights to serve.
+Status EngineWeights::take_back(MemoryKinds kinds) {
+  std::optional<Weights> rewritten;
+  if (kinds.weights && released_.weights && !holds_for_all(!weights_.is_overwritten())) {
+    log_warning("the checkpoint has been overwritten, so its new weights are loaded");
+    together([&] { rewritten = open(weights_.options); });
+  }
+  return mailbox_.perform([&](Loop& loop) -> Status {
+    if (!released_.weights && !released_.cache) {
+      return Ok{};
     }
-    return mailbox_.perform([&](Loop& loop) -> Status {
-      if (!released_.weights && !released_.cache) {
-        return Ok{};
+    released_.cache &= !kinds.cache;
+    if (rewritten) {
+      return replace(loop, *rewritten);
+    }
+    released_.weights &= !kinds.weights;
+    return occupy(loop);
+  });
+}
+
+Result<uint64_t> EngineWeights::checksum() {
+  if (setup_.executor.machines > 1) {
+    return invalid("a checksum of the weights is not supported with several nodes");
+  }
+  uint64_t sum = 0;
+  const Status summed = exclusively([&] {
+    return mailbox_.perform([&](Loop& /*loop*/) -> Status {
+      if (!parts_.executor) {
+        return invalid("the weights are released");
       }
-      released_.cache &= !kinds.cache;
-      if (rewritten) {
-        return replace(loop, *rewritten);
-      }
-      released_.weights &= !kinds.weights;
-      return occupy(loop);
+      sum = parts_.executor->weight_checksum();
+      return Ok{};
     });
   });
+  return summed ? Result<uint64_t>(sum) : summed.error();
 }
 
 // A change can take long, and each one that waited for another would hold a thread of the server.
@@ -286,9 +321,10 @@ void EngineWeights::check_fit(const Weights& weights) const {
 // that is too small, the way back is through the old files.
 Status EngineWeights::replace(Loop& loop, Weights& next) {
   vacate(loop);
-  const int ranks = setup_.executor.mesh.devices() / setup_.executor.machines;
-  if (parts_.executor && !holds_for_all(has_room_for_another(parts_.executor->backend(), ranks))) {
-    parts_.executor.reset();
+  if (parts_.executor &&
+      !holds_for_all(has_room_for_another(parts_.executor->backend(), setup_.executor))) {
+    log_info("there is no room for both weights, so the old ones are freed first");
+    unload();
   }
   try {
     load(next);
@@ -322,6 +358,24 @@ void EngineWeights::vacate(Loop& loop) {
   }
 }
 
+void EngineWeights::unload() {
+  if (parts_.executor) {
+    weights_.checksum = parts_.executor->weight_checksum();
+    parts_.executor.reset();
+  }
+}
+
+// Files can change and keep their sizes and times. Stored pages and the version would then be taken
+// for those of other weights.
+void EngineWeights::reload() {
+  load(weights_);
+  if (!holds_for_all(parts_.executor->weight_checksum() == weights_.checksum)) {
+    weights_.has_other_values = true;
+    parts_.executor.reset();
+    throw StartupError("the files in {} have been overwritten", weights_.files.folder.string());
+  }
+}
+
 // Throws a StartupError, and then has changed nothing.
 void EngineWeights::load(Weights& weights) {
   const auto check_files = [&] {
@@ -348,7 +402,7 @@ void EngineWeights::load(Weights& weights) {
 Status EngineWeights::occupy(Loop& loop) {
   try {
     if (!released_.weights && !parts_.executor) {
-      load(weights_);
+      reload();
     }
     if (released_.weights || released_.cache) {
       return Ok{};

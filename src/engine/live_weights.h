@@ -5,6 +5,7 @@
 // updated.
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -54,6 +55,9 @@ class LiveWeights {
   // Requests wait for as long as either kind is released.
   virtual Status release(MemoryKinds kinds) = 0;
   virtual Status resume(MemoryKinds kinds) = 0;
+
+  // Of the weights as the devices hold them. It waits for requests as a change does.
+  virtual Result<uint64_t> checksum() = 0;
 
   virtual WeightsState state() const = 0;
 };

@@ -42,6 +42,16 @@ class ReplicaWeights final : public LiveWeights {
     return change_all([&](LiveWeights& replica) { return replica.resume(kinds); });
   }
 
+  Result<uint64_t> checksum() override {
+    std::atomic<uint64_t> sum = 0;
+    const Status summed = change_all([&](LiveWeights& replica) -> Status {
+      const Result<uint64_t> own = replica.checksum();
+      sum += own ? *own : 0;
+      return own ? Status(Ok{}) : own.error();
+    });
+    return summed ? Result<uint64_t>(sum) : summed.error();
+  }
+
   WeightsState state() const override { return replicas_.front()->state(); }
 
  private:

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <optional>
 #include <utility>
 
 #include "base/log.h"
@@ -64,12 +65,12 @@ class LocalEncoderExecutor final : public EncoderExecutor {
         encoder_ops_(backend_->bind_encoder_ops({})),
         resources_{assembly_, *step_ops_, backend_->activation_dtype()} {
     backend_->finish_loading();
-    MemoryPlan memory(*backend_, options);
-    allocate_steps(memory);
-    allocate_cache(memory);
-    log_info("memory: {}", memory.summary());
+    memory_.emplace(*backend_, options);
+    allocate_steps(*memory_);
+    allocate_cache(*memory_);
   }
 
+  const MemoryPlan& memory() const { return *memory_; }
   const Backend& backend() const override { return *backend_; }
 
   void launch(std::span<const EncoderRow> rows) override {
@@ -237,6 +238,7 @@ class LocalEncoderExecutor final : public EncoderExecutor {
   std::unique_ptr<EncoderOps> encoder_ops_;
   StepResources resources_;
 
+  std::optional<MemoryPlan> memory_;
   int pooled_width_ = 0;
   Allocation activations_;
   Allocation upload_;
@@ -254,8 +256,25 @@ std::unique_ptr<EncoderExecutor> EncoderExecutor::load(std::unique_ptr<Backend> 
                                                        const EncoderFactory& build,
                                                        const std::vector<Pooling>& poolings,
                                                        const ExecutorOptions& options) {
-  return std::make_unique<LocalEncoderExecutor>(std::move(backend), checkpoint, build, poolings,
-                                                options);
+  auto executor = std::make_unique<LocalEncoderExecutor>(std::move(backend), checkpoint, build,
+                                                         poolings, options);
+  log_info("memory: {}", executor->memory().summary());
+  return executor;
+}
+
+Footprint EncoderExecutor::plan(std::unique_ptr<Backend> backend, const Checkpoint& checkpoint,
+                                const EncoderFactory& build, const std::vector<Pooling>& poolings,
+                                const ExecutorOptions& options) {
+  SAPWOOD_CHECK(options.backend.only_plans());
+  const LocalEncoderExecutor executor(std::move(backend), checkpoint, build, poolings, options);
+  const Backend& counted = executor.backend();
+  const CacheLayout none{options.backend.page_tokens};
+  return {.device = counted.description(),
+          .memory = counted.memory(),
+          .weight_bytes = executor.memory().weight_bytes(),
+          .uses = executor.memory().uses(),
+          .layout = none,
+          .missing_bytes = missing_cache_bytes(none, options, counted.memory(), counted.is_host())};
 }
 
 }  // namespace sapwood

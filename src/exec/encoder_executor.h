@@ -28,6 +28,12 @@ class EncoderExecutor {
                                                const std::vector<Pooling>& poolings,
                                                const ExecutorOptions& options);
 
+  // Takes the same steps on a back end that only plans. The result has no layout, since no page
+  // outlives a step.
+  static Footprint plan(std::unique_ptr<Backend> backend, const Checkpoint& checkpoint,
+                        const EncoderFactory& build, const std::vector<Pooling>& poolings,
+                        const ExecutorOptions& options);
+
   // Every step must have been collected.
   virtual ~EncoderExecutor() = default;
 

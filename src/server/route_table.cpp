@@ -65,6 +65,7 @@ constexpr Route kRoutes[] = {
     {"/update_weight_version", "POST", kAdmin, kJson, routes::update_weight_version},
     {"/release_memory_occupation", "GET, POST", kAdmin, kOptionalJson, routes::release_memory},
     {"/resume_memory_occupation", "GET, POST", kAdmin, kOptionalJson, routes::resume_memory},
+    {"/weights_checker", "GET, POST", kAdmin, kOptionalJson, routes::check_weights},
     {"/hicache/storage-backend", "GET", kAdmin, kBlocking, routes::describe_storage},
     {"/hicache/storage-backend", "PUT", kAdmin, kJson, routes::attach_storage},
     {"/hicache/storage-backend", "DELETE", kAdmin, kBlocking, routes::detach_storage},

@@ -21,6 +21,7 @@ LLAMA_8B = dict(
     num_key_value_heads=8,
     max_position_embeddings=131072,
 )
+POOLED = ["Transformer", "Pooling"]
 LLAMA_8B_BYTES = 2 * 8_030_261_248
 
 
@@ -141,3 +142,26 @@ def test_a_device_that_cannot_be_planned_for_is_named(llama):
     plan(llama, "--gpu", "B200")
     assert "H200" in run(llama, "--gpu", "H300").stderr
     assert "--device cpu" in run(llama, "--gpu", "H100", "--device", "cpu").stderr
+
+
+@pytest.mark.parametrize("family", ["bert", "qwen3"])
+def test_an_encoder_takes_what_was_planned(tmp_path, family):
+    config = dict(LLAMA_8B, model_type=family, vocab_size=384, hidden_size=256, head_dim=64)
+    config |= dict(intermediate_size=320, num_attention_heads=4, num_key_value_heads=4)
+    checkpoints.write_config(tmp_path, config | dict(max_position_embeddings=512))
+    modules = [dict(type=f"sentence_transformers.models.{kind}", path="") for kind in POOLED]
+    (tmp_path / "modules.json").write_text(json.dumps([modules[0], modules[1] | dict(path="1")]))
+    (tmp_path / "1").mkdir()
+    checkpoints.write_config(tmp_path / "1", dict(pooling_mode_mean_tokens=True))
+    flags = ["--is-embedding", "--device", "cpu"]
+    with server.launch(tmp_path, *flags, "--load-format", "dummy") as running:
+        logged = re.search("memory: (.*)", running.log())[1]
+    table = run(tmp_path, *flags).stdout
+    for use in logged.split(", "):
+        name, size, unit = use.rsplit(" ", 2)
+        assert re.search(rf"{name} +{size} {unit}", table, re.IGNORECASE), table
+    report = plan(tmp_path, "--is-embedding", "--gpu", "h100")
+    assert (report["fits"], report["longest_sequence_tokens"]) == (True, 512)
+    assert sum_of_parts(report) == pytest.approx(report["total_bytes"], rel=0.05)
+    crowded = plan(tmp_path, *flags, "--memory-gb", 0.01)
+    assert not crowded["fits"] and "not enough memory" in crowded["obstacle"]

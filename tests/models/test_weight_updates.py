@@ -1,6 +1,9 @@
 """After an update or a release, a server answers as one that has just started on those weights."""
 
+import json
+import os
 import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import oracle
@@ -31,6 +34,20 @@ def start_long(running, pool):
     reply = pool.submit(running.generate, **LONG)
     server.eventually(lambda: running.load()["num_used_tokens"] > 48 or reply.done())
     return reply
+
+
+def checksum(running):
+    return running.reply("/weights_checker", action="checksum")["checksum"]
+
+
+def overwrite_unseen(folder, other):
+    """Keeps the file's place, size and time, as `rsync --inplace --times` can."""
+    path = folder / "model.safetensors"
+    before = path.stat()
+    path.write_bytes((other / path.name).read_bytes())
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert path.stat().st_size == before.st_size
+    shutil.copy(other / "config.json", folder)
 
 
 @on(ROUNDED)
@@ -142,3 +159,63 @@ def test_a_trainer_may_write_over_the_files_or_delete_them(tmp_path, trained):
         running.reply(RESUME)
         judge.check(running, PROMPTS)
         running.reply(RELEASE)  # and it must still stop in good order
+
+
+@on(FAST)
+def test_an_update_with_no_room_for_both_weights_is_rolled_back(tmp_path, trained, target):
+    oracle.require(target[0])
+    folder = shutil.copytree(checkpoints.shared(), tmp_path / "model")
+    narrower = checkpoints.make("llama", tmp_path / "narrower", intermediate_size=160)
+    flags = ["--enable-lora", "--device", target[0], "--dtype", target[1]]
+    words = [server.BINARY, "plan", folder, *flags, "--max-total-tokens=4096", "--json"]
+    plan = json.loads(subprocess.check_output(words))
+    flags += ["--mem-fraction-static", 1.2 * plan["total_bytes"] / plan["device_bytes"]]
+    with oracle.launch(folder, target, *flags) as running:
+        first = checksum(running)
+        assert "adapters" in running.post(UPDATE, model_path=str(narrower)).json()["message"]
+        assert "the old ones are freed first" in running.log()
+        assert checksum(running) == first
+        oracle.of_family("llama", target[1]).check(running, PROMPTS)
+
+        # With no way back, requests wait for weights that load.
+        overwrite_unseen(folder, trained)
+        message = running.post(UPDATE, model_path=str(narrower)).json()["message"]
+        assert "weights stay released" in message and "overwritten" in message
+        assert "released" in running.post("/weights_checker").json()["message"]
+        with ThreadPoolExecutor() as pool:
+            held = pool.submit(Oracle(trained, target[1]).check, running, PROMPTS)
+            server.eventually(lambda: running.load()["num_waiting_reqs"] == len(PROMPTS))
+            running.reply(UPDATE, model_path=str(trained))
+            held.result()
+
+
+@on(ROUNDED)
+def test_files_that_change_unseen_during_a_release_leave_no_stale_page(tmp_path, trained, target):
+    folder = shutil.copytree(checkpoints.shared(), tmp_path / "model")
+    with tiers.launch(folder, target, *tiers.with_files(tmp_path / "store")) as running:
+        tiers.await_pinning(running)
+        tiers.warm(running)
+        running.reply(RELEASE)
+        overwrite_unseen(folder, trained)
+        running.reply(RESUME)
+        assert tiers.run(running, tiers.PROBE)[1] == {}
+        Oracle(trained, target[1]).check(running, PROMPTS)
+
+
+@on([("ref", "float32"), *ROUNDED])
+@pytest.mark.parametrize("flags", [[], ["--quantization", "fp8"]], ids=["plain", "fp8"])
+def test_a_checksum_follows_the_values_of_the_weights(tmp_path, flags, target):
+    folder = checkpoints.make("llama", tmp_path / "model", intermediate_size=328)  # has padding
+    nudged = shutil.copytree(folder, tmp_path / "nudged")
+    tensors = checkpoints.read_tensors(nudged)
+    tensors["model.layers.1.mlp.down_proj.weight"][-1, -1] += 1
+    checkpoints.write_tensors(nudged, tensors)
+    with oracle.launch(folder, target, *flags) as running:
+        first = checksum(running)
+        running.generate(input_ids=PROMPTS, sampling_params=dict(max_new_tokens=2))
+        assert checksum(running) == first
+        running.reply(UPDATE, model_path=str(nudged))
+        assert checksum(running) != first
+        running.reply(UPDATE, model_path=str(folder))
+        assert checksum(running) == first
+        assert running.post("/weights_checker", action="reset_tensors").status_code == 400

@@ -89,6 +89,7 @@ constexpr Description kDescriptions[] = {
     {routes::update_weight_version, "Rename the weights' version",
      R"({"new_version": "default", "abort_all_requests": false})"},
     {routes::release_memory, "Free the cache, the weights or both", R"({"tags": ["kv_cache"]})"},
+    {routes::check_weights, "Hash the weights where they lie", R"({"action": "checksum"})"},
     {routes::resume_memory, "Take back what was freed", R"({"tags": ["kv_cache"]})"},
 };
 // clang-format on

@@ -139,6 +139,7 @@ Result<HttpResponse> update_weights(Call& call);
 Result<HttpResponse> update_weight_version(Call& call);
 Result<HttpResponse> release_memory(Call& call);
 Result<HttpResponse> resume_memory(Call& call);
+Result<HttpResponse> check_weights(Call& call);
 
 // profile.cpp
 Result<HttpResponse> start_profile(Call& call);

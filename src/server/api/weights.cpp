@@ -83,6 +83,22 @@ Result<HttpResponse> routes::update_weight_version(Call& call) {
   return answer(status, "Weight version updated.", Json::object({{"new_version", version}}));
 }
 
+Result<HttpResponse> routes::check_weights(Call& call) {
+  if (call.fields.has("action")) {
+    call.fields.one_of("action", {"checksum"});
+  }
+  Json body = Json::object();
+  const Status status = change_weights(call, [&](LiveWeights& weights) -> Status {
+    const Result<uint64_t> checksum = weights.checksum();
+    if (!checksum) {
+      return checksum.error();
+    }
+    body.set("checksum", format("{:016x}", *checksum));
+    return Ok{};
+  });
+  return answer(status, "Weights hashed.", std::move(body));
+}
+
 Result<HttpResponse> routes::release_memory(Call& call) {
   const MemoryKinds kinds = read_tags(call.fields);
   return answer(change_weights(call, [&](LiveWeights& weights) { return weights.release(kinds); }),
