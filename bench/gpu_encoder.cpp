@@ -19,10 +19,10 @@ struct Workload {
 };
 
 constexpr Workload kWorkloads[] = {
-    {"MiniLM, sentences", 12, 32, 256, 32}, {"BERT-large, passages", 16, 64, 16, 512},
-    {"XLM-R, documents", 16, 64, 2, 8192},  {"SigLIP", 16, 72, 8, 1024},
-    {"ViT, windows", 16, 80, 128, 64},      {"ViT, whole image", 16, 80, 1, 8192},
-    {"heads of 128", 16, 128, 2, 4096}};
+    {"MiniLM, sentences", 12, 32, 256, 32},     {"BERT-large, passages", 16, 64, 16, 512},
+    {"XLM-R, documents", 16, 64, 2, 8192},      {"SigLIP", 16, 72, 8, 1024},
+    {"ViT, windows", 16, 80, 128, 64},          {"ViT, whole image", 16, 80, 1, 8192},
+    {"Qwen3-VL, 1344 pixels", 16, 72, 1, 7056}, {"heads of 128", 16, 128, 2, 4096}};
 
 template <class T>
 Buffer put(Backend& backend, const std::vector<T>& values) {

@@ -2,23 +2,23 @@
 
     python bench/images.py build/sapwood qwen2.5-vl-7b
 
-Weights are random.
+Weights are random. `added_ms` runs from the file to the features, and `tower_ms` from the pixels.
 """
 
 import argparse
 import base64
+import io
 import json
 import random
 import statistics
 import struct
 import time
-import urllib.request
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from dummy_server import serving
+from dummy_server import Server, serving
 
 # Each with the side of its patches. The rest is as transformers has it by default.
 SHAPES: dict[str, tuple[dict[str, Any], int]] = {
@@ -44,7 +44,6 @@ SHAPES: dict[str, tuple[dict[str, Any], int]] = {
 IMAGE_TOKEN = 151655
 SIDES = (448, 1344)
 ROUNDS = 5
-LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def png_url(side: int, seed: int) -> str:
@@ -60,31 +59,40 @@ def png_url(side: int, seed: int) -> str:
     return "data:image/png;base64," + base64.b64encode(b"\x89PNG\r\n\x1a\n" + chunks).decode()
 
 
-def median_ms(action: Callable[[int], object]) -> float:
+def median_ms(
+    action: Callable[[int], object], prepare: Callable[[], object] = lambda: None
+) -> float:
     """The first round only warms up."""
     times = []
     for index in range(ROUNDS + 1):
+        prepare()
         began = time.perf_counter()
         action(index)
         times.append(1000 * (time.perf_counter() - began))
     return statistics.median(times[1:])
 
 
-def time_server(url: str, side: int) -> dict[str, float]:
+def time_server(server: Server, side: int) -> dict[str, float]:
     def ask(ids: list[int], image: str | None) -> int:
         body = dict(input_ids=ids, image_data=image, sampling_params=dict(max_new_tokens=1))
-        with LOOPBACK.open(f"{url}/generate", json.dumps(body).encode()) as reply:
-            return int(json.load(reply)["meta_info"]["prompt_tokens"])
+        return int(server.reply("/generate", body)["meta_info"]["prompt_tokens"])
+
+    def forget_features() -> None:
+        """The server still has the image's pixels after this."""
+        for route in ("/release_memory_occupation", "/resume_memory_occupation"):
+            server.reply(route, dict(tags=["kv_cache"]))
+        ask([1] * tokens, None)
 
     ids = [1, IMAGE_TOKEN, 2]
     images = [png_url(side, seed) for seed in range(ROUNDS + 1)]
     new_ms = median_ms(lambda index: ask(ids, images[index]))
     tokens = ask(ids, images[0])
+    known_ms = median_ms(lambda _: ask(ids, images[0]))
     return dict(
         tokens=tokens,
-        new_image_ms=new_ms,
-        known_image_ms=median_ms(lambda _: ask(ids, images[0])),
-        text_ms=median_ms(lambda _: ask([1] * tokens, None)),
+        first_token_ms=new_ms,
+        added_ms=new_ms - median_ms(lambda _: ask([1] * tokens, None)),
+        tower_ms=median_ms(lambda _: ask(ids, images[0]), forget_features) - known_ms,
     )
 
 
@@ -99,38 +107,49 @@ def load_tower(values: dict[str, Any]) -> Any:
         return model.from_config(config, dtype=torch.bfloat16).visual
 
 
-def time_tower(tower: Any, side: int) -> float:
+def time_peer(tower: Any, side: int) -> dict[str, float]:
     import torch
+    import transformers
+    from PIL import Image
 
-    patch = tower.config.patch_size
-    count = side // patch
-    pixels = torch.randn(count * count, 6 * patch * patch, device="cuda", dtype=torch.bfloat16)
-    grid = torch.tensor([[1, count, count]], device="cuda")
+    processor_class: Any = transformers.Qwen2VLImageProcessor
+    processor = processor_class(patch_size=tower.config.patch_size, max_pixels=side * side)
+    file = base64.b64decode(png_url(side, 0).split(",")[1])
 
-    def run(_: int) -> None:
+    def process() -> Any:
+        return processor(images=Image.open(io.BytesIO(file)), return_tensors="pt").to("cuda")
+
+    def encode(inputs: Any) -> None:
         with torch.inference_mode():
-            tower(pixels, grid_thw=grid)
+            tower(inputs["pixel_values"].bfloat16(), grid_thw=inputs["image_grid_thw"])
         torch.cuda.synchronize()
 
-    return median_ms(run)
+    ready = process()
+    return dict(
+        added_ms=median_ms(lambda _: encode(process())), tower_ms=median_ms(lambda _: encode(ready))
+    )
+
+
+def report(label: str, row: dict[str, float]) -> None:
+    print(f"{label}:", ", ".join(f"{name} {value:.1f}" for name, value in row.items()), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", type=Path)
     parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("--without-peer", action="store_true")
     arguments = parser.parse_args()
     config, patch_size = SHAPES[arguments.shape]
     processor = dict(image=dict(patch_size=patch_size, max_pixels=16384 * (2 * patch_size) ** 2))
     flags = ["--disable-radix-cache", "--mm-process-config", json.dumps(processor)]
     with serving(arguments.binary.resolve(), config, *flags, "--max-total-tokens=32768") as server:
-        rows = {side: time_server(server.url, side) for side in SIDES}
-    for side, row in rows.items():
-        print(f"{side} pixels:", ", ".join(f"{k} {v:.1f}" for k, v in row.items()), flush=True)
-    tower = load_tower(config)
-    for side, row in rows.items():
-        theirs, added = time_tower(tower, side), row["new_image_ms"] - row["text_ms"]
-        print(f"{side} pixels: transformers' tower {theirs:.1f} ms, {theirs / added:.2f} of ours")
+        for side in SIDES:
+            report(f"Sapwood, {side} pixels", time_server(server, side))
+    if not arguments.without_peer:
+        tower = load_tower(config)
+        for side in SIDES:
+            report(f"transformers, {side} pixels", time_peer(tower, side))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,10 @@ class CudaEncoderOps final : public EncoderOps {
  public:
   CudaEncoderOps(Context& context, const EncoderSpec& spec) : context_(context), spec_(spec) {}
 
-  std::string kernels() const override { return "segment attention with mma"; }
+  std::string kernels() const override {
+    const bool hopper = context_.queue().generation == 9 && !context_.options.deterministic;
+    return hopper ? "segment attention with mma or wgmma" : "segment attention with mma";
+  }
 
   void run(const LayerNormArguments& arguments) const override {
     layer_normalize(context_.queue(), arguments);
@@ -25,7 +28,12 @@ class CudaEncoderOps final : public EncoderOps {
     if (arguments.angles.rows > 0) {
       rotate_heads(context_.queue(), spec_, arguments.angles, arguments.qkv);
     }
-    attend_segments(context_.queue(), spec_, arguments);
+    const Queue& queue = context_.queue();
+    if (!context_.options.deterministic && hopper_segments_win(queue, spec_, arguments)) {
+      attend_segments_hopper(queue, spec_, arguments);
+    } else {
+      attend_segments(queue, spec_, arguments);
+    }
   }
   void run(const PoolingArguments& arguments) const override {
     pool_segments(context_.queue(), arguments);

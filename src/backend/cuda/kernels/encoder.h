@@ -19,4 +19,10 @@ void rotate_heads(const Queue& queue, const EncoderSpec& spec, Tensor angles, Te
 void attend_segments(const Queue& queue, const EncoderSpec& spec,
                      const SegmentAttentionArguments& arguments);
 
+// segment_attention_hopper.cu. The same, in another order of sums.
+bool hopper_segments_win(const Queue& queue, const EncoderSpec& spec,
+                         const SegmentAttentionArguments& arguments);
+void attend_segments_hopper(const Queue& queue, const EncoderSpec& spec,
+                            const SegmentAttentionArguments& arguments);
+
 }  // namespace sapwood::cuda

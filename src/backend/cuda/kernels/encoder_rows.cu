@@ -87,6 +87,7 @@ __global__ void nonlinearity_kernel(Nonlinearity kind, Tensor rows) {
     const float2 pair = unpack_pair(packed);
     return pack_pair(apply(kind, pair.x), apply(kind, pair.y));
   };
+#pragma unroll 2
   for (int column = 8 * lane_index(); column < rows.columns; column += 8 * kWarpSize) {
     uint4& place = vector_at<uint4>(row_of<Bf16>(rows, own_row()) + column);
     const uint4 pairs = place;
@@ -114,14 +115,17 @@ __global__ void rotation_kernel(EncoderSpec spec, Tensor angles, Tensor qkv) {
   }
   const int pairs = angles.columns / 2;
   const float* cosines = row_of<float>(angles, own_row());
-#pragma unroll 4
-  for (int index = lane_index(); index < 2 * spec.heads * pairs; index += kWarpSize) {
-    const int pair = index % pairs;
-    Bf16* head = row_of<Bf16>(qkv, own_row()) + index / pairs * spec.head_size;
-    const float first = __bfloat162float(head[pair]);
-    const float second = __bfloat162float(head[pairs + pair]);
-    head[pair] = __float2bfloat16(first * cosines[pair] - second * cosines[pairs + pair]);
-    head[pairs + pair] = __float2bfloat16(second * cosines[pair] + first * cosines[pairs + pair]);
+  const int fours = pairs / 4;
+#pragma unroll 3
+  for (int index = lane_index(); index < 2 * spec.heads * fours; index += kWarpSize) {
+    const int pair = index % fours * 4;
+    Bf16* head = row_of<Bf16>(qkv, own_row()) + index / fours * spec.head_size;
+    const float4 first = unpack_four(vector_at<uint2>(head + pair));
+    const float4 second = unpack_four(vector_at<uint2>(head + pairs + pair));
+    const float4 cosine = vector_at<float4>(cosines + pair);
+    const float4 sine = vector_at<float4>(cosines + pairs + pair);
+    vector_at<uint2>(head + pair) = pack_four(first * cosine + second * sine * -1);
+    vector_at<uint2>(head + pairs + pair) = pack_four(second * cosine + first * sine);
   }
 }
 
@@ -169,6 +173,7 @@ void add_table_rows(const Queue& queue, const TableArguments& arguments) {
 }
 
 void rotate_heads(const Queue& queue, const EncoderSpec& spec, Tensor angles, Tensor qkv) {
+  SAPWOOD_CHECK(angles.columns % 8 == 0);
   launch(queue, rotation_kernel, warp_per_row(qkv.rows), spec, angles, qkv);
 }
 

@@ -9,13 +9,13 @@
 #include "backend/cuda/kernels/encoder.h"
 #include "backend/cuda/kernels/launch.cuh"
 #include "backend/cuda/kernels/load_matrices.cuh"
+#include "backend/cuda/kernels/segment_strip.cuh"
 
 namespace sapwood::cuda {
 namespace {
 
 constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kStripQueries = 16;
 constexpr int kTileKeys = 64;
 constexpr int kLongSegmentTokens = 256;  // on average
 
@@ -28,28 +28,6 @@ struct Shared {
   Head keys[kTileKeys];
   Head values[kTileKeys];
 };
-
-struct Tile {
-  int begin;  // of its segment
-  int end;
-  int first_query;  // not below `end` for a spare tile
-};
-
-// Each segment is given one tile more than it may need, so that a block finds its own with no plan.
-__device__ Tile find_tile(const Segments& segments, int tile_queries, int number) {
-  const auto first_tile_of = [&](int index) {
-    return segments.starts[index] / tile_queries + index;
-  };
-  int begun = 0;
-#pragma unroll 4
-  for (int index = lane_index(); index < segments.count; index += kWarpSize) {
-    begun += first_tile_of(index) <= number;
-  }
-  const int found = __reduce_add_sync(kAllLanes, begun) - 1;
-  const int begin = segments.starts[found];
-  return {begin, segments.starts[found + 1],
-          begin + (number - first_tile_of(found)) * tile_queries};
-}
 
 // Starts to fill `target` with the head at `column` of the rows from `first` on, and with zeros
 // from `end` on.
@@ -72,76 +50,6 @@ __device__ void load_heads(const Tensor& qkv, int column, int head_size, int fir
   commit_copies();
 }
 
-// The running softmax of 16 queries, in the layout of the matrix instruction: lane (g, t) has
-// queries g and g + 8, and element [i][2h + e] of a tile is query g + 8h at column 8i + 2t + e.
-template <int kHeadSize>
-struct Strip {
-  float scores[kTileKeys / 8][4];
-  float outputs[kHeadSize / 8][4] = {};
-  float peaks[2] = {-INFINITY, -INFINITY};
-  float masses[2] = {};  // of this lane's columns
-
-  // Turns the first `keys` scores of each query into weights, and the rest into zeros.
-  __device__ void weigh(float sharpness, int keys) {
-    if (keys < kTileKeys) {
-      for_each(scores, [&](float& score, int, int column) {
-        score = column + lane_index() % 4 * 2 < keys ? score : -INFINITY;
-      });
-    }
-    float tops[2] = {-INFINITY, -INFINITY};
-    for_each(scores, [&](float& score, int half, int) { tops[half] = fmaxf(tops[half], score); });
-    float decay[2];
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float peak = fmaxf(peaks[half], warp_reduce<1, 4>(tops[half], Max{}) * sharpness);
-      decay[half] = fast_exp2(peaks[half] - peak);
-      peaks[half] = peak;
-      masses[half] *= decay[half];
-    }
-    for_each(scores, [&](float& score, int half, int) {
-      score = fast_exp2(fmaf(score, sharpness, -peaks[half]));
-      masses[half] += score;
-    });
-    for_each(outputs, [&](float& output, int half, int) { output *= decay[half]; });
-  }
-
-  // The weights of keys 16 * step on, as the left operand of a product with the values.
-  __device__ uint4 weights(int step) const {
-    const float(&left)[4] = scores[2 * step];
-    const float(&right)[4] = scores[2 * step + 1];
-    return {pack_pair(left[0], left[1]), pack_pair(left[2], left[3]), pack_pair(right[0], right[1]),
-            pack_pair(right[2], right[3])};
-  }
-
-  __device__ void store(const Tensor& output, int column, int head_size, int first, int end) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float factor = __fdividef(1, warp_reduce<1, 4>(masses[half], Sum{}));
-      const int row = first + lane_index() / 4 + 8 * half;
-      Bf16* head = row_of<Bf16>(output, row) + column + lane_index() % 4 * 2;
-#pragma unroll
-      for (int index = 0; index < kHeadSize / 8; ++index) {
-        if (row < end && 8 * index < head_size) {
-          vector_at<uint32_t>(head + 8 * index) =
-              pack_pair(outputs[index][2 * half] * factor, outputs[index][2 * half + 1] * factor);
-        }
-      }
-    }
-  }
-
-  // Calls visit(element, half, column less the lane's 2t).
-  template <int kCount, class Visit>
-  __device__ static void for_each(float (&tile)[kCount][4], Visit visit) {
-#pragma unroll
-    for (int index = 0; index < kCount; ++index) {
-#pragma unroll
-      for (int element = 0; element < 4; ++element) {
-        visit(tile[index][element], element / 2, 8 * index + element % 2);
-      }
-    }
-  }
-};
-
 // The 16 x 16 values of a tile from this row and column on.
 template <bool kTransposed, class Head>
 __device__ uint4 load_square(const Head* tile, int row, int column) {
@@ -150,9 +58,9 @@ __device__ uint4 load_square(const Head* tile, int row, int column) {
 
 template <int kHeadSize, int kStrips>
 __device__ void score_keys(const Shared<kHeadSize, kStrips>& shared, int first_query,
-                           Strip<kHeadSize> (&strips)[kStrips]) {
+                           Strip<kHeadSize, kTileKeys> (&strips)[kStrips]) {
 #pragma unroll
-  for (Strip<kHeadSize>& strip : strips) {
+  for (Strip<kHeadSize, kTileKeys>& strip : strips) {
     strip.for_each(strip.scores, [](float& score, int, int) { score = 0; });
   }
 #pragma unroll
@@ -177,14 +85,14 @@ __device__ void score_keys(const Shared<kHeadSize, kStrips>& shared, int first_q
 
 template <int kHeadSize, int kStrips>
 __device__ void add_values(const Shared<kHeadSize, kStrips>& shared,
-                           Strip<kHeadSize> (&strips)[kStrips]) {
+                           Strip<kHeadSize, kTileKeys> (&strips)[kStrips]) {
 #pragma unroll
   for (int step = 0; step < kTileKeys / 16; ++step) {
 #pragma unroll
     for (int index = 0; index < kHeadSize / 8; index += 2) {
       const uint4 values = load_square<true>(shared.values, 16 * step, 8 * index);
 #pragma unroll
-      for (Strip<kHeadSize>& strip : strips) {
+      for (Strip<kHeadSize, kTileKeys>& strip : strips) {
         multiply_add(strip.outputs[index], strip.weights(step), {values.x, values.y});
         multiply_add(strip.outputs[index + 1], strip.weights(step), {values.z, values.w});
       }
@@ -199,8 +107,8 @@ __global__ void __launch_bounds__(kThreads)
   extern __shared__ uint4 memory[];
   auto& shared = *reinterpret_cast<Shared<kHeadSize, kStrips>*>(memory);
   take_turn();
-  const Tile tile =
-      find_tile(arguments.segments, Shared<kHeadSize, kStrips>::kTileQueries, blockIdx.x);
+  const SegmentTile tile =
+      find_segment_tile(arguments.segments, Shared<kHeadSize, kStrips>::kTileQueries, blockIdx.x);
   if (tile.first_query >= tile.end) {
     return;
   }
@@ -214,7 +122,7 @@ __global__ void __launch_bounds__(kThreads)
 
   const int own_query = warp_index() * kStrips * kStripQueries;
   const bool has_queries = tile.first_query + own_query < tile.end;
-  Strip<kHeadSize> strips[kStrips];
+  Strip<kHeadSize, kTileKeys> strips[kStrips];
   for (int first = tile.begin; first < tile.end; first += kTileKeys) {
     await_copies<0>();
     __syncthreads();
@@ -227,7 +135,7 @@ __global__ void __launch_bounds__(kThreads)
     }
     if (has_queries) {
 #pragma unroll
-      for (Strip<kHeadSize>& strip : strips) {
+      for (Strip<kHeadSize, kTileKeys>& strip : strips) {
         strip.weigh(spec.scale * kLog2E, tile.end - first);
       }
       add_values(shared, strips);
