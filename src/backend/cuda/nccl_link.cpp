@@ -17,7 +17,7 @@ bool is_dense(const Tensor& tensor) {
 
 class NcclComm final : public TeamComm<NcclComm, NcclSession> {
  public:
-  using TeamComm::TeamComm;
+  NcclComm(NcclSession& session, const Membership& member) : TeamComm(session, member) {}
 
   void all_reduce(Tensor partial, Tensor output, bool accumulate) override {
     SAPWOOD_CHECK(is_dense(partial));

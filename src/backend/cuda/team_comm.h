@@ -28,13 +28,6 @@ struct Membership {
 template <class Self, class Shared>
 class TeamComm : public Comm {
  public:
-  TeamComm(Shared& link, const Membership& member)
-      : link_(link),
-        sequencer_(member.sequencer),
-        host_(member.host),
-        team_(member.team),
-        own_(team_.index_of(member.rank)) {}
-
   Comm& among(Team team) final {
     const std::scoped_lock lock(mutex_);
     const auto known = std::ranges::find(teams_, team, &TeamComm::team_);
@@ -69,6 +62,15 @@ class TeamComm : public Comm {
   const int own_;
 
  private:
+  friend Self;
+
+  TeamComm(Shared& link, const Membership& member)
+      : link_(link),
+        sequencer_(member.sequencer),
+        host_(member.host),
+        team_(member.team),
+        own_(team_.index_of(member.rank)) {}
+
   std::mutex mutex_;  // of the next
   std::list<Self> teams_;
 };
