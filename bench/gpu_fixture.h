@@ -35,7 +35,8 @@ class GpuFixture : public Workbench {
   }
 
   // Every row samples, and pages are shuffled. The tokens are zeros, and the step has yet to begin.
-  Batch make_batch() {
+  // All rows begin with the same `shared_tokens`.
+  Batch make_batch(int shared_tokens = 0) {
     std::vector<BatchRow> rows(size_.rows);
     for (int row = 0; row < size_.rows; ++row) {
       rows[row] = {row, row * size_.row_tokens, size_.row_tokens, size_.cached};
@@ -44,6 +45,10 @@ class GpuFixture : public Workbench {
     for (size_t index = 0; index < pages.size(); ++index) {
       pages[index] = static_cast<int32_t>(index);
       std::swap(pages[index], pages[random_bits(1, index) % (index + 1)]);
+    }
+    for (int row = 1; row < size_.rows; ++row) {
+      std::copy_n(pages.begin(), std::min(shared_tokens, size_.cached) / kPageTokens,
+                  pages.begin() + row * size_.row_pages());
     }
     const auto integers = [&] { return allocate<int32_t>(size_.tokens()); };
     return {

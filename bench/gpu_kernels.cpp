@@ -4,7 +4,8 @@
 //   bench_gpu_kernels GB/S TFLOP/S HIDDEN,INNER,HEADS,KV_HEADS,HEAD,LAYERS,VOCABULARY BATCH...
 //
 // A batch is ROWS,TOKENS,CACHED: so many rows, each feeding TOKENS after CACHED positions. Among
-// the batches, `fp8-cache` and `deterministic` turn those options on for the ones that follow.
+// the batches, these words apply to the ones that follow: `fp8-cache`, `deterministic`,
+// `attention-only`, and `shared:TOKENS` for a prefix that all rows have in common.
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
@@ -25,6 +26,12 @@ struct ModelShape {
   int hidden, inner, heads, kv_heads, head_size, layers, vocabulary;
 };
 
+struct Options {
+  BackendOptions backend;
+  bool attention_only = false;
+  int shared_tokens = 0;
+};
+
 struct Projection {
   std::unique_ptr<LinearOp> op;
   double weights = 0;
@@ -37,8 +44,12 @@ struct Layer {
 
 class Bench {
  public:
-  Bench(Ceilings ceilings, ModelShape model, BatchSize size, const BackendOptions& options)
-      : ceilings_(ceilings), model_(model), size_(size), gpu_(size, options) {
+  Bench(Ceilings ceilings, ModelShape model, BatchSize size, const Options& options)
+      : ceilings_(ceilings),
+        model_(model),
+        size_(size),
+        options_(options),
+        gpu_(size, options.backend) {
     load();
     make_batch();
     fill_cache();
@@ -53,16 +64,21 @@ class Bench {
                   [=](const Layer& layer) { (layer.*member).op->run(arguments); }};
     };
     const double seen = size_.cached + (size_.row_tokens + 1) / 2.0;
+    const double read_tokens = 1.0 * size_.rows * (size_.cached + size_.row_tokens) -
+                               (size_.rows - 1.0) * std::min(options_.shared_tokens, size_.cached);
     const std::vector<Part> parts{
         product("norm + qkv", &Layer::qkv, {stream_, norm_, qkv_}),
-        {"attention",
-         2.0 * size_.rows * (size_.cached + size_.row_tokens) * layers_[0].keys.page_bytes /
-             kPageTokens,
+        {"attention", 2 * read_tokens * layers_[0].keys.page_bytes / kPageTokens,
          4 * tokens * seen * attended_.columns, [&](const Layer& layer) { attend(layer, batch_); }},
         product("output + sum", &Layer::output, {attended_, {}, stream_, true}),
         product("norm + gate, up", &Layer::gate_up, {stream_, norm_, inner_}),
         product("down + sum", &Layer::down, {inner_, {}, stream_, true}),
     };
+    if (options_.attention_only) {
+      const Part& part = parts[1];
+      report(part.name, floor_of(part.bytes, part.flops), time_layers(part.run));
+      return;
+    }
     double layer_floor = 0;
     for (const Part& part : parts) {
       layer_floor += floor_of(part.bytes, part.flops);
@@ -135,7 +151,7 @@ class Bench {
   void make_batch() {
     std::vector<TokenId> tokens(size_.tokens());
     std::ranges::generate(tokens, [&] { return mix_bits(++seed_) % model_.vocabulary; });
-    batch_ = gpu_.make_batch();
+    batch_ = gpu_.make_batch(options_.shared_tokens);
     batch_.fed_tokens = gpu_.upload(tokens);
     step_ops_->begin(batch_);
     embedding_->run(batch_.tokens, stream_);
@@ -186,6 +202,7 @@ class Bench {
   Ceilings ceilings_;
   ModelShape model_;
   BatchSize size_;
+  Options options_;
   GpuFixture gpu_;
   uint64_t seed_ = 0;
   std::unique_ptr<EmbeddingOp> embedding_;
@@ -210,20 +227,22 @@ int main(int count, char** arguments) try {
   const Ceilings ceilings{1e9 * std::strtod(arguments[1], nullptr),
                           1e12 * std::strtod(arguments[2], nullptr)};
   const std::vector<int> model = parse_numbers(arguments[3], 7);
-  BackendOptions options;
+  Options options;
   for (int index = 4; index < count; ++index) {
-    if (std::string_view(arguments[index]) == "fp8-cache") {
-      options.cache_code = CacheCode::kE4M3;
-      continue;
+    if (const std::string_view word = arguments[index]; word == "fp8-cache") {
+      options.backend.cache_code = CacheCode::kE4M3;
+    } else if (word == "deterministic") {
+      options.backend.deterministic = true;
+    } else if (word == "attention-only") {
+      options.attention_only = true;
+    } else if (word.starts_with("shared:")) {
+      options.shared_tokens = parse_numbers(std::strchr(arguments[index], ':') + 1, 1)[0];
+    } else {
+      const std::vector<int> batch = parse_numbers(arguments[index], 3);
+      Bench(ceilings, {model[0], model[1], model[2], model[3], model[4], model[5], model[6]},
+            {batch[0], batch[1], batch[2]}, options)
+          .run();
     }
-    if (std::string_view(arguments[index]) == "deterministic") {
-      options.deterministic = true;
-      continue;
-    }
-    const std::vector<int> batch = parse_numbers(arguments[index], 3);
-    Bench(ceilings, {model[0], model[1], model[2], model[3], model[4], model[5], model[6]},
-          {batch[0], batch[1], batch[2]}, options)
-        .run();
   }
 } catch (const sapwood::StartupError& error) {
   std::fprintf(stderr, "%s\n", error.what());

@@ -26,7 +26,9 @@ struct Sequence {
 struct AttentionFeatures {
   int page_tokens = 16;
   int padding_rows = 0;
-  int shared_tokens = 0;  // in whole pages of the first sequence, with which all the others begin
+  // Sequence s begins with whole pages of sequence s % families, as far as both are cached.
+  int shared_tokens = 0;
+  int families = 1;
   int rotary_size = INT_MAX;  // at most the head
   int window = 0;
   float soft_cap = 0;
@@ -57,6 +59,12 @@ struct AttentionCase : AttentionFeatures {
 
   int qkv_size() const { return (query_heads + 2 * kv_heads) * head_size; }
 
+  int shared_pages(size_t slot) const {
+    const int tokens =
+        std::min({shared_tokens, sequences[slot].cached, sequences[slot % families].cached});
+    return slot < families ? 0 : tokens / page_tokens;
+  }
+
   std::string name;
   int query_heads;
   int kv_heads;
@@ -72,6 +80,16 @@ std::vector<Sequence> decoding(int count, int stride) {
   for (int index = 0; index < count; ++index) {
     sequences[index].cached = index * stride % 301;
   }
+  return sequences;
+}
+
+// Enough rows for a GPU to read their prefixes together. A few end early, or too early to join.
+std::vector<Sequence> kindred(int count) {
+  std::vector<Sequence> sequences(count);
+  for (int index = 0; index < count; ++index) {
+    sequences[index].cached = index % 13 == 12 ? 29 * index % 500 : 700 - 150 * (index % 3) + index;
+  }
+  sequences.push_back({400, 9});
   return sequences;
 }
 
@@ -103,6 +121,19 @@ const std::vector<AttentionCase> kAttentionCases = {
     {"page_256", 4, 2, 64, kMixed, {.page_tokens = 256}},
     {"padded_mixed", 4, 2, 64, kMixed, {.padding_rows = 3}},
     {"shared_prefix", 4, 2, 64, {{70, 1}, {64, 1}, {64, 30}, {80, 9}}, {.shared_tokens = 64}},
+    {"prefix_of_many", 7, 1, 64, kindred(40), {.padding_rows = 2, .shared_tokens = 640}},
+    {"prefixes_of_families",
+     4,
+     2,
+     96,
+     kindred(36),
+     {.page_tokens = 4, .shared_tokens = 690, .families = 3, .soft_cap = 3, .sinks = true}},
+    {"prefixes_fp8",
+     2,
+     1,
+     128,
+     kindred(36),
+     {.shared_tokens = 690, .families = 3, .code = CacheCode::kE4M3, .value_scale = 0.01F}},
     {"prefill_one_row", 4, 1, 128, {{0, 515}}},
     {"prefill_chunks_after_long_prefixes", 4, 2, 64, {{2047, 40}, {1000, 3}}},
     {"decode_one_row", 8, 2, 128, {{200, 1}}},
@@ -135,6 +166,8 @@ const std::vector<AttentionCase> kAttentionCases = {
      128,
      {{900, 1}, {500, 140}},
      {.window = 450, .code = CacheCode::kE4M3}},
+    {"fp8_old_and_new_tiles", 8, 8, 64, short_and_long(60), {.code = CacheCode::kE4M3}},
+    {"fp8_prefill", 4, 1, 128, {{0, 300}, {100, 420}}, {.window = 200, .code = CacheCode::kE4M3}},
     {"fp8_scaled",
      4,
      2,
@@ -244,7 +277,7 @@ class AttentionRun {
     std::vector<BatchRow> next;
     for (int slot = 0; slot < test_.sequences.size(); ++slot) {
       const Sequence& sequence = test_.sequences[slot];
-      const int shared = slot > 0 ? test_.shared_tokens : 0;
+      const int shared = test_.shared_pages(slot) * test_.page_tokens;
       if (sequence.cached > shared) {
         prefixes.push_back({slot, 0, sequence.cached - shared, shared});
       }
@@ -322,8 +355,8 @@ class AttentionRun {
     for (size_t slot = 0; slot < test_.sequences.size(); ++slot) {
       const auto first = free_pages.begin() + slot * table_pages;
       pages_.emplace_back(first, first + table_pages);
-      std::copy_n(free_pages.begin(), test_.shared_tokens / test_.page_tokens,
-                  pages_[slot].begin());
+      std::copy_n(free_pages.begin() + slot % test_.families * table_pages,
+                  test_.shared_pages(slot), pages_[slot].begin());
     }
     for (const auto& attention : attentions_) {
       for (const Plane& plane : attention->planes()) {
@@ -373,7 +406,8 @@ class AttentionRun {
                       rotary_ ? angles : Tensor(), device_.put_tensor(qkv, dtype, test_.qkv_size()),
                       results.output(rank), results.log_totals(rank)});
     }
-    Floats outputs = product_ ? project(results.output(0)) : results.merged();
+    Floats outputs =
+        product_ && &ops == &attentions_ ? project(results.output(0)) : results.merged();
     const auto padding = outputs.begin() + singles * output_size;
     outputs.erase(padding, padding + int64_t{padding_rows} * output_size);
     return outputs;

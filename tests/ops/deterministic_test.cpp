@@ -42,6 +42,13 @@ const ProductCase kProductCases[] = {
     {"wide", 4160, 136, Gate::kNone, true, true},
     {"wide_summed", 8200, 72, Gate::kNone, false, false, true},
     {"wide_gated", 4224, 136, Gate::kSilu, false, true},
+    // A GPU has another kernel for a few rows of these widths.
+    {"chained_odd", 129, 224, Gate::kNone, true, true},
+    {"chained_long", 51, 5152, Gate::kNone, false, true, true},
+    {"chained_jointly", 2200, 768, Gate::kNone, true, true},
+    {"chained_gated", 72, 288, Gate::kGeluTanh, false, true},
+    {"chained_wide_summed", 11000, 96, Gate::kNone, true, false, true},
+    {"chained_wide_gated", 4224, 160, Gate::kSilu, false, true},
 };
 
 class ProductRun {
@@ -97,23 +104,44 @@ TEST_P(DeterministicProduct, IsRightAndTheSameInAnyBatch) {
                         target().dtype == DType::kF32 ? 1e-4 : 2e-2));
 }
 
-using DeterministicExperts = TargetTest;
-INSTANTIATE_TEST_SUITE_P(, DeterministicExperts, testing::ValuesIn(fast_targets()), TestName());
+struct ExpertsCase {
+  std::string name;
+  int width;
+  int inner;
+  bool gated = true;
+  bool biased = false;
+};
+
+const ExpertsCase kExpertsCases[] = {
+    {"odd", 136, 72},
+    {"chained", 512, 288},
+    {"chained_biased", 96, 64, true, true},
+    {"chained_ungated", 64, 96, false},
+};
+
+using DeterministicExperts = CaseTest<ExpertsCase>;
+SAPWOOD_CASES_ON_FAST_TARGETS(DeterministicExperts, kExpertsCases);
 
 TEST_P(DeterministicExperts, AreTheSameInAnyBatch) {
   constexpr int kTokens = 400;
   constexpr int kExperts = 6;
-  constexpr int kSlots = 2;
-  constexpr int kWidth = 136;
-  constexpr int kInner = 72;
-  Device device(GetParam(), {.max_tokens = kTokens, .deterministic = true});
+  constexpr int kSlots = 3;
+  const auto& [name, width, inner, gated, biased] = test_case();
+  Device device(target(), {.max_tokens = kTokens, .deterministic = true});
   ExpertsSpec spec{.slots = kSlots, .max_tokens = kTokens};
   for (uint64_t seed = 0; seed < 3 * kExperts; seed += 3) {
-    spec.experts.push_back({{weights(seed, kInner, kWidth), weights(seed + 1, kInner, kWidth)},
-                            weights(seed + 2, kWidth, kInner)});
+    spec.experts.push_back({{weights(seed, inner, width)}, weights(seed + 2, width, inner)});
+    if (gated) {
+      spec.experts.back().projections.push_back(weights(seed + 1, inner, width));
+    }
+  }
+  spec.activation.kind = gated ? Activation::Kind::kSwiglu : Activation::Kind::kRelu2;
+  if (biased) {
+    spec.projection_bias = device->load_floats(noise(4, kExperts * 2 * inner));
+    spec.down_bias = device->load_floats(noise(5, kExperts * width));
   }
   const auto op = device->bind_experts(spec);
-  const Norm norm{device->load_floats(noise(1, kWidth, 0.5F, 1)), 1e-5F};
+  const Norm norm{device->load_floats(noise(1, width, 0.5F, 1)), 1e-5F};
   device->finish_loading();
 
   std::vector<int32_t> chosen(kTokens * kSlots);
@@ -121,9 +149,9 @@ TEST_P(DeterministicExperts, AreTheSameInAnyBatch) {
     chosen[pair] = static_cast<int32_t>((mix_bits(pair / kSlots) % 5 + pair % kSlots) % kExperts);
   }
   const Routing routing{device.put(chosen), device.put(noise(2, kTokens * kSlots, 0.4F, 0.5F))};
-  const Tensor input = device.put_tensor(noise(3, kTokens * kWidth), DType::kF32, kWidth);
+  const Tensor input = device.put_tensor(noise(3, kTokens * width), DType::kF32, width);
   expect_same_rows(kTokens, [&](int first) {
-    const Tensor output = device.blank_tensor(DType::kF32, kTokens - first, kWidth);
+    const Tensor output = device.blank_tensor(DType::kF32, kTokens - first, width);
     op->run({input.row_range(first, output.rows),
              norm,
              {routing.experts + first * kSlots, routing.weights + first * kSlots},

@@ -2,7 +2,9 @@
 #include "backend/cuda/kernels/attention.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
+#include <utility>
 
 #include "backend/cuda/context.h"
 #include "backend/cuda/rounding_product.h"
@@ -41,7 +43,7 @@ class Attention : public AttentionOp, public Handover {
         code_(context.options.cache_code),
         page_tokens_(context.options.page_tokens / spec.stripe.ranks),
         uses_hopper_(hopper_attention_takes(context.queue(), spec, page_tokens_)),
-        splits_(!context.options.deterministic && spec.chunks.period % kDecodeTileTokens == 0) {
+        decoding_(choose_decoding()) {
     if (!is_coded()) {
       spec_.key_scale = spec_.value_scale = 1;
     }
@@ -53,10 +55,17 @@ class Attention : public AttentionOp, public Handover {
     outputs_.require(part_heads * spec.head_size * sizeof(float));
     log_masses_.require(part_heads * sizeof(float));
     arrivals_.require(std::max(rows * spec.query_heads, draft_places) * sizeof(int32_t));
+    if (shares_prefixes(rows)) {
+      const int64_t partial_heads = int64_t{most_partials()} * spec.query_heads;
+      prefix_plan_.require(sizeof(PrefixPlan));
+      partials_.require(2 * partial_heads * spec.head_size);
+      partial_totals_.require(partial_heads * sizeof(float));
+    }
   }
 
   std::string kernels() const override {
-    return sapwood::format("{} decode, {} flash prefill", splits_ ? "split" : "flash",
+    constexpr std::array kNames{"split", "ordered", "flash"};
+    return sapwood::format("{} decode, {} flash prefill", kNames[static_cast<int>(decoding_)],
                            uses_hopper_ ? "wgmma" : "mma");
   }
 
@@ -97,25 +106,64 @@ class Attention : public AttentionOp, public Handover {
         .places = Places(spec_.stripe),
         .log_totals = spec_.stripe ? arguments.log_totals : Tensor{},
     };
-    const DecodeWorkspace workspace{context_.decode_parts.data<DecodePart>(),
-                                    outputs_.data<float>(), log_masses_.data<float>(),
-                                    arrivals_.data<int32_t>()};
+    DecodeWorkspace workspace{context_.decode_parts.data<DecodePart>(), outputs_.data<float>(),
+                              log_masses_.data<float>(), arrivals_.data<int32_t>()};
     if (draft_attention_takes(queue, problem)) {
       attend_drafts(queue, problem, workspace);
       return;
     }
     BatchShape& shape = problem.batch.shape;
-    shape.single_rows = splits_ ? shape.single_rows : 0;
+    shape.single_rows = decoding_ == Decoding::kFlash ? 0 : shape.single_rows;
     if (shape.rows > shape.single_rows) {
       cache_long_rows(queue, problem);
       (uses_hopper_ ? attend_long_rows_hopper : attend_long_rows)(queue, problem);
     }
-    if (shape.single_rows > 0) {
+    if (shape.single_rows > 0 && decoding_ == Decoding::kOrdered) {
+      attend_single_rows_in_order(queue, problem);
+    } else if (shape.single_rows > 0) {
+      if (shares_prefixes(shape.single_rows)) {
+        workspace.prefixes = read_prefixes(problem);
+      }
       attend_single_rows(queue, problem, workspace);
     }
   }
 
  private:
+  // The kernel for rows that feed one token.
+  enum class Decoding { kSplit, kOrdered, kFlash };
+
+  Decoding choose_decoding() const {
+    if (!context_.options.deterministic) {
+      return spec_.chunks.period % kDecodeTileTokens == 0 ? Decoding::kSplit : Decoding::kFlash;
+    }
+    const bool is_plain = !is_coded() && !spec_.chunks && !spec_.stripe;
+    return uses_hopper_ && is_plain ? Decoding::kOrdered : Decoding::kFlash;
+  }
+
+  bool shares_prefixes(int64_t rows) const {
+    return decoding_ == Decoding::kSplit && rows >= kLeastSharingRows &&
+           prefix_tile_rows(spec_) > 0;
+  }
+
+  int most_partials() const {
+    return std::min(context_.options.max_rows, kMostSharingRows) + kSparePartials;
+  }
+
+  SharedPrefixes read_prefixes(const AttentionProblem& problem) const {
+    auto* plan = prefix_plan_.data<PrefixPlan>();
+    const PrefixLayout layout{problem.group, problem.page_shift, prefix_tile_rows(spec_)};
+    if (std::exchange(context_.planned_prefixes, layout) != layout) {
+      plan_prefixes(context_.queue(), problem.batch, layout, plan);
+    }
+    const SharedPrefixes prefixes{
+        plan,
+        Tensor::dense(partials_.data(), DType::kBF16, most_partials(),
+                      spec_.query_heads * spec_.head_size),
+        Tensor::dense(partial_totals_.data(), DType::kF32, most_partials(), spec_.query_heads)};
+    attend_prefixes(context_.queue(), problem, prefixes);
+    return prefixes;
+  }
+
   bool is_coded() const { return code_ != CacheCode::kNone; }
 
   int64_t page_bytes() const {
@@ -128,11 +176,14 @@ class Attention : public AttentionOp, public Handover {
   CacheCode code_;
   int page_tokens_;  // of its stripe
   bool uses_hopper_;
-  bool splits_;  // if not, the flash kernel also takes the rows that feed one token
+  Decoding decoding_;
   const RoundingProduct* consumer_ = nullptr;
   Scratch& outputs_ = context_.scratch["decode outputs"];
   Scratch& log_masses_ = context_.scratch["decode log masses"];
   Scratch& arrivals_ = context_.scratch["decode arrivals"];
+  Scratch& prefix_plan_ = context_.scratch["prefix plan"];
+  Scratch& partials_ = context_.scratch["prefix outputs"];
+  Scratch& partial_totals_ = context_.scratch["prefix log totals"];
 };
 
 }  // namespace
@@ -145,8 +196,7 @@ std::unique_ptr<AttentionOp> bind_attention(Context& context, const AttentionSpe
   if (spec.head_size % 8 != 0 || spec.head_size > kMaxHeadSize || spec.rotary_size % 16 != 0) {
     throw StartupError(
         "the CUDA back end needs a head size that is a multiple of 8 up to {}, and a multiple of "
-        "16 "
-        "rotated dimensions, not {} and {}; try --device cpu",
+        "16 rotated dimensions, not {} and {}; try --device cpu",
         kMaxHeadSize, spec.head_size, spec.rotary_size);
   }
   if (context.options.fp8_cache() && spec.head_size % 16 != 0) {

@@ -46,9 +46,7 @@ class Blas::Library {
     }
     check_blas(cublasLtMatmulDescInit_internal_(&operation_, sizeof(operation_), CUBLAS_COMPUTE_32F,
                                                 CUDA_R_32F));
-    const cublasOperation_t transposed = CUBLAS_OP_T;
-    check_blas(cublasLtMatmulDescSetAttribute_(&operation_, CUBLASLT_MATMUL_DESC_TRANSA,
-                                               &transposed, sizeof(transposed)));
+    describe(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
     check_blas(cublasLtMatmulPreferenceInit_internal_(&preference_, sizeof(preference_)));
     prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{kWorkspaceBytes});
     // Split sums meet in float32, never in the output's type.
@@ -59,8 +57,11 @@ class Blas::Library {
   Library& operator=(const Library&) = delete;
   ~Library() { cublasLtDestroy_(handle_); }
 
-  void multiply(Tensor input, Tensor weights, Tensor output, bool accumulate, void* workspace,
-                cudaStream_t stream) {
+  bool multiply(Tensor input, Tensor weights, const void* bias, Tensor output, bool accumulate,
+                void* workspace, cudaStream_t stream) {
+    describe(CUBLASLT_MATMUL_DESC_EPILOGUE,
+             bias != nullptr ? CUBLASLT_EPILOGUE_BIAS : CUBLASLT_EPILOGUE_DEFAULT);
+    describe(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
     auto left = layout_of(weights);
     auto right = layout_of(input);
     auto result = layout_of(output);
@@ -70,14 +71,19 @@ class Blas::Library {
     // The library remembers its choices.
     cublasLtMatmulHeuristicResult_t choice{};
     int found = 0;
-    check_blas(cublasLtMatmulAlgoGetHeuristic_(handle_, &operation_, &left, &right, &result,
-                                               &result, &preference_, 1, &choice, &found));
+    const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic_(
+        handle_, &operation_, &left, &right, &result, &result, &preference_, 1, &choice, &found);
+    if (bias != nullptr && (status != CUBLAS_STATUS_SUCCESS || found == 0)) {
+      return false;
+    }
+    check_blas(status);
     SAPWOOD_CHECK(found == 1);
     const float one = 1;
     const float kept = accumulate ? 1 : 0;
     check_blas(cublasLtMatmul_(handle_, &operation_, &one, weights.data, &left, input.data, &right,
                                &kept, output.data, &result, output.data, &result, &choice.algo,
                                workspace, kWorkspaceBytes, stream));
+    return true;
   }
 
  private:
@@ -88,6 +94,11 @@ class Blas::Library {
       throw StartupError("libcublasLt.so.13 lacks {}", name);
     }
     return reinterpret_cast<Function*>(function);
+  }
+
+  void describe(cublasLtMatmulDescAttributes_t attribute, auto value) {
+    check_blas(cublasLtMatmulDescSetAttribute_(&operation_, attribute,
+                                               static_cast<const void*>(&value), sizeof(value)));
   }
 
   void prefer(cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
@@ -138,7 +149,13 @@ void Blas::finish_opening() {
 }
 
 void Blas::multiply(Tensor input, Tensor weights, Tensor output, bool accumulate) {
-  library_->multiply(input, weights, output, accumulate, workspace_.get(), device_.queue().stream);
+  multiply(input, weights, /*bias=*/nullptr, output, accumulate);
+}
+
+bool Blas::multiply(Tensor input, Tensor weights, const void* bias, Tensor output,
+                    bool accumulate) {
+  return library_->multiply(input, weights, bias, output, accumulate, workspace_.get(),
+                            device_.queue().stream);
 }
 
 }  // namespace sapwood::cuda

@@ -24,6 +24,8 @@ class Blas {
 
   // output = input * weights^T, plus the old output if `accumulate`. The operands are bfloat16.
   void multiply(Tensor input, Tensor weights, Tensor output, bool accumulate);
+  // The same, plus a row of the output's type. False if the library has no kernel for that.
+  bool multiply(Tensor input, Tensor weights, const void* bias, Tensor output, bool accumulate);
 
  private:
   class Library;

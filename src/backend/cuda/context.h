@@ -11,6 +11,7 @@
 
 #include "backend/cuda/blas.h"
 #include "backend/cuda/device.h"
+#include "backend/cuda/kernels/shared_prefixes.h"
 #include "backend/cuda/weight_loader.h"
 #include "format/kernel_table.h"
 #include "ops/backend.h"
@@ -35,6 +36,7 @@ struct Context {
   // By purpose. Ops run one at a time, so all that ask for the same name share the memory.
   std::map<std::string, Scratch> scratch;
   Scratch& decode_parts = scratch["decode parts"];  // planned by StepOps::begin
+  std::optional<PrefixLayout> planned_prefixes;     // by a layer, since then
 };
 
 struct DeviceMatrix : Matrix {

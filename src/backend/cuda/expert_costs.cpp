@@ -5,6 +5,7 @@
 #include <cmath>
 #include <utility>
 
+#include "backend/cuda/kernels/ordered_gemv.h"
 #include "backend/cuda/shipped_tables.h"
 #include "base/arithmetic.h"
 #include "base/strings.h"
@@ -59,13 +60,16 @@ bool can_use_gemv(const Queue& queue, const ExpertLayer& layer, int tokens) {
   return !layer.held.is_partial() && expert_gemv_fits(queue, layer, tokens);
 }
 
+double gemv_microseconds(const ExpertLayer& layer, int tokens) {
+  return tokens * layer.slots * (read_microseconds(layer.up) + read_microseconds(layer.down));
+}
+
 std::optional<TileSize> cheapest_tile(const Queue& queue, const ExpertLayer& layer, int tokens) {
   const Kernel& large = queue.generation == 9 ? kHopper : kLarge;
   const double small_time = grouped_microseconds(queue, layer, tokens, kSmall);
   const double large_time = grouped_microseconds(queue, layer, tokens, large);
-  const double gemv_time =
-      tokens * layer.slots * (read_microseconds(layer.up) + read_microseconds(layer.down));
-  if (gemv_time <= std::min(small_time, large_time) && can_use_gemv(queue, layer, tokens)) {
+  if (gemv_microseconds(layer, tokens) <= std::min(small_time, large_time) &&
+      can_use_gemv(queue, layer, tokens)) {
     return std::nullopt;
   }
   return small_time < large_time ? kSmall.size : large.size;
@@ -118,10 +122,15 @@ const std::string* ExpertTable::listed_kernel(int tokens) const {
 TileChoice::TileChoice(Context& context, const ExpertsSpec& spec, const ExpertLayer& layer)
     : ExpertTable(context, ExpertShape::of(spec, "bfloat16")), context_(context), layer_(layer) {}
 
-// The kernels sum in different orders, so a deterministic back end has only one.
+// The kernels sum in different orders, so a deterministic back end has only one tile, and a GEMV
+// that agrees with it.
 std::vector<std::optional<TileSize>> TileChoice::usable(int tokens) const {
   const Queue& queue = context_.queue();
   if (context_.options.deterministic) {
+    if (!layer_.held.is_partial() && ordered_expert_gemv_fits(queue, layer_, tokens) &&
+        gemv_microseconds(layer_, tokens) <= grouped_microseconds(queue, layer_, tokens, kHopper)) {
+      return {std::nullopt};
+    }
     return {queue.generation == 9 ? kHopperTile : kLargeTile};
   }
   std::vector<std::optional<TileSize>> sizes = {kSmallTile, kLargeTile};

@@ -2,6 +2,7 @@
 #include "backend/cuda/context.h"
 #include "backend/cuda/kernels/gemm_hopper.h"
 #include "backend/cuda/kernels/gemv.h"
+#include "backend/cuda/kernels/ordered_gemv.h"
 #include "backend/cuda/kernels/ordered_product.h"
 #include "backend/cuda/kernels/rows.h"
 #include "base/error.h"
@@ -56,10 +57,10 @@ class Linear : public LinearOp {
       : context_(context),
         matrix_(std::static_pointer_cast<const DeviceMatrix>(spec.matrix)),
         bias_(spec.bias),
-        gemv_rows_(context.options.deterministic
-                       ? 0
-                       : gemv_max_rows(context.queue(), matrix_->weights.columns)) {
+        gemv_rows_((context.options.deterministic ? ordered_gemv_max_rows : gemv_max_rows)(
+            context.queue(), matrix_->weights.columns)) {
     normalized_rows_.require(int64_t{2} * spec.max_rows * matrix_->weights.columns);
+    rounded_bias_.require(bias_ != nullptr ? int64_t{2} * matrix_->weights.rows : 0);
     if (matrix_->gate != Gate::kNone) {
       gate_pairs_.require(int64_t{2} * spec.max_rows * matrix_->weights.rows);
     }
@@ -67,7 +68,7 @@ class Linear : public LinearOp {
 
   std::string kernels() const override {
     if (context_.options.deterministic) {
-      return "wgmma in one order";
+      return sapwood::format("gemv up to {} rows, then wgmma, in one order", gemv_rows_);
     }
     const bool hopper = context_.queue().generation == 9;
     return sapwood::format("gemv up to {} rows, then {}cuBLASLt", gemv_rows_,
@@ -79,7 +80,7 @@ class Linear : public LinearOp {
     Product product{arguments, matrix_->weights, bias_, matrix_->gate};
     const int rows = product.input.rows;
     if (rows <= gemv_rows_) {
-      gemv(queue, product);
+      (context_.options.deterministic ? ordered_gemv : gemv)(queue, product);
       return;
     }
     if (product.norm) {
@@ -97,6 +98,15 @@ class Linear : public LinearOp {
   }
 
  private:
+  const void* bias_as(DType dtype) const {
+    if (dtype == DType::kF32) {
+      return bias_;
+    }
+    const Tensor row = Tensor::dense(rounded_bias_.data(), dtype, 1, matrix_->weights.rows);
+    spread_bias(context_.queue(), bias_, row, /*accumulate=*/false);
+    return row.data;
+  }
+
   void run_on_blas(const Product& product) const {
     if (product.gate != Gate::kNone) {
       const Tensor pairs =
@@ -106,6 +116,10 @@ class Linear : public LinearOp {
       return;
     }
     if (bias_ != nullptr) {
+      if (context_.blas.multiply(product.input, product.weights, bias_as(product.output.dtype),
+                                 product.output, product.accumulate)) {
+        return;
+      }
       spread_bias(context_.queue(), bias_, product.output, product.accumulate);
     }
     context_.blas.multiply(product.input, product.weights, product.output,
@@ -117,6 +131,7 @@ class Linear : public LinearOp {
   const float* bias_;
   int gemv_rows_;
   Scratch& normalized_rows_ = context_.scratch["normalized rows"];
+  Scratch& rounded_bias_ = context_.scratch["rounded bias"];
   Scratch& gate_pairs_ = context_.scratch["gate pairs"];
 };
 

@@ -1,6 +1,7 @@
 #include "backend/cuda/moe.h"
 
 #include "backend/cuda/expert_costs.h"
+#include "backend/cuda/kernels/ordered_gemv.h"
 #include "base/error.h"
 
 namespace sapwood::cuda {
@@ -75,7 +76,8 @@ class Experts : public ExpertsOp {
     const Tensor inner = Tensor::dense(inner_rows_.data(), DType::kBF16, pairs, layer_.up.outputs);
     const std::optional<TileSize> size = tiles_.choose(arguments.input.rows);
     if (!size) {
-      expert_gemv(queue, layer_, arguments, inner);
+      (context_.options.deterministic ? ordered_expert_gemv : expert_gemv)(queue, layer_, arguments,
+                                                                           inner);
       return;
     }
     // The same rows hold the input on the way up, and the output on the way down.

@@ -15,11 +15,13 @@ class DeviceStepOps : public StepOps {
   std::string kernels() const override { return "histogram threshold, Gumbel draw"; }
 
   void begin(const Batch& batch) const override {
+    context_.planned_prefixes.reset();
     begin_step(context_.queue(), batch, split_tokens(batch.shape, context_.options.max_rows),
                context_.decode_parts.data<DecodePart>());
   }
 
   void resume(const Batch& batch) const override {
+    context_.planned_prefixes.reset();
     resume_step(context_.queue(), batch, split_tokens(batch.shape, context_.options.max_rows),
                 context_.decode_parts.data<DecodePart>());
   }

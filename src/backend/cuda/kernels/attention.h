@@ -3,6 +3,7 @@
 
 #include "backend/cuda/kernels/queue.h"
 #include "backend/cuda/kernels/rounded_rows.h"
+#include "backend/cuda/kernels/shared_prefixes.h"
 #include "backend/cuda/kernels/step.h"
 #include "backend/cuda/kernels/stripes.h"
 #include "format/cache_code.h"
@@ -12,6 +13,7 @@ namespace sapwood::cuda {
 
 inline constexpr int kMaxHeadSize = 256;
 inline constexpr int kDecodeTileTokens = 16;
+inline constexpr int kHopperTileKeys = 128;
 
 // The constants of an 8-bit cache, worked out on the host so that they take no registers.
 struct CacheCodec {
@@ -55,9 +57,15 @@ struct DecodeWorkspace {
   float* outputs = nullptr;     // [parts, query_heads, head_size]
   float* log_masses = nullptr;  // [parts, query_heads]
   int32_t* arrivals = nullptr;  // [rows, query_heads] zero between launches
+  SharedPrefixes prefixes;
 };
 
-// The whole op for the rows that feed one token. Dual chunks must be whole tiles.
+// How many rows of a shared prefix fill a tile of queries, and the partial results of all tiles.
+// Windows, dual chunks and stripes share nothing.
+int prefix_tile_rows(const AttentionSpec& spec);
+void attend_prefixes(const Queue& queue, AttentionProblem problem, const SharedPrefixes& prefixes);
+
+// The rest of the op for the rows that feed one token. Dual chunks must be whole tiles.
 void attend_single_rows(const Queue& queue, const AttentionProblem& problem,
                         const DecodeWorkspace& workspace);
 
@@ -76,5 +84,9 @@ void attend_long_rows(const Queue& queue, const AttentionProblem& problem);
 
 bool hopper_attention_takes(const Queue& queue, const AttentionSpec& spec, int page_tokens);
 void attend_long_rows_hopper(const Queue& queue, const AttentionProblem& problem);
+
+// As `attend_single_rows`, with the bits of `attend_long_rows_hopper`. It takes what that takes,
+// but no codes, dual chunks or stripes.
+void attend_single_rows_in_order(const Queue& queue, const AttentionProblem& problem);
 
 }  // namespace sapwood::cuda

@@ -1,5 +1,6 @@
 // Writes the keys and values of rows that feed several tokens to the cache: one block for each
-// token, bound by memory bandwidth.
+// token, bound by memory bandwidth. What an 8-bit cache keeps of them also replaces them in `qkv`,
+// so that it is widened once and not for every tile of queries.
 #include "backend/cuda/kernels/cache_codec.cuh"
 #include "backend/cuda/kernels/launch.cuh"
 
@@ -43,10 +44,15 @@ __global__ void __launch_bounds__(kThreads)
     const uint4 vector =
         RawHead<kHeadSize>(problem, token, present ? spec.query_heads + index : -1, dimension)
             .finish(spec);
+    __syncwarp();  // a lane may overwrite what its partner in the rotation has read
     if (present && dimension < spec.head_size) {
       void* plane = index < spec.kv_heads ? problem.keys : problem.values;
-      cached_vectors<Cached>(problem, plane, row)[dimension / 8] =
-          encode<Cached>(problem.codec, index >= spec.kv_heads, vector);
+      const Cached cached = encode<Cached>(problem.codec, index >= spec.kv_heads, vector);
+      cached_vectors<Cached>(problem, plane, row)[dimension / 8] = cached;
+      if constexpr (kIsCoded<Cached>) {
+        Bf16* head = row_of<Bf16>(problem.qkv, token) + (spec.query_heads + index) * spec.head_size;
+        vector_at<uint4>(head + dimension) = decode(problem.codec, cached);
+      }
     }
   }
   if (position + 1 == problem.batch.state.lengths[slot]) {

@@ -25,13 +25,14 @@ struct Share {
   int end_tile;
   int own_chunk_tile;  // the first of the new token's dual chunk, or 0
 
-  __device__ Share(const AttentionProblem& problem, DecodePart given) : part(given) {
+  __device__ Share(const AttentionProblem& problem, DecodePart given, int shared_tokens)
+      : part(given) {
     const int blocks_per_group = ceil_div(problem.group_size(), kBlockHeads);
     const int skipped_heads = blockIdx.x % blocks_per_group * kBlockHeads;
     kv_head = blockIdx.x / blocks_per_group;
     first_head = kv_head * problem.group_size() + skipped_heads;
     heads = min(kBlockHeads, problem.group_size() - skipped_heads);
-    begin = first_place(problem, part.length - 1);
+    begin = max(shared_tokens, first_place(problem, part.length - 1));
     end = problem.places.before(part.length - 1);
     const int base = begin / kTileTokens;
     const int tiles = ceil_div(end, kTileTokens) - base;
@@ -59,6 +60,23 @@ struct Share {
   }
 };
 
+__device__ RowPrefix prefix_of(const SharedPrefixes& prefixes, int row) {
+  return prefixes.plan != nullptr && row < kMostSharingRows ? prefixes.plan->rows[row]
+                                                            : RowPrefix{};
+}
+
+__device__ void add_prefix(const AttentionSpec& spec, const SharedPrefixes& prefixes, int row,
+                           int head, int dimension, Merged& merged) {
+  const RowPrefix prefix = prefix_of(prefixes, row);
+#pragma unroll 4
+  for (int piece = 0; piece < prefix.pieces; ++piece) {
+    const int partial = prefix.first_partial + piece * prefix.partial_stride;
+    const Bf16* outputs = row_of<Bf16>(prefixes.partials, partial) + head * spec.head_size;
+    merged.add(Octet::unpack(__ldcg(&vector_at<uint4>(outputs + dimension))),
+               __ldcg(row_of<float>(prefixes.log_totals, partial) + head) * kLog2E, 1);
+  }
+}
+
 // Brings one set of the block's query heads to shared memory. With the first come the new key and
 // value, which are also cached.
 template <class Cached, int kHeadSize>
@@ -81,7 +99,7 @@ __device__ void prepare_heads(const AttentionProblem& problem, const Share& shar
       continue;
     }
     if (plane < 0) {
-      shared.query(set, index)[dimension / 8] = vector;
+      shared.query(set, index)[dimension / 8] = Operands<Cached>::query(vector);
       continue;
     }
     const Cached cached = encode<Cached>(problem.codec, plane == 1, vector);
@@ -93,8 +111,9 @@ __device__ void prepare_heads(const AttentionProblem& problem, const Share& shar
   }
 }
 
-// Merges the warps, the new token and the sink, into the output or else into this part's workspace.
-template <int kHeadSize>
+// Merges the warps, the new token, the sink and a shared prefix, into the output or else into this
+// part's workspace.
+template <class Cached, int kHeadSize>
 __device__ void merge_warps(const AttentionProblem& problem, const Share& share,
                             const DecodeWorkspace& workspace, Shared<kHeadSize>& shared) {
   constexpr int kLanes = kHeadSize / 8;
@@ -106,13 +125,16 @@ __device__ void merge_warps(const AttentionProblem& problem, const Share& share,
     const int head = share.first_head + own;
     Merged merged;
     if (share.has_new_token(problem)) {
-      const Octet products =
-          Octet::unpack(shared.query(0, own)[vector]) * Octet::unpack(shared.new_token[0][vector]);
+      const Octet products = Operands<Cached>::unpack(shared.query(0, own)[vector]) *
+                             Octet::unpack(shared.new_token[0][vector]);
       const float logit = to_logit(spec, warp_reduce<1, kLanes>(products.total(), Sum{}));
       merged = {Octet::unpack(shared.new_token[1][vector]), logit, 1};
     }
     if (spec.sinks != nullptr && share.is_last()) {
       merged.add({}, spec.sinks[head] * kLog2E, 1);
+    }
+    if (share.is_last() && 8 * vector < spec.head_size) {
+      add_prefix(spec, workspace.prefixes, share.part.row, head, 8 * vector, merged);
     }
     merged.add_warps(spec, shared, own, share.heads, 8 * vector);
     merged.output = merged.output * spec.value_scale;
@@ -150,10 +172,14 @@ __device__ void hint_tiles(const AttentionProblem& problem, const Share& share, 
   }
 }
 
+// A warp has one tile in flight, so narrower tiles need more warps on a multiprocessor.
 template <int kHeadSize, class Cached>
-__global__ void __maxnreg__(kHeadSize == 64    ? 128
-                            : kHeadSize == 128 ? 168
-                                               : 255)
+constexpr int kRegisters = kHeadSize > 128                       ? 255
+                           : kHeadSize > 64 && !kIsCoded<Cached> ? 168
+                                                                 : 128;
+
+template <int kHeadSize, class Cached>
+__global__ void __maxnreg__((kRegisters<kHeadSize, Cached>))
     decode_attention_kernel(const __grid_constant__ AttentionProblem problem,
                             DecodeWorkspace workspace, bool hints) {
   extern __shared__ uint4 memory[];
@@ -163,7 +189,7 @@ __global__ void __maxnreg__(kHeadSize == 64    ? 128
   if (part.count == 0) {
     return;
   }
-  const Share share(problem, part);
+  const Share share(problem, part, prefix_of(workspace.prefixes, part.row).tokens);
   const int warps = blockDim.x / kWarpSize;
   const int tile = share.first_tile + warp_index();
   const int rows = share.tile_rows(problem, tile);
@@ -188,14 +214,14 @@ __global__ void __maxnreg__(kHeadSize == 64    ? 128
   attention.sweep(
       problem, tile, share.end_tile, rows, next_rows,
       [&](int later) { return share.tile_rows(problem, later); },
-      [&](int own, float (&scores)[4]) {
+      [&](int own, float(&scores)[4]) {
         const int set = share.query_set(problem.spec, own);
         attention.multiply_keys(problem.codec, shared.query(set, head), scores);
       },
       [](int) { return [](int, int) { return true; }; });
   attention.publish(problem.spec, shared, share.heads);
   __syncthreads();
-  merge_warps(problem, share, workspace, shared);
+  merge_warps<Cached>(problem, share, workspace, shared);
   if (part.count > 1 &&
       is_last_to_arrive(workspace.arrivals + part.row * gridDim.x + blockIdx.x, part.count)) {
     merge_parts(problem, share, workspace);

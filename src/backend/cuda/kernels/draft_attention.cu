@@ -139,7 +139,7 @@ __device__ void prepare_heads(const AttentionProblem& problem, const Share& shar
     const int rotation = is_query && spec.chunks ? 1 + set : DualChunk::kKeyRotation;
     const uint4 vector = RawHead<kHeadSize>(problem, token, head, dimension, rotation).finish(spec);
     if (is_query) {
-      shared.query(set, index)[dimension / 8] = vector;
+      shared.query(set, index)[dimension / 8] = Operands<Cached>::query(vector);
     } else if (dimension < spec.head_size && problem.places.holds(position)) {
       cached_vectors<Cached>(problem, is_value ? problem.values : problem.keys,
                              row)[dimension / 8] = encode<Cached>(problem.codec, is_value, vector);
@@ -239,7 +239,7 @@ __global__ void __maxnreg__(kHeadSize <= 128 ? 168 : 255)
     attention.load_values(problem, rows);
   }
   const int query = min(lane_index() / 4, share.queries - 1);
-  const auto multiply = [&](int own, float (&scores)[4]) {
+  const auto multiply = [&](int own, float(&scores)[4]) {
     if (problem.spec.chunks) {
       multiply_by_chunk(problem, masks, first_of(own), query, attention, shared, scores);
     } else {

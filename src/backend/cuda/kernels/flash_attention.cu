@@ -1,5 +1,5 @@
-// Flash attention for rows that feed several tokens, for any GPU, head size and page size. Bound by
-// the warp-wide matrix instruction.
+// Flash attention for rows that feed several tokens and for shared prefixes, for any GPU, head size
+// and page size. Bound by the warp-wide matrix instruction.
 //
 // Work: a block takes a QueryTile of 64 queries, 16 for each warp, through all the keys they see.
 // Memory: one tile each of keys and values in shared memory; one loads while the other is in use.
@@ -112,15 +112,8 @@ __device__ void attend_span(const AttentionProblem& problem, const QueryTile& ti
 }
 
 template <int kHeadSize, class Cached>
-__global__ void __launch_bounds__(kThreads)
-    flash_attention_kernel(const __grid_constant__ AttentionProblem problem) {
-  extern __shared__ uint4 memory[];
-  auto& shared = *reinterpret_cast<Shared<kHeadSize>*>(memory);
-  const QueryTile tile(problem, kTileQueries, blockIdx.x);
-  take_turn();
-  if (tile.count <= 0) {
-    return;
-  }
+__device__ void attend_tile(const AttentionProblem& problem, const QueryTile& tile,
+                            Shared<kHeadSize>& shared) {
   const int first_query = 16 * warp_index();
   const auto place = [&](int index, int dimension) -> uint4& {
     return vector_at<uint4>(&shared.queries[first_query + index][dimension]);
@@ -134,14 +127,50 @@ __global__ void __launch_bounds__(kThreads)
   store_outputs<kHeadSize>(problem, tile, first_query, place);
 }
 
+// Only the GPU knows how many tiles shared prefixes have, so blocks take turns at those.
+template <int kHeadSize, class Cached>
+__global__ void __launch_bounds__(kThreads)
+    flash_attention_kernel(const __grid_constant__ AttentionProblem problem,
+                           const PrefixPlan* prefixes) {
+  extern __shared__ uint4 memory[];
+  const int count = prefixes != nullptr ? prefixes->tile_count * problem.spec.kv_heads : gridDim.x;
+  take_turn();
+  for (int number = blockIdx.x; number < count; number += gridDim.x) {
+    const QueryTile tile = prefixes != nullptr ? QueryTile::of_prefix(problem, *prefixes, number)
+                                               : QueryTile(problem, kTileQueries, number);
+    if (tile.count > 0) {
+      attend_tile<kHeadSize, Cached>(problem, tile, *reinterpret_cast<Shared<kHeadSize>*>(memory));
+    }
+  }
+}
+
+void launch_tiles(const Queue& queue, const AttentionProblem& problem, int blocks,
+                  const PrefixPlan* prefixes) {
+  with_cache_format(problem, [&](auto head_size, auto cached) {
+    launch(queue, flash_attention_kernel<head_size, decltype(cached)>,
+           {dim3(blocks), kThreads, sizeof(Shared<head_size>), false}, problem, prefixes);
+  });
+}
+
 }  // namespace
 
 void attend_long_rows(const Queue& queue, const AttentionProblem& problem) {
-  with_cache_format(problem, [&](auto head_size, auto cached) {
-    const Grid grid{dim3(query_tile_count(problem, kTileQueries)), kThreads,
-                    sizeof(Shared<head_size>), false};
-    launch(queue, flash_attention_kernel<head_size, decltype(cached)>, grid, problem);
-  });
+  launch_tiles(queue, problem, query_tile_count(problem, kTileQueries), nullptr);
+}
+
+int prefix_tile_rows(const AttentionSpec& spec) {
+  const bool can_share = spec.window == 0 && !spec.chunks && !spec.stripe;
+  return can_share ? kTileQueries * spec.kv_heads / spec.query_heads : 0;
+}
+
+// Sinks, the values' scale and rounding wait for the merge.
+void attend_prefixes(const Queue& queue, AttentionProblem problem, const SharedPrefixes& prefixes) {
+  problem.spec.sinks = nullptr;
+  problem.spec.value_scale = 1;
+  problem.rounded = {};
+  problem.output = prefixes.partials;
+  problem.log_totals = prefixes.log_totals;
+  launch_tiles(queue, problem, 2 * queue.multiprocessors, prefixes.plan);
 }
 
 }  // namespace sapwood::cuda

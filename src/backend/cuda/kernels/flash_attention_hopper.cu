@@ -8,9 +8,9 @@
 // behind the other's products.
 //
 // Memory: one more warp feeds rings of keys and values through the copy engine, a lane for each
-// page and panel. It runs ahead into the next QueryTile, and hints its queries into L2. An 8-bit
-// cache is fetched by all four warps of that warpgroup instead, which widen it on its way to the
-// rings.
+// page and panel. It runs ahead into the next QueryTile, and hints its queries into L2. What an
+// 8-bit cache holds of earlier steps is fetched by all four warps of that warpgroup instead, which
+// widen it on its way to the rings.
 #include "backend/cuda/kernels/cache_codec.cuh"
 #include "backend/cuda/kernels/hopper.cuh"
 #include "backend/cuda/kernels/launch.cuh"
@@ -21,7 +21,8 @@ namespace {
 
 constexpr int kThreads = 3 * kWarpgroupSize;
 constexpr int kTileQueries = 128;
-constexpr int kTileKeys = 128;
+constexpr int kTileKeys = kHopperTileKeys;
+constexpr int kMostRounds = 128;   // of a block
 constexpr int kMinPageTokens = 8;  // a box must be whole groups of the swizzle
 
 template <int kHeadSize>
@@ -32,6 +33,7 @@ struct Shared {
   Panel<kTileQueries> queries[kPanels];
   Ring<Tile, 2> keys;
   Ring<Tile, 2> values;
+  QueryTile tiles[kMostRounds];
 };
 
 // A tile each of keys and values, as codes, after `Shared`. A thread reads only what it has copied.
@@ -52,19 +54,21 @@ struct KeyRange : KeySpan {
   __device__ int tile_start(int tile) const { return (first / kTileKeys + tile) * kTileKeys; }
 };
 
-// Pages outside the range may be stale, so the nearest one inside stands in for them, to be masked.
-template <int kHeadSize>
-__device__ void produce(const AttentionProblem& problem, const QueryTile& tile, KeyRange range,
-                        const CUtensorMap& key_map, const CUtensorMap& value_map,
-                        Shared<kHeadSize>& shared) {
-  const int box = box_tokens(problem.page_shift);
+// Where the copy engine finds a head's keys and values, in boxes of so many tokens.
+struct Source {
+  const CUtensorMap* maps[2];
+  int columns[2];
+  int box_tokens;
+};
+
+// A warp copies the range's tiles from `first_tile` on. `row_of(position)` is a row of the maps.
+template <int kHeadSize, class RowOf>
+__device__ void copy_tiles(const Source& source, KeyRange range, int first_tile, RowOf row_of,
+                           Shared<kHeadSize>& shared) {
   const int panel = lane_index() % shared.kPanels;
-  const int offset = lane_index() / shared.kPanels * box;
-  const auto row_of = [&](int use) {
-    const int position = min(max(range.tile_start(use) + offset, range.first), range.last);
-    return cache_row(problem, tile.row.slot, tile.kv_head, position & -box);
-  };
-  const auto copy = [&](auto& ring, const CUtensorMap& map, int use, int row) {
+  const int offset = lane_index() / shared.kPanels * source.box_tokens;
+  const auto copy = [&](int plane, int use, int row) {
+    auto& ring = plane == 0 ? shared.keys : shared.values;
     use += range.first_use;
     auto& target = ring.await_empty(use);
     if (lane_index() == 0) {
@@ -72,26 +76,40 @@ __device__ void produce(const AttentionProblem& problem, const QueryTile& tile, 
     }
     __syncwarp();
     if (offset < kTileKeys) {
-      copy_box(target[panel].vectors[offset], map, row, panel * kPanelColumns, ring.fill_of(use));
+      copy_box(target[panel].vectors[offset], *source.maps[plane], row,
+               source.columns[plane] + panel * kPanelColumns, ring.fill_of(use));
     }
   };
-  int row = row_of(0);
-  copy(shared.keys, key_map, 0, row);
-  for (int use = 0; use < range.tiles(); ++use) {
-    const int next_row = row_of(use + 1);
+  int row = row_of(range.tile_start(first_tile) + offset);
+  copy(0, first_tile, row);
+  for (int use = first_tile; use < range.tiles(); ++use) {
+    const int next_row = row_of(range.tile_start(use + 1) + offset);
     if (use + 1 < range.tiles()) {
-      copy(shared.keys, key_map, use + 1, next_row);
+      copy(0, use + 1, next_row);
     }
-    copy(shared.values, value_map, use, row);
+    copy(1, use, row);
     row = next_row;
   }
+}
+
+// Pages outside the range may be stale, so the nearest one inside stands in for them, to be masked.
+template <int kHeadSize>
+__device__ void produce(const AttentionProblem& problem, const QueryTile& tile, KeyRange range,
+                        const CUtensorMap& key_map, const CUtensorMap& value_map,
+                        Shared<kHeadSize>& shared) {
+  const int box = box_tokens(problem.page_shift);
+  const auto row_of = [&](int position) {
+    position = min(max(position, range.first), range.last);
+    return cache_row(problem, tile.row.slot, tile.kv_head, position & -box);
+  };
+  copy_tiles({{&key_map, &value_map}, {}, box}, range, 0, row_of, shared);
 }
 
 // Each warp takes 32 positions of a tile, and each thread 16 dimensions at a time. Zeros stand in
 // for positions outside the range.
 template <int kHeadSize>
-__device__ void produce_widened(const AttentionProblem& problem, const QueryTile& tile,
-                                KeyRange range, Shared<kHeadSize>& shared) {
+__device__ void widen_tiles(const AttentionProblem& problem, const QueryTile& tile, KeyRange range,
+                            int tiles, Shared<kHeadSize>& shared) {
   constexpr int kLanes = kHeadSize / 16;
   auto& staged = *reinterpret_cast<StagedCodes<kHeadSize>*>(&shared + 1);
   const int dimension = lane_index() % kLanes * 16;
@@ -137,14 +155,14 @@ __device__ void produce_widened(const AttentionProblem& problem, const QueryTile
   };
   int next_rows = rows_of(0);
 #pragma unroll 1
-  for (int use = -1; use < range.tiles(); ++use) {
+  for (int use = -1; use < tiles; ++use) {
     const int later_rows = rows_of(use + 2);
 #pragma unroll
     for (int plane = 0; plane < 2; ++plane) {
       if (use >= 0) {
         widen(plane, use);
       }
-      if (use + 1 < range.tiles()) {
+      if (use + 1 < tiles) {
         fetch(plane, next_rows);
       }
       commit_copies();
@@ -153,8 +171,32 @@ __device__ void produce_widened(const AttentionProblem& problem, const QueryTile
   }
 }
 
-// Finding a tile's first pages is a chain of loads. A spare warp walks it ahead of the others, who
-// then find its links in L1.
+// Only tiles with positions of earlier steps need widening. The others lie widened in `qkv`, where
+// whatever follows the row is finite too. The places of a stripe are not adjacent there.
+template <int kHeadSize>
+__device__ void produce_coded(const AttentionProblem& problem, const QueryTile& tile,
+                              KeyRange range, const CUtensorMap& qkv_map,
+                              Shared<kHeadSize>& shared) {
+  const int first_new = ceil_div(tile.row.start, kTileKeys) - range.first / kTileKeys;
+  const int old_tiles = problem.spec.stripe ? range.tiles() : min(range.tiles(), max(0, first_new));
+  if (old_tiles > 0) {
+    // A ring's barriers tell only two phases apart, so no warp may run ahead of the first.
+    asm volatile("bar.sync 5, 128;" ::: "memory");
+    widen_tiles(problem, tile, range, old_tiles, shared);
+  }
+  if (old_tiles < range.tiles() && warp_index() == 0) {
+    const int key_column = (problem.spec.query_heads + tile.kv_head) * kHeadSize;
+    const Source source{{&qkv_map, &qkv_map},
+                        {key_column, key_column + problem.spec.kv_heads * kHeadSize},
+                        kTileKeys};
+    const auto row_of = [&](int position) {
+      return tile.row.first_token + position - tile.row.start;
+    };
+    copy_tiles(source, range, old_tiles, row_of, shared);
+  }
+}
+
+// A spare warp brings the start of a tile's page table to L1, ahead of the one that copies.
 __device__ void scout(const AttentionProblem& problem, const QueryTile& tile) {
   const int first = first_place(problem, tile.first_position()) >> problem.page_shift;
   const int32_t* pages = problem.batch.state.page_table(problem.group, tile.row.slot);
@@ -292,7 +334,11 @@ __device__ void consume(const AttentionProblem& problem, const QueryTile& tile, 
   OnlineSoftmax softmax(problem, tile, first_query);
   float outputs[kHeadSize / 8][4] = {};
   tile.for_each_span(problem, [&](KeySpan span) {
-    load_queries<kHeadSize>(problem, tile, span, first_query, place);
+    if (problem.spec.rotary_size == kHeadSize) {
+      load_whole_queries<kHeadSize>(problem, tile, span, first_query, place);
+    } else {
+      load_queries<kHeadSize>(problem, tile, span, first_query, place);
+    }
     asm volatile("fence.proxy.async.shared::cta; bar.sync %0, 128;" ::"r"(1 + turns.consumer)
                  : "memory");
     const KeyRange range{span, turns.uses};
@@ -309,18 +355,19 @@ __device__ void consume(const AttentionProblem& problem, const QueryTile& tile, 
   store_outputs<kHeadSize>(problem, tile, first_query, place);
 }
 
-// Tiles get shorter as they go, so blocks take them to and fro.
+// A thread finds the block's tile of one round. Tiles get shorter as they go, so blocks take them
+// to and fro.
+__device__ QueryTile find_tile(const AttentionProblem& problem, int round) {
+  const int number = round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+  return number < query_tile_count(problem, kTileQueries) ? QueryTile(problem, kTileQueries, number)
+                                                          : QueryTile();
+}
+
 template <class Work>
-__device__ void for_each_tile(const AttentionProblem& problem, Work work) {
-  const int count = query_tile_count(problem, kTileQueries);
-  for (int round = 0; round * gridDim.x < count; ++round) {
-    const int number =
-        round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
-    if (number >= count) {
-      break;
-    }
-    if (const QueryTile tile(problem, kTileQueries, number); tile.count > 0) {
-      work(tile);
+__device__ void for_each_tile(const QueryTile* tiles, int rounds, Work work) {
+  for (int round = 0; round < rounds; ++round) {
+    if (tiles[round].count > 0) {
+      work(tiles[round]);
     }
   }
 }
@@ -329,7 +376,7 @@ __device__ void for_each_tile(const AttentionProblem& problem, Work work) {
 
 template <int kHeadSize, bool kWidens>
 __global__ void __launch_bounds__(kThreads, 1)
-    hopper_attention_kernel(const __grid_constant__ AttentionProblem problem,
+    hopper_attention_kernel(const __grid_constant__ AttentionProblem problem, int rounds,
                             const __grid_constant__ CUtensorMap key_map,
                             const __grid_constant__ CUtensorMap value_map) {
 #ifdef SAPWOOD_HOPPER
@@ -340,20 +387,23 @@ __global__ void __launch_bounds__(kThreads, 1)
     shared.keys.reset(kConsumerWarps);
     shared.values.reset(kConsumerWarps);
   }
+  if (threadIdx.x < rounds) {
+    shared.tiles[threadIdx.x] = find_tile(problem, threadIdx.x);
+  }
   __syncthreads();
   take_turn();
   if (const int warpgroup = warpgroup_index(); warpgroup == 0) {
     become_producer();
     int uses = 0;
     if (kWidens || warp_index() == 0) {
-      for_each_tile(problem, [&](const QueryTile& tile) {
+      for_each_tile(shared.tiles, rounds, [&](const QueryTile& tile) {
         if (warp_index() == 0) {
           tile.hint(problem);
         }
         tile.for_each_span(problem, [&](KeySpan span) {
           const KeyRange range{span, uses};
           if constexpr (kWidens) {
-            produce_widened(problem, tile, range, shared);
+            produce_coded(problem, tile, range, key_map, shared);
           } else {
             produce(problem, tile, range, key_map, value_map, shared);
           }
@@ -361,12 +411,13 @@ __global__ void __launch_bounds__(kThreads, 1)
         });
       });
     } else if (warp_index() == 1) {
-      for_each_tile(problem, [&](const QueryTile& tile) { scout(problem, tile); });
+      for_each_tile(shared.tiles, rounds, [&](const QueryTile& tile) { scout(problem, tile); });
     }
   } else {
     become_consumer();
     Turns turns{warpgroup - 1};
-    for_each_tile(problem, [&](const QueryTile& tile) { consume(problem, tile, turns, shared); });
+    for_each_tile(shared.tiles, rounds,
+                  [&](const QueryTile& tile) { consume(problem, tile, turns, shared); });
     turns.catch_up();
   }
 #endif
@@ -378,14 +429,21 @@ void launch_attention(const Queue& queue, const AttentionProblem& problem) {
   const auto map_of = [&](const void* plane) {
     return make_tensor_map(plane, INT32_MAX, kHeadSize, kHeadSize, box_tokens(problem.page_shift));
   };
-  const int blocks = std::min(query_tile_count(problem, kTileQueries), queue.multiprocessors);
+  const int tiles = query_tile_count(problem, kTileQueries);
+  const int waves = ceil_div(tiles, kMostRounds * queue.multiprocessors);
+  const int blocks = std::min(tiles, waves * queue.multiprocessors);
+  const int rounds = ceil_div(tiles, blocks);
   Grid grid{dim3(blocks), kThreads, sizeof(Shared<kHeadSize>), false};
   if (problem.codec.code == CacheCode::kNone) {
-    launch(queue, hopper_attention_kernel<kHeadSize, false>, grid, problem, map_of(problem.keys),
-           map_of(problem.values));
+    launch(queue, hopper_attention_kernel<kHeadSize, false>, grid, problem, rounds,
+           map_of(problem.keys), map_of(problem.values));
   } else {
     grid.shared_bytes += sizeof(StagedCodes<kHeadSize>);
-    launch(queue, hopper_attention_kernel<kHeadSize, true>, grid, problem, {}, {});
+    const Tensor& qkv = problem.qkv;
+    launch(
+        queue, hopper_attention_kernel<kHeadSize, true>, grid, problem, rounds,
+        make_tensor_map(qkv.data, problem.batch.shape.tokens, qkv.columns, qkv.stride, kTileKeys),
+        {});
   }
 }
 

@@ -17,7 +17,7 @@
 #include "backend/cuda/kernels/gate.cuh"
 #include "backend/cuda/kernels/gemv.h"
 #include "backend/cuda/kernels/launch.cuh"
-#include "backend/cuda/kernels/primitives.cuh"
+#include "backend/cuda/kernels/product.cuh"
 
 namespace sapwood::cuda {
 namespace {
@@ -143,18 +143,6 @@ __device__ void stage_scaled(const Tensor& input, const Norm& norm, int row, Row
   squares = warp_reduce(squares, Sum{});
   if (lane_index() == 0) {
     state.squares[warp_index()] = squares;
-  }
-}
-
-__device__ void store_output(const Product& product, int row, int column, float value) {
-  const int64_t index = row * product.output.stride + column;
-  if (product.output.dtype == DType::kBF16) {
-    static_cast<Bf16*>(product.output.data)[index] = __float2bfloat16(value);
-  } else if (product.accumulate) {
-    // The only writer; an atomic merely spares the round trip of a load.
-    atomicAdd(static_cast<float*>(product.output.data) + index, value);
-  } else {
-    static_cast<float*>(product.output.data)[index] = value;
   }
 }
 

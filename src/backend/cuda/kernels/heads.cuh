@@ -9,6 +9,7 @@
 #include "backend/cuda/kernels/attention.h"
 #include "backend/cuda/kernels/primitives.cuh"
 #include "backend/cuda/kernels/rounding.cuh"
+#include "backend/cuda/kernels/row_norm.cuh"
 
 namespace sapwood::cuda {
 
@@ -94,6 +95,16 @@ struct Octet {
     const float4 sum = low + high;
     return sum.x + sum.y + sum.z + sum.w;
   }
+  __device__ float squares() const { return add_squares(add_squares(0, low), high); }
+  // Rounds in one way in every kernel, as `squares` does.
+  __device__ Octet rotated(const Octet& partner, const Octet& cosines, const Octet& sines) const {
+    const auto fused = [](float4 left, float4 right, float4 sum) {
+      return float4{fmaf(left.x, right.x, sum.x), fmaf(left.y, right.y, sum.y),
+                    fmaf(left.z, right.z, sum.z), fmaf(left.w, right.w, sum.w)};
+    };
+    const Octet turned = partner * sines;
+    return {fused(low, cosines.low, turned.low), fused(high, cosines.high, turned.high)};
+  }
   __device__ Octet operator+(const Octet& other) const {
     return {low + other.low, high + other.high};
   }
@@ -102,6 +113,10 @@ struct Octet {
   }
   __device__ Octet operator*(float factor) const { return {low * factor, high * factor}; }
 };
+
+__device__ inline float inverse_rms(const AttentionSpec& spec, const Norm& norm, float squares) {
+  return rsqrtf(fmaf(squares, __fdividef(1, spec.head_size), norm.epsilon));
+}
 
 // Dimensions `dimension` to `dimension + 7` of one head in a token's row of `qkv`. Making one only
 // starts its loads, so that several can be in flight before the first is finished.
@@ -136,15 +151,15 @@ class RawHead {
     Octet partner = Octet::unpack(partner_) * (dimension_ < spec.rotary_size / 2 ? -1.0F : 1.0F);
     if (spec.query_norm || spec.key_norm) {
       const Norm norm = head_ < spec.query_heads ? spec.query_norm : spec.key_norm;
-      const float squares = warp_reduce<1, kHeadSize / 8>((own * own).total(), Sum{});
+      const float squares = warp_reduce<1, kHeadSize / 8>(own.squares(), Sum{});
       if (norm && is_present(spec) && !is_value(spec)) {
-        const float factor = rsqrtf(__fdividef(squares, spec.head_size) + norm.epsilon);
+        const float factor = inverse_rms(spec, norm, squares);
         own = own * factor * Octet::load(norm.scale + dimension_);
         partner = partner * factor *
                   Octet::load(norm.scale + (rotates(spec) ? partner_dimension(spec) : 0));
       }
     }
-    return (rotates(spec) ? own * cosines_ + partner * sines_ : own).pack();
+    return (rotates(spec) ? own.rotated(partner, cosines_, sines_) : own).pack();
   }
 
  private:
@@ -166,6 +181,46 @@ class RawHead {
   int dimension_;
   uint4 own_;
   uint4 partner_ = {};
+  Octet cosines_;
+  Octet sines_;
+};
+
+// As RawHead, in a third of the instructions, for a query of kHeadSize that rotates whole. A lane
+// has eight dimensions of the first half, and their partners in the second.
+template <int kHeadSize>
+class RawQueryHalves {
+ public:
+  static constexpr int kHalf = kHeadSize / 2;
+
+  RawQueryHalves() = default;
+
+  __device__ RawQueryHalves(const AttentionProblem& problem, int token, int head, int dimension,
+                            int rotation) {
+    const Bf16* source = row_of<Bf16>(problem.qkv, token) + head * kHeadSize + dimension;
+    const float* angles = row_of<float>(problem.angles, token) + rotation * kHeadSize + dimension;
+    halves_[0] = vector_at<uint4>(source);
+    halves_[1] = vector_at<uint4>(source + kHalf);
+    cosines_ = Octet::load(angles);
+    sines_ = Octet::load(angles + kHalf);
+  }
+
+  __device__ void finish(const AttentionSpec& spec, int dimension, uint4& first_target,
+                         uint4& second_target) const {
+    Octet first = Octet::unpack(halves_[0]);
+    Octet second = Octet::unpack(halves_[1]);
+    if (const Norm& norm = spec.query_norm) {
+      const float factor = inverse_rms(spec, norm,
+                                       warp_reduce<1, kHalf / 8>(first.squares(), Sum{}) +
+                                           warp_reduce<1, kHalf / 8>(second.squares(), Sum{}));
+      first = first * factor * Octet::load(norm.scale + dimension);
+      second = second * factor * Octet::load(norm.scale + kHalf + dimension);
+    }
+    first_target = first.rotated(second * -1.0F, cosines_, sines_).pack();
+    second_target = second.rotated(first, cosines_, sines_).pack();
+  }
+
+ private:
+  uint4 halves_[2];
   Octet cosines_;
   Octet sines_;
 };

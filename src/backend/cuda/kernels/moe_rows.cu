@@ -3,11 +3,12 @@
 #include "backend/cuda/kernels/gate.cuh"
 #include "backend/cuda/kernels/launch.cuh"
 #include "backend/cuda/kernels/moe.cuh"
+#include "backend/cuda/kernels/row_norm.cuh"
 
 namespace sapwood::cuda {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = kNormThreads;
 constexpr int kSortThreads = 1024;
 
 // Some kernels split a row over blockIdx.y, four columns to a thread.
@@ -97,35 +98,26 @@ __global__ void __launch_bounds__(kSortThreads) sort_kernel(Routing routing, Sor
 __global__ void dispatch_kernel(Tensor input, Norm norm, const int32_t* pair_rows, int slots,
                                 Tensor rows) {
   __shared__ int targets[RouteSpec::kMaxSlots];
+  const RowNorm row_norm(norm, input.columns);
   take_turn();
   if (threadIdx.x < slots) {
     targets[threadIdx.x] = pair_rows[blockIdx.x * slots + threadIdx.x];
   }
-  const float* floats = row_of<float>(input, blockIdx.x);
-  float squares = 0;
-#pragma unroll 4
-  for (int column = 4 * threadIdx.x; norm && column < input.columns; column += 4 * kThreads) {
-    squares += sum_of_squares(vector_at<float4>(floats + column));
-  }
-  const float factor = rsqrtf(block_reduce(squares, Sum{}) / input.columns + norm.epsilon);
-  const auto normalized = [&](int column) {
-    return pack_four(vector_at<float4>(floats + column) * factor *
-                     __ldg(&vector_at<float4>(norm.scale + column)));
-  };
-  for (int column = 8 * threadIdx.x; column < input.columns; column += 8 * kThreads) {
-    uint4 values;
-    if (norm) {
-      const uint2 low = normalized(column);
-      const uint2 high = normalized(column + 4);
-      values = {low.x, low.y, high.x, high.y};
-    } else {
-      values = vector_at<uint4>(row_of<Bf16>(input, blockIdx.x) + column);
-    }
+  const auto spread = [&]<class Vector>(int column, Vector values) {
     for (int slot = 0; slot < slots; ++slot) {
       if (targets[slot] != kNoExpert) {
-        vector_at<uint4>(row_of<Bf16>(rows, targets[slot]) + column) = values;
+        vector_at<Vector>(row_of<Bf16>(rows, targets[slot]) + column) = values;
       }
     }
+  };
+  if (norm) {  // whose reduction is also a barrier
+    row_norm.apply(row_of<float>(input, blockIdx.x),
+                   [&](int column, float4 values) { spread(column, pack_four(values)); });
+    return;
+  }
+  __syncthreads();
+  for (int column = 8 * threadIdx.x; column < input.columns; column += 8 * kThreads) {
+    spread(column, vector_at<uint4>(row_of<Bf16>(input, blockIdx.x) + column));
   }
 }
 

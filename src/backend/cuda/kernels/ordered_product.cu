@@ -12,6 +12,7 @@
 #include "backend/cuda/kernels/hopper.cuh"
 #include "backend/cuda/kernels/launch.cuh"
 #include "backend/cuda/kernels/ordered_product.h"
+#include "backend/cuda/kernels/product.cuh"
 
 // Other GPUs get an empty kernel, which leaves some member functions unused.
 #pragma nv_diag_suppress declared_but_not_referenced
@@ -150,17 +151,6 @@ __device__ void produce(const Plan& plan, const Operands& operands, int steps, S
   });
 }
 
-// A thread is an output's only writer; atomics merely spare the round trip of a load.
-__device__ void store_one(const Product& product, int row, int column, float value) {
-  if (product.output.dtype == DType::kBF16) {
-    row_of<Bf16>(product.output, row)[column] = __float2bfloat16(value);
-  } else if (product.accumulate) {
-    atomicAdd(row_of<float>(product.output, row) + column, value);
-  } else {
-    row_of<float>(product.output, row)[column] = value;
-  }
-}
-
 __device__ void store_four(const Product& product, int row, int column, float4 values) {
   const Tensor& output = product.output;
   const bool is_aligned =
@@ -168,7 +158,7 @@ __device__ void store_four(const Product& product, int row, int column, float4 v
   if (!is_aligned || column + 4 > output.columns) {
 #pragma unroll 1
     for (int end = min(column + 4, output.columns); column < end; ++column) {
-      store_one(product, row, column, values.x);
+      store_output(product, row, column, values.x);
       values = {values.y, values.z, values.w, 0};
     }
   } else if (output.dtype == DType::kBF16) {

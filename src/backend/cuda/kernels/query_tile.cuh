@@ -35,7 +35,11 @@ struct QueryTile {
   int group_size;
   int skipped_tokens;  // of the row
   int skipped_heads;   // of the tile's first token
-  int count;           // not positive for a spare tile
+  int count = 0;       // not positive for a spare tile
+  // A piece of a shared prefix sees only some keys. Its row is one of partial results, and its
+  // queries come from the rows of `members`.
+  KeySpan keys{0, INT32_MAX};
+  const int32_t* members = nullptr;
 
   // Later queries see more keys, so their tiles have the lower numbers and go first.
   __device__ QueryTile(const AttentionProblem& problem, int tile_queries, int number)
@@ -47,15 +51,13 @@ struct QueryTile {
       return (batch.rows[index].first_token - singles) * group_size / tile_queries + index -
              singles;
     };
-    int stride = 1;
-    while (stride * kWarpSize < batch.shape.rows - singles) {
-      stride *= kWarpSize;
-    }
     int found = singles;
-    for (; stride > 0; stride /= kWarpSize) {
-      const int index = found + lane_index() * stride;
-      const bool begun = index < batch.shape.rows && first_tile_of(index) <= tile;
-      found += (__popc(__ballot_sync(kAllLanes, begun)) - 1) * stride;
+    for (int last = batch.shape.rows - 1; found < last;) {
+      if (const int middle = (found + last + 1) / 2; first_tile_of(middle) <= tile) {
+        found = middle;
+      } else {
+        last = middle - 1;
+      }
     }
     row = batch.rows[found];
     if (row.start == BatchRow::kContinues) {
@@ -65,6 +67,41 @@ struct QueryTile {
     skipped_tokens = first / group_size;
     skipped_heads = first % group_size;
     count = min(tile_queries, row.token_count * group_size - first);
+  }
+
+  QueryTile() = default;
+
+  // Tile `number` of a row that feeds one token. Each key head has tiles of its own.
+  __device__ static QueryTile of_single_row(const AttentionProblem& problem, int tile_queries,
+                                            int row, int number) {
+    const int head_tiles = ceil_div(problem.group_size(), tile_queries);
+    QueryTile tile;
+    tile.row = {problem.batch.token_slots[row], row, 1, problem.batch.positions[row]};
+    tile.kv_head = number / head_tiles;
+    tile.group_size = problem.group_size();
+    tile.skipped_tokens = 0;
+    tile.skipped_heads = number % head_tiles * tile_queries;
+    tile.count = min(tile_queries, tile.group_size - tile.skipped_heads);
+    return tile;
+  }
+
+  __device__ static QueryTile of_prefix(const AttentionProblem& problem, const PrefixPlan& plan,
+                                        int number) {
+    const PrefixTile piece = plan.tiles[number / problem.spec.kv_heads];
+    QueryTile tile;
+    tile.row = {piece.slot, piece.first_partial, piece.members, piece.end_key};
+    tile.kv_head = number % problem.spec.kv_heads;
+    tile.group_size = problem.group_size();
+    tile.skipped_tokens = tile.skipped_heads = 0;
+    tile.count = piece.members * tile.group_size;
+    tile.keys = {piece.first_key, piece.end_key - 1};
+    tile.members = plan.members + piece.first_member;
+    return tile;
+  }
+
+  // Its row in `qkv`.
+  __device__ int source_of(const Query& query) const {
+    return members != nullptr ? members[query.token - row.first_token] : query.token;
   }
 
   __device__ Query query(int index) const {
@@ -79,9 +116,9 @@ struct QueryTile {
   // A stripe may have none.
   template <class Work>
   __device__ void for_each_span(const AttentionProblem& problem, Work work) const {
-    const int last = last_place(problem, last_position());
+    const int last = min(keys.last, last_place(problem, last_position()));
 #pragma unroll 1
-    for (int first = first_place(problem, first_position()); first <= last;) {
+    for (int first = max(keys.first, first_place(problem, first_position())); first <= last;) {
       const KeySpan span{first, min(last, problem.spec.chunks.span_end(first) - 1)};
       work(span);
       first = span.last + 1;
@@ -177,10 +214,11 @@ class OnlineSoftmax {
     for (int half = 0; half < 2; ++half) {
       const QueryTile::Query query = queries_[half];
       const bool sinks = spec_.sinks != nullptr && query.head >= 0;
-      const float sink = sinks ? spec_.sinks[query.head] * kLog2E : -INFINITY;
+      const float sink = sinks ? __fmul_rn(spec_.sinks[query.head], kLog2E) : -INFINITY;
       const float peak = fmaxf(peaks_[half], sink);
       const float decay = fast_exp2(peaks_[half] - peak);
-      const float mass = warp_reduce<1, 4>(masses_[half], Sum{}) * decay + fast_exp2(sink - peak);
+      const float mass =
+          fmaf(warp_reduce<1, 4>(masses_[half], Sum{}), decay, fast_exp2(sink - peak));
       if (query.head >= 0 && lane_index() % 4 == 0) {
         store_log_total(problem_.log_totals, query.token, query.head, peak + __log2f(mass));
       }
@@ -212,7 +250,7 @@ class OnlineSoftmax {
     const float peak = fmaxf(peaks_[half], logit);
     decay_[half] = fast_exp2(peaks_[half] - peak);
     peaks_[half] = peak;
-    masses_[half] *= decay_[half];
+    masses_[half] = __fmul_rn(masses_[half], decay_[half]);
   }
 
   const AttentionProblem& problem_;
@@ -242,7 +280,7 @@ __device__ void load_queries(const AttentionProblem& problem, const QueryTile& t
 #pragma unroll
     for (int turn = 0; turn < kInFlight; ++turn) {
       const QueryTile::Query query = tile.query(first_query + first + turn * kStep);
-      heads[turn] = {problem, query.token, query.head, dimension,
+      heads[turn] = {problem, tile.source_of(query), query.head, dimension,
                      problem.spec.chunks.rotation(query.position, span.first)};
     }
 #pragma unroll
@@ -252,17 +290,45 @@ __device__ void load_queries(const AttentionProblem& problem, const QueryTile& t
   }
 }
 
+// As `load_queries`, for heads of kHeadSize that rotate whole. All loads are in flight at once.
+template <int kHeadSize, class Place>
+__device__ void load_whole_queries(const AttentionProblem& problem, const QueryTile& tile,
+                                   KeySpan span, int first_query, Place place) {
+  constexpr int kLanes = kHeadSize / 16;
+  constexpr int kStep = kWarpSize / kLanes;
+  const int dimension = lane_index() % kLanes * 8;
+  const QueryTile::Query query = tile.query(min(first_query + lane_index(), tile.count - 1));
+  const int rotation = problem.spec.chunks.rotation(query.position, span.first);
+  hint_head_norms(problem.spec);
+  RawQueryHalves<kHeadSize> heads[16 / kStep];
+#pragma unroll
+  for (int turn = 0; turn < 16 / kStep; ++turn) {
+    const auto own = [&](int value) {
+      return __shfl_sync(kAllLanes, value, turn * kStep + lane_index() / kLanes);
+    };
+    heads[turn] = {problem, own(query.token), own(query.head), dimension, own(rotation)};
+  }
+#pragma unroll
+  for (int turn = 0; turn < 16 / kStep; ++turn) {
+    const int index = turn * kStep + lane_index() / kLanes;
+    heads[turn].finish(problem.spec, dimension, place(index, dimension),
+                       place(index, kHeadSize / 2 + dimension));
+  }
+}
+
 template <int kHeadSize, class Place>
 __device__ void store_outputs(const AttentionProblem& problem, const QueryTile& tile,
                               int first_query, Place place) {
   constexpr int kLanes = kHeadSize / 8;
   const int dimension = lane_index() % kLanes * 8;
+  const QueryTile::Query query = tile.query(first_query + lane_index());
 #pragma unroll 4
-  for (int index = lane_index() / kLanes; index < min(16, tile.count - first_query);
-       index += kWarpSize / kLanes) {
-    const QueryTile::Query query = tile.query(first_query + index);
-    if (query.head >= 0 && dimension < problem.spec.head_size) {
-      store_output(problem, query.token, query.head, dimension, place(index, dimension));
+  for (int first = 0; first < min(16, tile.count - first_query); first += kWarpSize / kLanes) {
+    const int index = first + lane_index() / kLanes;
+    const int token = __shfl_sync(kAllLanes, query.token, index);
+    const int head = __shfl_sync(kAllLanes, query.head, index);
+    if (head >= 0 && dimension < problem.spec.head_size) {
+      store_output(problem, token, head, dimension, place(index, dimension));
     }
   }
 }

@@ -3,6 +3,7 @@
 #include "backend/cuda/kernels/gate.cuh"
 #include "backend/cuda/kernels/launch.cuh"
 #include "backend/cuda/kernels/primitives.cuh"
+#include "backend/cuda/kernels/row_norm.cuh"
 #include "backend/cuda/kernels/rows.h"
 
 namespace sapwood::cuda {
@@ -27,21 +28,12 @@ __global__ void embed_kernel(Tensor table, float scale, const TokenId* tokens, T
   }
 }
 
-// The second pass finds the row in L1.
 __global__ void normalize_kernel(Norm norm, Tensor input, Tensor output, bool accumulate) {
+  const RowNorm row_norm(norm, input.columns);
   take_turn();
-  const float* source = row_of<float>(input, blockIdx.x);
-  float squares = 0;
-#pragma unroll 4
-  for (int column = 4 * threadIdx.x; column < input.columns; column += 4 * kThreads) {
-    squares += sum_of_squares(vector_at<float4>(source + column));
-  }
-  const float factor = rsqrtf(block_reduce(squares, Sum{}) / input.columns + norm.epsilon);
-#pragma unroll 4
-  for (int column = 4 * threadIdx.x; column < input.columns; column += 4 * kThreads) {
-    const float4 scale = __ldg(&vector_at<float4>(norm.scale + column));
-    store_four(output, column, vector_at<float4>(source + column) * factor * scale, accumulate);
-  }
+  row_norm.apply(row_of<float>(input, blockIdx.x), [&](int column, float4 normalized) {
+    store_four(output, column, normalized, accumulate);
+  });
 }
 
 __global__ void gather_kernel(Tensor input, const int32_t* indices, Tensor output) {
@@ -128,7 +120,8 @@ void embed(const Queue& queue, Tensor table, float scale, const TokenId* tokens,
 }
 
 void normalize(const Queue& queue, const Norm& norm, Tensor input, Tensor output, bool accumulate) {
-  const Grid grid{.blocks = dim3(input.rows), .threads = kThreads, .shares_multiprocessor = false};
+  const Grid grid{
+      .blocks = dim3(input.rows), .threads = kNormThreads, .shares_multiprocessor = false};
   launch(queue, normalize_kernel, grid, norm, input, output, accumulate);
 }
 

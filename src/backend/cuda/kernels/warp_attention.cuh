@@ -2,7 +2,7 @@
 // the warps of a block meet. decode_attention.cu describes the layout.
 #pragma once
 
-#include "backend/cuda/kernels/cache_codec.cuh"
+#include "backend/cuda/kernels/cache_operands.cuh"
 #include "backend/cuda/kernels/launch.cuh"
 
 namespace sapwood::cuda {
@@ -65,12 +65,12 @@ struct DealtHead {
     }
   }
 
-  __device__ uint4 at(const CacheCodec& codec, int index) const {
+  __device__ Cached at(int index) const {
     if constexpr (kRun == 2) {
       const uint4 run = runs[index / 2];
-      return decode(codec, index % 2 == 0 ? uint2{run.x, run.y} : uint2{run.z, run.w});
+      return index % 2 == 0 ? uint2{run.x, run.y} : uint2{run.z, run.w};
     } else {
-      return decode(codec, runs[index]);
+      return runs[index];
     }
   }
 
@@ -110,16 +110,19 @@ struct WarpAttention {
     }
   }
 
+  // `query` has been through Operands::query.
   __device__ void multiply_keys(const CacheCodec& codec, const uint4 (&query)[kHeadSize / 8],
                                 float (&scores)[4]) const {
+    with_operands<Cached>(codec, [&](auto operands) {
 #pragma unroll
-    for (int index = 0; index < kHeadSize / 32; ++index) {
-      const uint4 part = query[Key::vector(lane_index() % 4, index)];
-      const uint4 upper = keys[0].at(codec, index);
-      const uint4 lower = keys[1].at(codec, index);
-      multiply_add(scores, {upper.x, lower.x, upper.y, lower.y}, {part.x, part.y});
-      multiply_add(scores, {upper.z, lower.z, upper.w, lower.w}, {part.z, part.w});
-    }
+      for (int index = 0; index < kHeadSize / 32; ++index) {
+        const uint4 part = query[Key::vector(lane_index() % 4, index)];
+        const uint4 upper = operands.key(keys[0].at(index));
+        const uint4 lower = operands.key(keys[1].at(index));
+        operands.multiply(scores, {upper.x, lower.x, upper.y, lower.y}, {part.x, part.y});
+        operands.multiply(scores, {upper.z, lower.z, upper.w, lower.w}, {part.z, part.w});
+      }
+    });
   }
 
   // `sees(own, offset)` says whether the lane's query 0 or 1 sees a position of the tile.
@@ -143,24 +146,31 @@ struct WarpAttention {
       peaks[head] = peak;
       masses[head] = masses[head] * decay[head] + scores[head] + scores[head + 2];
     }
-    const uint2 weights{transpose_8x8(pack_pair(scores[0], scores[1])),
-                        transpose_8x8(pack_pair(scores[2], scores[3]))};
+    if (__any_sync(kAllLanes, decay[0] != 1 || decay[1] != 1)) {
+      rescale(decay);
+    }
+    with_operands<Cached>(codec, [&](auto operands) {
+      multiply_values(operands, {transpose_8x8(operands.pack(scores[0], scores[1])),
+                                 transpose_8x8(operands.pack(scores[2], scores[3]))});
+    });
+  }
+
+  __device__ void rescale(const float (&decay)[2]) {
+#pragma unroll
+    for (int index = 0; index < kHeadSize / 4; ++index) {
+      outputs[index / 16][index / 4 % 4][index % 4] *= decay[index % 2];
+    }
+  }
+
+  template <class Format>
+  __device__ void multiply_values(Format operands, uint2 weights) {
 #pragma unroll
     for (int index = 0; index < kHeadSize / 64; ++index) {
-      const uint4 vectors[] = {values[0].at(codec, index), values[1].at(codec, index),
-                               values[2].at(codec, index), values[3].at(codec, index)};
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
-        const auto of = [&](int token) { return (&vectors[token].x)[word]; };
-        float(&sums)[4] = outputs[index][word];
-#pragma unroll
-        for (int element = 0; element < 4; ++element) {
-          sums[element] *= decay[element % 2];
-        }
-        multiply_add(sums,
-                     {__byte_perm(of(0), of(1), 0x5410), __byte_perm(of(0), of(1), 0x7632),
-                      __byte_perm(of(2), of(3), 0x5410), __byte_perm(of(2), of(3), 0x7632)},
-                     weights);
+        const uint2 early = operands.values(values[0].at(index), values[1].at(index), word);
+        const uint2 late = operands.values(values[2].at(index), values[3].at(index), word);
+        operands.multiply(outputs[index][word], {early.x, early.y, late.x, late.y}, weights);
       }
     }
   }
