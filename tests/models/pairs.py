@@ -34,8 +34,8 @@ class Pair:
         return [*flags, "--speculative-eagle-topk", top_k]
 
 
-def _llama(folder, layers=2):
-    return checkpoints.make("llama", folder, hidden_size=WIDTH, num_hidden_layers=layers)
+def _llama(folder, layers=2, **changes):
+    return checkpoints.make("llama", folder, hidden_size=WIDTH, num_hidden_layers=layers, **changes)
 
 
 def _standalone(make):
@@ -46,9 +46,10 @@ def _standalone(make):
     return pair
 
 
-def _eagle(target, draft):
+def _eagle(target, draft, **changes):
     drafts.make_eagle(draft, WIDTH, layers=2)
-    return Pair(_llama(target), "EAGLE", draft, functools.partial(drafts.Eagle, target, draft))
+    statement = functools.partial(drafts.Eagle, _llama(target, **changes), draft)
+    return Pair(target, "EAGLE", draft, statement)
 
 
 def _eagle3(width=WIDTH, layers=8, **keys):
@@ -87,6 +88,7 @@ _MAKERS = {
     "standalone-mamba": _llama_for("nemotron_h"),
     "standalone-pooled": _llama_for("glm5_next"),
     "eagle": _eagle,
+    "eagle-one-head": functools.partial(_eagle, num_key_value_heads=1),
     "eagle3": _eagle3(),
     "eagle3-normed": _eagle3(layer="layers.0", fc_norm=True, norm_output=True, **_TAPS),
     "eagle3-narrow": _eagle3(64, target_hidden_size=WIDTH, norm_before_fc=True, **_TAPS),

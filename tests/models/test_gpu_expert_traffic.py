@@ -141,3 +141,19 @@ def test_deterministic_groups_give_the_same_bits_beside_any_other(tmp_path):
         batch = [prompt(70), prompt(40), prompt(3)]
         among = running.generate(input_ids=batch, routed_dp_rank=1, **asked)[1]
     assert len({str(reply["meta_info"]["output_token_logprobs"]) for reply in (alone, among)}) == 1
+
+
+@pytest.mark.parametrize(
+    "flags", ["", f"--tp-size 2 {ALL_TO_ALL} {OVERLAP}"], ids=["one", "halves"]
+)
+def test_rows_that_share_long_prefixes_match(tmp_path, flags):
+    """They are enough for each half of a step to read its own prefix once."""
+    oracle.require("cuda")
+    judge = judge_on_all_experts("qwen2_moe", tmp_path)
+    stems = [prompt(576, seed) for seed in range(2)]
+    sizes = "--chunked-prefill-size 1024 --max-total-tokens 8192"
+    with launch(1, judge.folder, f"{sizes} {flags}") as running:
+        judge.check(running, stems, new_tokens=1)
+        prompts = [stem + prompt(5, row) for stem in stems for row in range(24)]
+        replies = judge.check(running, prompts, start=578)
+    assert {reply["meta_info"]["cached_tokens"] for reply in replies} == {576}

@@ -197,8 +197,10 @@ def test_nodes_match_over_nccl(gpu, processes, mesh):
             oracle.of_family("llama", "bfloat16").check(running, [prompt(size) for size in RAGGED])
 
 
+# NCCL may notice a death before the nodes' own link does.
 @pytest.mark.parametrize(
-    ("number", "words"), [(signal.SIGKILL, "node 1 has died"), (signal.SIGSTOP, "silent for 3 s")]
+    ("number", "words"),
+    [(signal.SIGKILL, "node 1 has died|remote process exited"), (signal.SIGSTOP, "silent for 3 s")],
 )
 def test_a_lost_node_fails_the_requests_in_spite_of_nccl(gpu, number, words):
     flags = *TP, "--dist-timeout", 3

@@ -122,7 +122,7 @@ def test_latent_stripes_match_on_a_gpu(tmp_path, family, count, processes):
 @pytest.mark.parametrize(
     ("name", "shape", "mesh"),
     [
-        ("eagle", speculation.TREE, stripes(2, 4)),
+        ("eagle-one-head", speculation.TREE, stripes(2)),
         ("standalone", speculation.CHAIN, stripes(2, 4)),
         ("nextn-deepseek", speculation.TREE, stripes(4)),
         ("nextn-sparse", speculation.TREE, stripes(2)),

@@ -6,6 +6,7 @@ with no way out. See `rerun_isolated` in stores.py.
 
 import os
 import random
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -150,7 +151,7 @@ def assert_open_requests_fail(running, victim, number, words):
         server.eventually(lambda: running.load()["num_running_reqs"] == 2)
         os.kill(victim, number)
         assert plain.result().status_code == 500
-        assert words in plain.result().json()["error"]["message"]
-        assert words in streamed.result()[-1]["error"]["message"]
+        assert re.search(words, plain.result().json()["error"]["message"])
+        assert re.search(words, streamed.result()[-1]["error"]["message"])
     if number == signal.SIGSTOP:
         os.kill(victim, signal.SIGCONT)
