@@ -1,10 +1,11 @@
 """Prints the tables of docs/speculation.md: speculation as a ratio to plain decoding.
 
-    python bench/speculation.py gpu [--binary build/sapwood]
+    python bench/speculation.py gpu [--binary build/sapwood] [--temperature 0]
     python bench/speculation.py cpu [--model HuggingFaceTB/SmolLM2-1.7B-Instruct] [--rounds 3]
 
-`gpu` runs Llama-3.1-8B's shape on random weights, whose drafts are all but useless. It so measures
-what a round costs, and assumes no acceptance. `cpu` runs real models, with servers taking turns.
+`gpu` runs Llama-3.1-8B's shape on random weights, and measures what a step costs. Greedy outputs
+repeat, so NGRAM is useless only at temperature 1. Sampled ones share their noise with a draft
+model's, so those are useless only at 0. `cpu` runs real models, with servers taking turns.
 """
 
 import argparse
@@ -110,21 +111,18 @@ def generate(url: str, prompts: dict[str, Any], **settings: object) -> Timing:
     return Timing(seconds, tokens, steps)
 
 
-def decode(url: str, requests: int, prompt_tokens: int) -> Timing:
-    """A long run less a short one, both from cached prompts, after one that warms the server.
-
-    Tokens are sampled, because greedy ones repeat, which would make some drafts useful.
-    """
+def decode(url: str, requests: int, prompt_tokens: int, temperature: float) -> Timing:
+    """A long run less a short one, both from cached prompts, after one that warms the server."""
     draw = random.Random(requests)
     prompts = dict(input_ids=[draw.choices(range(99999), k=prompt_tokens) for _ in range(requests)])
     _, short, long = (
-        generate(url, prompts, temperature=1, max_new_tokens=tokens, ignore_eos=True)
+        generate(url, prompts, temperature=temperature, max_new_tokens=tokens, ignore_eos=True)
         for tokens in (48, 8, 136)
     )
     return long - short
 
 
-def print_gpu_table(binary: Path, root: Path, only: str) -> None:
+def print_gpu_table(binary: Path, root: Path, only: str, temperature: float) -> None:
     for name, config in dict(target=LLAMA_8B, head=EAGLE3_HEAD, small=LLAMA_1B).items():
         (root / name).mkdir()
         (root / name / "config.json").write_text(json.dumps(config))
@@ -149,7 +147,7 @@ def print_gpu_table(binary: Path, root: Path, only: str) -> None:
             for batch in BATCHES:
                 if batch[0] > 16 and "steps" in name:
                     continue
-                timing = decode(url, *batch)
+                timing = decode(url, *batch, temperature)
                 step = timing.seconds / timing.steps
                 print(
                     f"| {name} | {batch[0]} | {batch[1]:,} | {1000 * step:.2f} "
@@ -204,6 +202,7 @@ def main() -> None:
     parser.add_argument("--binary", type=Path, default=Path("build/sapwood"))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--temperature", type=float, default=0, help="on the GPU")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="a pattern for the tasks or servers to run")
     arguments = parser.parse_args()
@@ -213,7 +212,7 @@ def main() -> None:
         )
         return
     with tempfile.TemporaryDirectory() as root:
-        print_gpu_table(arguments.binary, Path(root), arguments.only)
+        print_gpu_table(arguments.binary, Path(root), arguments.only, arguments.temperature)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,8 @@ def output_of(*words: str) -> str:
 def build(scratch: Path) -> Path:
     def run(*words: str | Path) -> None:
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # which has patchelf
-        subprocess.run([sys.executable, "-m", *words], check=True, env=os.environ | {"PATH": path})
+        env = {"CXX": "c++", **os.environ, "PATH": path}  # ccache tells compilers apart by name
+        subprocess.run([sys.executable, "-m", *words], check=True, env=env)
 
     run("pip", "wheel", "--no-deps", "--wheel-dir", scratch / "plain", CHECKOUT)
     (plain,) = (scratch / "plain").iterdir()
