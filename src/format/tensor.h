@@ -32,12 +32,17 @@ struct Tensor {
 
   Tensor row_range(int first, int count) const {
     SAPWOOD_CHECK(first >= 0 && count >= 0 && first + count <= rows);
-    return {row(first), dtype, count, columns, stride};
+    return {address_of(first * stride), dtype, count, columns, stride};
   }
 
   Tensor column_range(int first, int count) const {
     SAPWOOD_CHECK(first >= 0 && count >= 0 && first + count <= columns);
-    return {row(0) + first * element_bytes(dtype), dtype, rows, count, stride};
+    return {address_of(first), dtype, rows, count, stride};
+  }
+
+  // The tensors of a dry run have no memory, and neither have their parts.
+  void* address_of(int64_t element) const {
+    return data == nullptr ? nullptr : row(0) + element * element_bytes(dtype);
   }
 };
 
