@@ -43,7 +43,7 @@ RoundTrip::RoundTrip(Step& step, const Waybill& waybill, Dispatch dispatch,
     const int room = std::min(longest, step.mesh().traffic.capacity_tokens);
     outbox_rows_ = std::max(own_tokens() * waybill.most_groups, room * spec_.groups);
     const Tensor counts = arena.allocate(DType::kI32, 2, spec_.ranks());
-    arrived_counts_ = counts.row<int32_t>(1);
+    arrived_counts_ = counts.row_range(1, 1).row<int32_t>(0);
     addresses_ = {.places = arena.allocate<int32_t>(int64_t{own_tokens()} * spec_.groups),
                   .counts = counts.row<int32_t>(0),
                   .room = dispatch == Dispatch::kFixedCapacity ? room : 0};

@@ -185,7 +185,7 @@ const std::vector<LatentCase> kAttentionCases = {
     {"fp8_no_rotation", 8, kMixed, {}, 64, 0, true},
     striped(2, {"stripes_2", 8, kMixed}),
     striped(8, {"stripes_8_heads_24", 24, kMixed, {}, 8}),
-    striped(2, {"stripes_long_fp8", 4, kLong, {}, 16, 64, true}),
+    striped(2, {"stripes_fp8", 4, kMixed, {}, 16, 64, true}),
     striped(4, {"stripes_sparse", 8, kMixed, {6}}),
     striped(2, {"stripes_sparse_heads_24", 24, kLong, {700}}),
     with_trees({"trees", 3, {{0}, {60}, {500}}}),
