@@ -76,10 +76,11 @@ Dispatch Ferry::choose_dispatch(const JointPass& pass) const {
 
 // Padding rows are all alike, so those of idle groups would crowd a few experts.
 RoutedTokens Ferry::part_of(const Step& step, const RoutedTokens& tokens, Portion part) const {
+  const int skipped = step.is_dry_run() ? 0 : part.first;  // whose pointers are null
   RoutedTokens own{tokens.rows.row_range(part.first, part.count),
-                   tokens.routing.from(part.first, waybill_.spec.format.slots)};
+                   tokens.routing.from(skipped, waybill_.spec.format.slots)};
   if (step.joint() != nullptr && leaves_gaps(step.mesh())) {
-    own.token_slots = step.batch().token_slots + part.first;
+    own.token_slots = step.batch().token_slots + skipped;
     own.spare_slot = step.joint()->spare_slot;
   }
   return own;
