@@ -11,11 +11,7 @@ class EncoderRanks final : public EncoderExecutor {
  public:
   EncoderRanks(std::span<const Seat> seats, const EncoderRecipe& recipe)
       : ranks_(seats.size()), threads_(static_cast<int>(seats.size())) {
-    // Each back end notes how much memory is free, which must be before any takes some.
-    std::vector<std::unique_ptr<Backend>> backends(seats.size());
-    threads_.run([&](int rank) {
-      backends[rank] = seats[rank].take(recipe.make_backend, recipe.options.backend);
-    });
+    auto backends = take_seats(seats, threads_, recipe.make_backend, recipe.options.backend);
     threads_.run([&](int rank) {
       const ExecutorOptions options = seats[rank].complete(recipe.options, *backends[rank]);
       ranks_[rank] = EncoderExecutor::load(std::move(backends[rank]), recipe.checkpoint,

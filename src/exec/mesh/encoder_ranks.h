@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "exec/encoder_executor.h"
-#include "exec/mesh/mesh_executor.h"
+#include "exec/mesh/seat.h"
 
 namespace sapwood {
 

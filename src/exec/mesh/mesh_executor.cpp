@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "exec/adapters/device_adapters.h"
-#include "exec/mesh/numa.h"
 #include "exec/mesh/rank_threads.h"
 
 namespace sapwood {
@@ -21,11 +20,7 @@ class MeshExecutor final : public Executor, private DeviceAdapters {
  public:
   MeshExecutor(std::span<const Seat> seats, const RankRecipe& recipe)
       : ranks_(seats.size()), masks_(seats.size()), threads_(static_cast<int>(seats.size())) {
-    // Each back end notes how much memory is free, which must be before any takes some.
-    std::vector<std::unique_ptr<Backend>> backends(ranks_.size());
-    threads_.run([&](int rank) {
-      backends[rank] = seats[rank].take(recipe.make_backend, recipe.options.backend);
-    });
+    auto backends = take_seats(seats, threads_, recipe.make_backend, recipe.options.backend);
     threads_.run([&](int rank) {
       ranks_[rank] = load_rank(std::move(backends[rank]), seats[rank], recipe);
     });
@@ -125,25 +120,6 @@ class MeshExecutor final : public Executor, private DeviceAdapters {
 };
 
 }  // namespace
-
-// The back end's threads are on the node too, since this one starts them.
-std::unique_ptr<Backend> Seat::take(const BackendFactory& make_backend,
-                                    BackendOptions options) const {
-  if (numa_node != nullptr) {
-    numa_node->enter();
-  }
-  if (gpu != nullptr) {
-    options.device_index = gpu->index;
-    options.device_free_bytes = gpu->free_bytes;
-  }
-  return make_backend(options);
-}
-
-ExecutorOptions Seat::complete(ExecutorOptions options, Backend& backend) const {
-  options.mesh = mesh;
-  options.comm = gpu != nullptr && gpu->link ? &gpu->link->bind(backend) : comm;
-  return options;
-}
 
 CommonRoom CommonRoom::of(const Executor& executor) {
   return {executor.limits(), executor.cache_tokens(), executor.weight_bytes()};

@@ -3,18 +3,13 @@
 // same logits and draw the same tokens.
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <span>
 
 #include "exec/executor.h"
-#include "ops/link.h"
+#include "exec/mesh/seat.h"
 
 namespace sapwood {
-
-class NumaNode;
-
-using BackendFactory = std::function<std::unique_ptr<Backend>(const BackendOptions&)>;
 
 // What all ranks are loaded from.
 struct RankRecipe {
@@ -23,25 +18,6 @@ struct RankRecipe {
   const ModelFactory& build;
   const ExecutorOptions& options;
   bool with_cache = true;  // if not, as Executor::load_without_cache
-};
-
-struct GpuPlace {
-  int index = 0;
-  int64_t free_bytes = 0;        // as BackendOptions::device_free_bytes
-  std::unique_ptr<Link> link{};  // null if the replica is one rank
-};
-
-// What sets one apart.
-struct Seat {
-  // Moves the calling thread to the rank's NUMA node, and makes its back end.
-  std::unique_ptr<Backend> take(const BackendFactory& make_backend, BackendOptions options) const;
-  // Adds the rank's place and link to the options of all.
-  ExecutorOptions complete(ExecutorOptions options, Backend& backend) const;
-
-  Mesh mesh;
-  Comm* comm = nullptr;  // for host memory
-  const NumaNode* numa_node = nullptr;
-  const GpuPlace* gpu = nullptr;
 };
 
 // What every one of some ranks can hold. With uneven parts of the weights, they differ.
