@@ -9,6 +9,7 @@
 #include "exec/adapters/device_adapters.h"
 #include "exec/mesh/orders.h"
 #include "exec/mesh/remote_pages.h"
+#include "exec/mesh/shelf.h"
 
 namespace sapwood {
 namespace {
