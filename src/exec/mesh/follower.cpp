@@ -32,29 +32,34 @@ class Follower {
   void obey(wire::Reader message) {
     const auto order = message.read<Order>();
     Post& post = posts_[order.executor];
-    if (order.verb == Verb::kLaunch) {
-      launch(post, message);
-    } else if (order.verb == Verb::kResume) {
-      message.fill(std::as_writable_bytes(post.masks));
-      post.executor->resume();
-      end_launch(post);
-    } else if (order.verb == Verb::kCollect) {
-      send_result(post);
-    } else if (order.verb == Verb::kShow) {
-      answer(post.executor->device_caches());
-    } else if (order.verb == Verb::kOpenLane) {
-      const auto lane = message.read<PageLane>();
-      post.lanes[{lane.rank, lane.way}] =
-          serve_lane(network_, lane, post.executor->device_caches().at(lane.rank));
-    } else if (order.verb == Verb::kDrop) {
-      posts_.erase(order.executor);
-      answer(Report());
-    } else {
-      answer(change(post, order.verb, message));
+    switch (order.verb) {
+      case Verb::kLaunch:
+        return launch(post, message);
+      case Verb::kResume:
+        return resume(post, message);
+      case Verb::kCollect:
+        return send_result(post);
+      case Verb::kShow:
+        return answer(post.executor->device_caches());
+      case Verb::kOpenLane:
+        return open_lane(post, message.read<PageLane>());
+      case Verb::kDrop:
+        posts_.erase(order.executor);
+        return answer(Report());
+      case Verb::kLoad:
+      case Verb::kRelease:
+      case Verb::kRestore:
+        return answer(change(post, order.verb, message));
     }
+    SAPWOOD_UNREACHABLE();
   }
 
  private:
+  void open_lane(Post& post, const PageLane& lane) const {
+    post.lanes[{lane.rank, lane.way}] =
+        serve_lane(network_, lane, post.executor->device_caches().at(lane.rank));
+  }
+
   Report change(Post& post, Verb verb, wire::Reader& message) const {
     Report report;
     try {
@@ -104,6 +109,12 @@ class Follower {
     if (post.masks.empty()) {
       end_launch(post);
     }
+  }
+
+  void resume(Post& post, wire::Reader& message) const {
+    message.fill(std::as_writable_bytes(post.masks));
+    post.executor->resume();
+    end_launch(post);
   }
 
   // On the CPU, a step has run by now.
