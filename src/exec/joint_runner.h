@@ -10,7 +10,7 @@
 #include <span>
 #include <vector>
 
-#include "exec/images/courier.h"
+#include "exec/courier.h"
 #include "exec/memory_plan.h"
 #include "exec/micro_batches.h"
 #include "exec/packing.h"

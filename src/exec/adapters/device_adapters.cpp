@@ -1,16 +1,18 @@
 #include "exec/adapters/device_adapters.h"
 
 #include <algorithm>
-#include <array>
 #include <string>
 #include <tuple>
 #include <utility>
 #include <vector>
 
+#include "exec/staging_ring.h"
+
 namespace sapwood {
 namespace {
 
-constexpr size_t kStageBytes = 4 << 20;
+constexpr int kStagingBuffers = 4;
+constexpr size_t kPieceBytes = 4 << 20;  // that one of them holds
 
 class Bank final : public DeviceAdapters {
  public:
@@ -27,17 +29,10 @@ class Bank final : public DeviceAdapters {
     int64_t last_step = -1;
   };
 
-  // Host memory on its way to the device.
-  struct Stage {
-    Buffer memory;
-    std::unique_ptr<Fence> emptied;
-  };
-
   int find(const Adapter& adapter);  // marks it as in use; kNone if it is absent
   int bring(const Adapter& adapter);
   void send(std::span<const std::byte> bytes, std::byte* target);
 
-  Backend& backend_;
   AdapterShape shape_;
   AdapterShape whole_;
   std::vector<int> terms_;  // of the whole, for each of this rank's
@@ -47,15 +42,13 @@ class Bank final : public DeviceAdapters {
   Allocation table_;
   std::vector<Place> places_;
   std::vector<int32_t> slot_adapters_;  // as on the device, after the first step
-  std::array<Stage, 4> stages_;
-  int64_t sends_ = 0;
+  StagingRing staging_;
   int64_t step_ = 0;
 };
 
 Bank::Bank(Backend& backend, const Adaptation& adaptation, const std::vector<Projection>& whole,
            int slots, AdapterBank& step_bank, MemoryPlan& memory)
-    : backend_(backend),
-      shape_{adaptation.projections(), adaptation.options().max_rank, backend.activation_dtype()},
+    : shape_{adaptation.projections(), adaptation.options().max_rank, backend.activation_dtype()},
       whole_{whole.empty() ? shape_.projections : whole, shape_.max_rank, shape_.dtype},
       terms_(shape_.terms_in(whole_)),
       step_bank_(step_bank),
@@ -63,11 +56,8 @@ Bank::Bank(Backend& backend, const Adaptation& adaptation, const std::vector<Pro
       images_(memory.allocate("adapters", image_bytes_ * adaptation.options().device_adapters)),
       table_(memory.allocate("adapter table", slots * int64_t{sizeof(int32_t)})),
       places_(adaptation.options().device_adapters),
-      slot_adapters_(slots, AdapterBank::kNone) {
-  for (Stage& stage : stages_) {
-    stage = {backend.allocate_staging(kStageBytes), backend.make_fence()};
-  }
-}
+      slot_adapters_(slots, AdapterBank::kNone),
+      staging_(backend, kStagingBuffers, kPieceBytes) {}
 
 void Bank::prepare(const StepPlan& plan, const AdapterOf& adapter_of) {
   bool has_changed = step_++ == 0;
@@ -123,15 +113,10 @@ int Bank::bring(const Adapter& adapter) {
 }
 
 void Bank::send(std::span<const std::byte> bytes, std::byte* target) {
-  for (size_t offset = 0; offset < bytes.size(); offset += kStageBytes) {
-    const std::span piece = bytes.subspan(offset, std::min(kStageBytes, bytes.size() - offset));
-    const Stage& stage = stages_[sends_++ % stages_.size()];
-    if (sends_ > std::ssize(stages_)) {
-      stage.emptied->wait();
-    }
-    std::ranges::copy(piece, stage.memory.get());
-    backend_.upload(stage.memory.get(), target + offset, std::ssize(piece));
-    stage.emptied->place();
+  for (size_t offset = 0; offset < bytes.size(); offset += kPieceBytes) {
+    const std::span piece = bytes.subspan(offset, std::min(kPieceBytes, bytes.size() - offset));
+    std::ranges::copy(piece, staging_.open().buffer.get());
+    staging_.send(target + offset, std::ssize(piece));
   }
 }
 

@@ -6,7 +6,7 @@
 #include <span>
 #include <vector>
 
-#include "exec/images/courier.h"
+#include "exec/courier.h"
 #include "exec/images/feature_cache.h"
 #include "layers/vision_tower.h"
 #include "step/picture.h"
