@@ -142,8 +142,8 @@ class LocalEncoderExecutor final : public EncoderExecutor {
     pools_.reserve(groups().size());
     for (const CacheGroup& group : groups()) {
       const int pages = pages_for(group, limits_.max_rows, limits_.max_tokens);
-      memory.allocate("cache",
-                      Pool::bytes(group, pages));  // only to fail by name if it is too much
+      // Given back at once: a pool takes its own memory, but the plan must count it or refuse.
+      memory.allocate("cache", Pool::bytes(group, pages));
       pools_.emplace_back(*backend_, group, pages);
     }
     for (const Assembly::Claim& claim : assembly_.claims) {

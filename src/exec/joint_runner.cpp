@@ -1,7 +1,6 @@
 #include "exec/joint_runner.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <vector>
 
 #include "base/log.h"
@@ -10,7 +9,6 @@
 namespace sapwood {
 namespace {
 
-constexpr int kLeastTokensToCut = 4;
 constexpr int kMorePieces = 3;  // than rows: the padding row, and one for each half
 
 // What a group tells the others of its packed step.
@@ -36,29 +34,6 @@ std::vector<Message> hear_from_groups(const Assembly& assembly, Message own) {
 }
 
 }  // namespace
-
-std::array<MicroBatch, 2> halve_batch(std::span<const BatchRow> rows, double least_share,
-                                      BatchRow* pieces) {
-  const int tokens = rows.back().first_token + rows.back().token_count;
-  const auto middle = std::ranges::min_element(
-      rows, {}, [&](const BatchRow& row) { return std::abs(tokens - 2 * row.first_token); });
-  const int smaller = std::min(middle->first_token, tokens - middle->first_token);
-
-  std::array<MicroBatch, 2> halves{};
-  const auto [first, second] = std::pair(std::span(&halves[0], 1), std::span(&halves[1], 1));
-  if (smaller < least_share * tokens && tokens >= kLeastTokensToCut) {
-    cut_batch(rows, halves, pieces);
-  } else if (smaller == 0) {
-    cut_batch(rows, first, pieces);
-  } else {
-    const auto before = static_cast<int>(middle - rows.begin());
-    cut_batch(rows.first(before), first, pieces);
-    cut_batch(rows.subspan(before), second, pieces + before);
-    halves[1].first_row = before;
-  }
-  halves[1].first_token = halves[0].shape.tokens;
-  return halves;
-}
 
 JointRunner::JointRunner(Backend& backend, const Runner& runner, StepResources& resources,
                          const PackingLimits& limits, MemoryPlan& memory)
@@ -203,7 +178,7 @@ Tensor JointRunner::verify(const Batch& whole, const SpeculationOp& op, Ledger& 
 Batch JointRunner::batch_of(const Batch& whole, const Half& half, const BatchRow* rows) const {
   Batch batch = part_of(whole, half.part, rows, lengths_);
   if (batch.shape.tokens == 0) {
-    batch.shape = {.rows = 1, .tokens = 1, .single_rows = 1, .longest_row = 1};
+    batch.shape = kPaddingShape;
     batch.fed_tokens = padding_token_;
   }
   batch.tokens = half.derived.tokens;

@@ -20,11 +20,6 @@
 
 namespace sapwood {
 
-// Cuts between two rows if the smaller half then has at least `least_share` of the tokens, and else
-// in the middle. The second half is empty if there is nothing to cut. See `cut_batch`.
-std::array<MicroBatch, 2> halve_batch(std::span<const BatchRow> rows, double least_share,
-                                      BatchRow* pieces);
-
 class JointRunner {
  public:
   static bool is_needed(const Mesh& mesh) {

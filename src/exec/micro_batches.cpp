@@ -1,6 +1,8 @@
 #include "exec/micro_batches.h"
 
 #include <algorithm>
+#include <cstdlib>
+#include <utility>
 
 #include "base/arithmetic.h"
 
@@ -53,9 +55,30 @@ void cut_and_pad(std::span<const BatchRow> rows, const BatchRow& padding,
   cut_batch(rows, micro_batches.first(filled), pieces);
   const auto last_piece = static_cast<int>(rows.size() + filled - 1);
   pieces[last_piece] = padding;
-  std::ranges::fill(
-      micro_batches.subspan(filled),
-      MicroBatch{{.rows = 1, .tokens = 1, .single_rows = 1, .longest_row = 1}, last_piece, tokens});
+  std::ranges::fill(micro_batches.subspan(filled), MicroBatch{kPaddingShape, last_piece, tokens});
+}
+
+std::array<MicroBatch, 2> halve_batch(std::span<const BatchRow> rows, double least_share,
+                                      BatchRow* pieces) {
+  const int tokens = rows.back().first_token + rows.back().token_count;
+  const auto middle = std::ranges::min_element(
+      rows, {}, [&](const BatchRow& row) { return std::abs(tokens - 2 * row.first_token); });
+  const int smaller = std::min(middle->first_token, tokens - middle->first_token);
+
+  std::array<MicroBatch, 2> halves{};
+  const auto [first, second] = std::pair(std::span(&halves[0], 1), std::span(&halves[1], 1));
+  if (smaller < least_share * tokens && tokens >= kLeastTokens) {
+    cut_batch(rows, halves, pieces);
+  } else if (smaller == 0) {
+    cut_batch(rows, first, pieces);
+  } else {
+    const auto before = static_cast<int>(middle - rows.begin());
+    cut_batch(rows.first(before), first, pieces);
+    cut_batch(rows.subspan(before), second, pieces + before);
+    halves[1].first_row = before;
+  }
+  halves[1].first_token = halves[0].shape.tokens;
+  return halves;
 }
 
 bool can_cut_rounds(const CacheLayout& layout) {

@@ -2,6 +2,7 @@
 // too, and its pieces then follow each other as the chunks of a prompt do.
 #pragma once
 
+#include <array>
 #include <span>
 #include <vector>
 
@@ -16,6 +17,10 @@ struct MicroBatch {
   int first_token = 0;  // in the whole batch
 };
 
+// Of a part that has no tokens of its own, and runs one row of padding.
+inline constexpr BatchShape kPaddingShape{
+    .rows = 1, .tokens = 1, .single_rows = 1, .longest_row = 1};
+
 // How many keep a pipeline busy, if each has at least `least_tokens`. 0 stands for the whole batch.
 int count_micro_batches(int tokens, int least_tokens, int stages);
 
@@ -29,6 +34,11 @@ void cut_batch(std::span<const BatchRow> rows, std::span<MicroBatch> micro_batch
 // as the busiest. Those left over are the `padding` row, whose token follows the batch's last.
 void cut_and_pad(std::span<const BatchRow> rows, const BatchRow& padding,
                  std::span<MicroBatch> micro_batches, BatchRow* pieces);
+
+// Cuts between two rows if the smaller half then has at least `least_share` of the tokens, and else
+// in the middle. The second half is empty if there is nothing to cut. See `cut_batch`.
+std::array<MicroBatch, 2> halve_batch(std::span<const BatchRow> rows, double least_share,
+                                      BatchRow* pieces);
 
 // Recurrent layers keep their inputs for the end of a round, which takes its rows as one batch.
 bool can_cut_rounds(const CacheLayout& layout);

@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "exec/joint_runner.h"
+#include "exec/micro_batches.h"
 
 namespace sapwood {
 namespace {
