@@ -6,6 +6,7 @@
 #include <limits>
 #include <vector>
 
+#include "backend/cuda/handles.h"
 #include "backend/cuda/kernels/page_copy.h"
 #include "base/error.h"
 
@@ -21,27 +22,23 @@ class EventMark final : public CopyMark {
  public:
   EventMark(const Device& device, cudaStream_t stream) : device_(device), stream_(stream) {
     device.select();
-    check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming | cudaEventBlockingSync),
-          "creating an event");
+    event_ = make_event(cudaEventBlockingSync);
   }
-  EventMark(const EventMark&) = delete;
-  EventMark& operator=(const EventMark&) = delete;
-  ~EventMark() override { cudaEventDestroy(event_); }
 
-  void place() override { check(cudaEventRecord(event_, stream_), "marking a copy"); }
+  void place() override { check(cudaEventRecord(event_.get(), stream_), "marking a copy"); }
   void wait() const override {
     device_.select();
-    check(cudaEventSynchronize(event_), "copying pages");
+    check(cudaEventSynchronize(event_.get()), "copying pages");
   }
   void hold_steps() const override { hold(device_.queue().stream); }
   void hold(cudaStream_t stream) const {
-    check(cudaStreamWaitEvent(stream, event_), "awaiting a copy");
+    check(cudaStreamWaitEvent(stream, event_.get()), "awaiting a copy");
   }
 
  private:
   const Device& device_;
   cudaStream_t stream_;
-  cudaEvent_t event_ = nullptr;
+  Event event_;
 };
 
 // How many pages from the first on are neighbours on both sides. No command may cross slabs, which
@@ -137,19 +134,11 @@ class StreamCopyQueue final : public CopyQueue {
  public:
   StreamCopyQueue(const Device& device, CopyMethod method) : device_(device), method_(method) {
     device.select();
-    // A copy kernel is small, and must not queue behind every block of a large product.
-    int least = 0;
-    int greatest = 0;
-    check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "reading stream priorities");
-    check(cudaStreamCreateWithPriority(&stream_, cudaStreamNonBlocking, greatest),
-          "creating a stream");
+    stream_ = make_urgent_stream();
   }
   StreamCopyQueue(const StreamCopyQueue&) = delete;
   StreamCopyQueue& operator=(const StreamCopyQueue&) = delete;
-  ~StreamCopyQueue() override {
-    cudaStreamSynchronize(stream_);
-    cudaStreamDestroy(stream_);
-  }
+  ~StreamCopyQueue() override { cudaStreamSynchronize(stream_.get()); }
 
   std::shared_ptr<void> pin(std::span<std::byte> slab) const override {
     device_.select();
@@ -176,21 +165,23 @@ class StreamCopyQueue final : public CopyQueue {
   void copy(const PlaneCopy& copy) override {
     device_.select();
     if (method_ == CopyMethod::kKernel) {
-      copy_pages(stream_, copy);
+      copy_pages(stream_.get(), copy);
     } else {
-      direct_.copy(stream_, copy);
+      direct_.copy(stream_.get(), copy);
     }
   }
 
   std::unique_ptr<CopyMark> make_mark() override {
-    return std::make_unique<EventMark>(device_, stream_);
+    return std::make_unique<EventMark>(device_, stream_.get());
   }
-  void await(const CopyMark& mark) override { static_cast<const EventMark&>(mark).hold(stream_); }
+  void await(const CopyMark& mark) override {
+    static_cast<const EventMark&>(mark).hold(stream_.get());
+  }
 
  private:
   const Device& device_;
   CopyMethod method_;
-  cudaStream_t stream_ = nullptr;
+  Stream stream_;
   DirectCopier direct_;
 };
 

@@ -4,12 +4,6 @@
 
 namespace sapwood::cuda {
 
-Event make_event() {
-  cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
-  return {event, cudaEventDestroy};
-}
-
 Sequencer::Work Sequencer::capture(const Work& enqueue) {
   std::vector<Work> parts;
   recording_ = &parts;
@@ -76,16 +70,9 @@ void Sequencer::end_graph() {
   cudaGraphDestroy(graph);
 }
 
-// Its kernels are small, and must not queue behind every block of a large product.
 void Sequencer::open_second_stream() {
   second_.first = queue().stream;
-  int least = 0;
-  int greatest = 0;
-  check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "reading stream priorities");
-  cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, greatest),
-        "creating a stream");
-  second_.stream = {stream, cudaStreamDestroy};
+  second_.stream = make_urgent_stream();
   second_.fork = make_event();
   for (Event& end : second_.ends) {
     end = make_event();

@@ -7,13 +7,9 @@
 #include <vector>
 
 #include "backend/cuda/device.h"
+#include "backend/cuda/handles.h"
 
 namespace sapwood::cuda {
-
-using Event = std::shared_ptr<CUevent_st>;
-
-// Of the selected GPU.
-Event make_event();
 
 class Sequencer {
  public:
@@ -36,7 +32,7 @@ class Sequencer {
   static constexpr int kMaxAside = 4;
 
   struct SecondStream {
-    std::shared_ptr<CUstream_st> stream;
+    Stream stream;
     cudaStream_t first = nullptr;
     Event fork;
     std::array<Event, kMaxAside> ends;  // used in turn
