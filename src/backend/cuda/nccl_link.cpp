@@ -108,9 +108,7 @@ class NcclLink final : public CudaLink {
   NcclLink(const LinkEnd& end, const NcclOptions& options) : end_(end), session_(end, options) {}
 
   std::unique_ptr<Comm> make_comm(Sequencer& sequencer) override {
-    const Team replica{.size = end_.mesh.replica_ranks()};
-    return std::make_unique<NcclComm>(
-        session_, Membership{sequencer, end_.host, replica, end_.mesh.replica_rank()});
+    return std::make_unique<NcclComm>(session_, Membership::of_replica(sequencer, end_));
   }
 
  private:

@@ -100,6 +100,7 @@ class PeerComm final : public TeamComm<PeerComm, PeerLink> {
       for (const int member : all_) {
         check_alike(heard[member].source, whole);
         const Tensor target = columns_of(member, whole, unit);
+        // With fewer units than members, a neighbour may have the same columns as this one.
         if (target.data != columns_of(own_, whole, unit).data) {
           copies.push_back({columns_of(member, heard[member].source, unit), target});
         }
@@ -178,9 +179,7 @@ class PeerComm final : public TeamComm<PeerComm, PeerLink> {
 
 std::unique_ptr<Comm> PeerLink::make_comm(Sequencer& sequencer) {
   sequencer.allow_cuts();
-  const Team replica{.size = end_.mesh.replica_ranks()};
-  return std::make_unique<PeerComm>(
-      *this, Membership{sequencer, end_.host, replica, end_.mesh.replica_rank()});
+  return std::make_unique<PeerComm>(*this, Membership::of_replica(sequencer, end_));
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// What the Comms of both links have in common.
+// What both links and their Comms have in common.
 #pragma once
 
 #include <algorithm>
@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 
+#include "backend/cuda/links.h"
 #include "backend/cuda/sequencer.h"
 #include "ops/link.h"
 
@@ -18,6 +19,10 @@ class CudaLink : public Link {
 };
 
 struct Membership {
+  static Membership of_replica(Sequencer& sequencer, const LinkEnd& end) {
+    return {sequencer, end.host, {.size = end.mesh.replica_ranks()}, end.mesh.replica_rank()};
+  }
+
   Sequencer& sequencer;
   Comm& host;  // of the same team
   Team team;
