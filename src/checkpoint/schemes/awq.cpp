@@ -7,8 +7,7 @@
 #include <cstring>
 
 #include "checkpoint/schemes/fields.h"
-#include "checkpoint/schemes/module_list.h"
-#include "checkpoint/schemes/scheme.h"
+#include "checkpoint/schemes/uniform_scheme.h"
 #include "format/named_formats.h"
 
 namespace sapwood {
@@ -67,9 +66,9 @@ void read_zeros(const StoredPart& qzeros, int64_t first, int64_t rows, uint8_t* 
   }
 }
 
-class Awq final : public Scheme {
+class Awq final : public UniformScheme {
  public:
-  explicit Awq(const Config& settings) : skipped_(skipped_modules(settings)) {
+  explicit Awq(const Config& settings) : UniformScheme(settings, named_format("awq")) {
     if (const int bits = settings.size("bits", settings.size("w_bit", 4)); bits != 4) {
       throw StartupError("quantization_config: awq with {} bits is not supported; 4 are", bits);
     }
@@ -80,12 +79,6 @@ class Awq final : public Scheme {
     }
     const int group = settings.integer("group_size", settings.integer("q_group_size", 128));
     format_.scales.columns = format_.zeros.columns = std::max(group, Grid::kAll);
-  }
-
-  std::optional<WeightFormat> announced_format(const std::string& name,
-                                               const Shape& shape) const override {
-    return is_projection(name, shape) && !skipped_.contains(name) ? std::optional(format_)
-                                                                  : std::nullopt;
   }
 
   std::optional<QuantizedWeight> read(const StoredWeight& stored) const override {
@@ -109,10 +102,6 @@ class Awq final : public Scheme {
               std::bind_front(read_zeros, stored.part("qzeros", {"I32"}, {groups, words})));
     return std::move(parts).finish();
   }
-
- private:
-  WeightFormat format_ = named_format("awq");
-  ModuleList skipped_;
 };
 
 }  // namespace

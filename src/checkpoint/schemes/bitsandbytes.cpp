@@ -9,8 +9,7 @@
 #include <numeric>
 
 #include "checkpoint/schemes/fields.h"
-#include "checkpoint/schemes/module_list.h"
-#include "checkpoint/schemes/scheme.h"
+#include "checkpoint/schemes/uniform_scheme.h"
 #include "format/named_formats.h"
 
 namespace sapwood {
@@ -90,21 +89,14 @@ void read_block_scales(const StoredWeight& stored, WeightParts& parts) {
             });
 }
 
-class Bitsandbytes final : public Scheme {
+class Bitsandbytes final : public UniformScheme {
  public:
-  explicit Bitsandbytes(const Config& settings) : skipped_(skipped_modules(settings)) {
+  explicit Bitsandbytes(const Config& settings) : UniformScheme(settings, named_format("nf4")) {
     const std::string type =
         settings.flag("load_in_8bit", false) ? "int8" : settings.text("bnb_4bit_quant_type", "fp4");
     if (type != "nf4") {
       throw StartupError("quantization_config: bitsandbytes {} is not supported; nf4 is", type);
     }
-  }
-
-  std::optional<WeightFormat> announced_format(const std::string& name,
-                                               const Shape& shape) const override {
-    return is_projection(name, shape) && !skipped_.contains(name)
-               ? std::optional(named_format("nf4"))
-               : std::nullopt;
   }
 
   std::optional<QuantizedWeight> read(const StoredWeight& stored) const override {
@@ -125,9 +117,6 @@ class Bitsandbytes final : public Scheme {
     });
     return std::move(parts).finish();
   }
-
- private:
-  ModuleList skipped_;
 };
 
 }  // namespace

@@ -5,22 +5,15 @@
 //
 // Other models keep the same bytes in "weight" [N, K/2] and "weight_scale".
 #include "checkpoint/schemes/fields.h"
-#include "checkpoint/schemes/module_list.h"
-#include "checkpoint/schemes/scheme.h"
+#include "checkpoint/schemes/uniform_scheme.h"
 #include "format/named_formats.h"
 
 namespace sapwood {
 namespace {
 
-class Mxfp4 final : public Scheme {
+class Mxfp4 final : public UniformScheme {
  public:
-  explicit Mxfp4(const Config& settings) : skipped_(skipped_modules(settings)) {}
-
-  std::optional<WeightFormat> announced_format(const std::string& name,
-                                               const Shape& shape) const override {
-    return is_projection(name, shape) && !skipped_.contains(name) ? std::optional(format_)
-                                                                  : std::nullopt;
-  }
+  explicit Mxfp4(const Config& settings) : UniformScheme(settings, named_format("mxfp4")) {}
 
   std::optional<QuantizedWeight> read(const StoredWeight& stored) const override {
     const int group = format_.scales.columns;
@@ -45,10 +38,6 @@ class Mxfp4 final : public Scheme {
     parts.set(Field::kScales, format_.scales, stored_rows(scales, groups));
     return std::move(parts).finish();
   }
-
- private:
-  WeightFormat format_ = named_format("mxfp4");
-  ModuleList skipped_;
 };
 
 }  // namespace

@@ -6,8 +6,7 @@
 #include <algorithm>
 
 #include "checkpoint/schemes/fields.h"
-#include "checkpoint/schemes/module_list.h"
-#include "checkpoint/schemes/scheme.h"
+#include "checkpoint/schemes/uniform_scheme.h"
 #include "format/named_formats.h"
 
 namespace sapwood {
@@ -55,9 +54,9 @@ FieldReader negated_halves(FieldReader read) {
   };
 }
 
-class Qoq final : public Scheme {
+class Qoq final : public UniformScheme {
  public:
-  explicit Qoq(const Config& settings) : skipped_(skipped_modules(settings)) {
+  explicit Qoq(const Config& settings) : UniformScheme(settings, named_format("qoq")) {
     const int bits = settings.size("wbits", 4);
     const int group = settings.integer("group_size", 128);
     if (bits != 4 || (group != -1 && group != 128)) {
@@ -65,13 +64,9 @@ class Qoq final : public Scheme {
           "quantization_config: qoq needs wbits 4 and group_size -1 or 128, not {} and {}", bits,
           group);
     }
-    format_ = named_format(group == -1 ? "qoq_channel" : "qoq");
-  }
-
-  std::optional<WeightFormat> announced_format(const std::string& name,
-                                               const Shape& shape) const override {
-    return is_projection(name, shape) && !skipped_.contains(name) ? std::optional(format_)
-                                                                  : std::nullopt;
+    if (group == -1) {
+      format_ = named_format("qoq_channel");
+    }
   }
 
   std::optional<QuantizedWeight> read(const StoredWeight& stored) const override {
@@ -103,10 +98,6 @@ class Qoq final : public Scheme {
     }
     return std::move(parts).finish();
   }
-
- private:
-  WeightFormat format_;
-  ModuleList skipped_;
 };
 
 }  // namespace
