@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <exception>
+#include <utility>
 
 #include "base/version.h"
 #include "cli/help.h"
@@ -107,6 +108,17 @@ Status dispatch(std::span<const std::string_view> words) {
   return Ok{};
 }
 
+using Groups = std::vector<FlagGroupFactory>;
+
+// The groups of a command that starts an engine, in the order of its help.
+Groups around_engine_flags(Groups before, const Groups& after) {
+  Groups all = std::move(before);
+  all.insert(all.end(), {source_flags, loading_flags, device_flags, mesh_flags, cache_flags,
+                         tier_flags, image_flags, scheduling_flags, speculation_flags});
+  all.insert(all.end(), after.begin(), after.end());
+  return all;
+}
+
 }  // namespace
 
 std::vector<FlagGroup> Command::bind_flags(Settings& settings) const {
@@ -117,42 +129,22 @@ std::vector<FlagGroup> Command::bind_flags(Settings& settings) const {
 
 std::span<const Command> commands() {
   static const std::vector<Command> kCommands{
-      {"serve",
-       "MODEL [FLAGS]",
-       "Serve a model over HTTP",
-       {source_flags, loading_flags, device_flags, mesh_flags, cache_flags, tier_flags, image_flags,
-        scheduling_flags, speculation_flags, adapter_flags, peer_flags, http_flags},
-       run_serve},
-      {"chat",
-       "MODEL [FLAGS]",
-       "Chat with a model in the terminal",
-       {chat_flags, source_flags, loading_flags, device_flags, mesh_flags, cache_flags, tier_flags,
-        image_flags, scheduling_flags, speculation_flags},
-       run_chat,
-       LogLevel::kWarning},
-      {"run-batch",
-       "MODEL -i IN.jsonl -o OUT.jsonl [FLAGS]",
+      {"serve", "MODEL [FLAGS]", "Serve a model over HTTP",
+       around_engine_flags({}, {adapter_flags, peer_flags, http_flags}), run_serve},
+      {"chat", "MODEL [FLAGS]", "Chat with a model in the terminal",
+       around_engine_flags({chat_flags}, {}), run_chat, LogLevel::kWarning},
+      {"run-batch", "MODEL -i IN.jsonl -o OUT.jsonl [FLAGS]",
        "Answer a file of requests, with no server",
-       {batch_flags, source_flags, loading_flags, device_flags, mesh_flags, cache_flags, tier_flags,
-        image_flags, scheduling_flags, speculation_flags, adapter_flags, http_flags},
-       run_batch},
+       around_engine_flags({batch_flags}, {adapter_flags, http_flags}), run_batch},
       {"render",
        "MODEL [FLAGS] < REQUEST.json",
        "Print the exact prompt for a chat request",
        {source_flags},
        run_render},
-      {"bench",
-       "MODEL|--url URL [FLAGS]",
-       "Measure throughput and latency, offline or over HTTP",
-       {bench_flags, source_flags, loading_flags, device_flags, mesh_flags, cache_flags, tier_flags,
-        image_flags, scheduling_flags, speculation_flags, adapter_flags, http_flags},
-       run_bench},
-      {"plan",
-       "MODEL [FLAGS]",
-       "Show where a device's memory would go, without the weights",
-       {plan_flags, source_flags, loading_flags, device_flags, mesh_flags, cache_flags, tier_flags,
-        image_flags, scheduling_flags, speculation_flags, adapter_flags, peer_flags, http_flags},
-       run_plan,
+      {"bench", "MODEL|--url URL [FLAGS]", "Measure throughput and latency, offline or over HTTP",
+       around_engine_flags({bench_flags}, {adapter_flags, http_flags}), run_bench},
+      {"plan", "MODEL [FLAGS]", "Show where a device's memory would go, without the weights",
+       around_engine_flags({plan_flags}, {adapter_flags, peer_flags, http_flags}), run_plan,
        LogLevel::kWarning},
       {"tune",
        "MODEL [FLAGS]",
