@@ -114,12 +114,7 @@ def test_groups_change_their_weights_together_once_all_are_idle(tmp_path, target
         assert busy.result()[0]["meta_info"]["weight_version"] != "2"
         assert running.post(updates.UPDATE, model_path=str(tmp_path / "absent")).status_code == 400
 
-        for released in (["kv_cache"], None):
-            running.reply(updates.RELEASE, tags=released)
-            held = pool.submit(new.check, running, updates.PROMPTS, new_tokens=2)
-            server.eventually(lambda: running.load()["num_waiting_reqs"] == 2)
-            running.reply(updates.RESUME, tags=released)
-            assert held.result()[0]["meta_info"]["weight_version"] == "2"
+        updates.check_requests_wait_out_releases(running, pool, new, version="2")
 
 
 def test_an_update_that_one_group_cannot_follow_changes_none(tmp_path):

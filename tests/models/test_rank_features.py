@@ -144,12 +144,7 @@ def test_all_ranks_update_and_release(tmp_path, mesh):
         running.generate(input_ids=updates.PROMPTS, sampling_params=dict(max_new_tokens=1))
         running.reply(updates.UPDATE, model_path=str(trained), weight_version="2")
         assert running.post(updates.UPDATE, model_path=str(tmp_path / "absent")).status_code == 400
-        for released in (["kv_cache"], None):
-            running.reply(updates.RELEASE, tags=released)
-            held = pool.submit(judge.check, running, updates.PROMPTS, new_tokens=2)
-            server.eventually(lambda: running.load()["num_waiting_reqs"] == 2)
-            running.reply(updates.RESUME, tags=released)
-            assert held.result()[0]["meta_info"]["weight_version"] == "2"
+        updates.check_requests_wait_out_releases(running, pool, judge, version="2")
 
 
 def test_an_update_that_one_node_cannot_follow_changes_nothing(tmp_path):

@@ -36,6 +36,16 @@ def start_long(running, pool):
     return reply
 
 
+def check_requests_wait_out_releases(running, pool, judge, version):
+    """Of the cache alone, and then of everything."""
+    for released in (["kv_cache"], None):
+        running.reply(RELEASE, tags=released)
+        held = pool.submit(judge.check, running, PROMPTS, new_tokens=2)
+        server.eventually(lambda: running.load()["num_waiting_reqs"] == len(PROMPTS))
+        running.reply(RESUME, tags=released)
+        assert held.result()[0]["meta_info"]["weight_version"] == version
+
+
 def checksum(running):
     return running.reply("/weights_checker", action="checksum")["checksum"]
 
