@@ -25,8 +25,7 @@ void fill_block(const std::byte* source, int count, Word* column) {
 class DenseMatrix final : public PackedMatrix {
  public:
   DenseMatrix(const MatrixSpec& spec, DType dtype, const Kernels& kernels)
-      : PackedMatrix(spec, {kernels.input_words, kernels.tile_rows, kernels.tile_row_multiple},
-                     int64_t{ceil_div(spec.inputs(), kBlock)} * block_words(dtype) * kPanelColumns),
+      : PackedMatrix(spec, kernels.tiling, dense_panel_words(spec.inputs(), dtype)),
         dtype_(dtype),
         kernels_(kernels) {}
 
@@ -48,9 +47,7 @@ class DenseMatrix final : public PackedMatrix {
       if (dtype_ == DType::kF32) {
         out[index] = std::bit_cast<float>(column[index * kPanelColumns]);
       } else {
-        const Word pair =
-            column[(index / kBlock * kHalfBlock + index % kHalfBlock) * kPanelColumns];
-        out[index] = bf16_to_float(index % kBlock < kHalfBlock ? pair : pair >> 16);
+        out[index] = bf16_to_float(column[pair_word(index) * kPanelColumns] >> pair_shift(index));
       }
     }
   }

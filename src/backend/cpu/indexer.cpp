@@ -66,9 +66,7 @@ class Indexer final : public IndexerOp {
   void run(const IndexPoolArguments& arguments) const override { cache_.finish_pools(arguments); }
 
  private:
-  int64_t panel_words() const {
-    return int64_t{ceil_div(spec_.head_size, kBlock)} * block_words(dtype_) * kPanelColumns;
-  }
+  int64_t panel_words() const { return dense_panel_words(spec_.head_size, dtype_); }
   int64_t query_words() const { return ceil_div(spec_.heads, kPanelColumns) * panel_words(); }
 
   // The shared scratch holds the panels of the pass's tokens, then their scores.
@@ -107,8 +105,8 @@ class Indexer final : public IndexerOp {
         if (dtype_ == DType::kF32) {
           column[index * kPanelColumns] = std::bit_cast<Word>(value);
         } else {
-          column[(index / kBlock * kHalfBlock + index % kHalfBlock) * kPanelColumns] |=
-              Word{float_to_bf16(value)} << (index % kBlock < kHalfBlock ? 0 : 16);
+          column[pair_word(index) * kPanelColumns] |= Word{float_to_bf16(value)}
+                                                      << pair_shift(index);
         }
       }
     }

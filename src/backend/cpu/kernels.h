@@ -35,6 +35,18 @@ constexpr int block_words(DType dtype) {
   return dtype == DType::kF32 ? kBlock : kHalfBlock;
 }
 
+constexpr int64_t dense_panel_words(int inputs, DType dtype) {
+  return int64_t{ceil_div(inputs, kBlock)} * block_words(dtype) * kPanelColumns;
+}
+
+// Where a value lies among blocks of bfloat16: in which word, and from which bit of it on.
+constexpr size_t pair_word(size_t index) {
+  return index / kBlock * kHalfBlock + index % kHalfBlock;
+}
+constexpr int pair_shift(size_t index) {
+  return index % kBlock < kHalfBlock ? 0 : 16;
+}
+
 constexpr int panel_outputs(Gate gate) {
   return gate == Gate::kNone ? kPanelColumns : kPanelColumns / 2;
 }
@@ -134,9 +146,7 @@ struct QuantizedKernels {
 // that thread's scratch memory.
 struct Kernels {
   const char* name;
-  int input_words;        // in a block of packed rows
-  int tile_rows;          // at most
-  int tile_row_multiple;  // a tile computes its rows rounded up to this
+  Tiling tiling;
 
   void (*normalize)(const Norm& norm, const float* input, int count, float* output,
                     bool accumulate);

@@ -14,15 +14,16 @@ SmallProduct::SmallProduct(Workers& workers, int inputs, int64_t spare_bytes)
     : workers_(workers),
       inputs_(inputs),
       packed_bytes_(sizeof(Word) * kMaxRows * ceil_div(inputs, kBlock) *
-                    workers.kernels.input_words) {
+                    workers.kernels.tiling.input_words) {
   static_assert(kMaxRows <= ProductTask::kMaxRows);
-  SAPWOOD_CHECK(kMaxRows % workers.kernels.tile_rows == 0);
+  SAPWOOD_CHECK(kMaxRows % workers.kernels.tiling.tile_rows == 0);
   workers.own.reserve(ProductTask::kScratchBytes + packed_bytes_ + spare_bytes);
 }
 
 PackedRows SmallProduct::packed(int thread) const {
   return {reinterpret_cast<Word*>(workers_.scratch_of(thread) + ProductTask::kScratchBytes),
-          workers_.kernels.tile_rows, ceil_div(inputs_, kBlock), workers_.kernels.input_words};
+          workers_.kernels.tiling.tile_rows, ceil_div(inputs_, kBlock),
+          workers_.kernels.tiling.input_words};
 }
 
 std::byte* SmallProduct::spare(int thread) const {

@@ -16,9 +16,7 @@ template <class Unit>
 consteval Kernels kernels_of(const char* name) {
   static_assert(ProductTask::kMaxRows % Unit::kTileRowMultiple == 0);
   return {.name = name,
-          .input_words = Unit::Input::kWords,
-          .tile_rows = Unit::kTileRows,
-          .tile_row_multiple = Unit::kTileRowMultiple,
+          .tiling = kTilingOf<Unit>,
           .normalize = normalize,
           .pack_input = pack_input<Unit>,
           .multiply = multiply<Unit>,

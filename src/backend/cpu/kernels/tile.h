@@ -115,4 +115,7 @@ struct VectorUnit : Arithmetic {
   }
 };
 
+template <class Unit>
+constexpr Tiling kTilingOf = {Unit::Input::kWords, Unit::kTileRows, Unit::kTileRowMultiple};
+
 SAPWOOD_END_KERNELS

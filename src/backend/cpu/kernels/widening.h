@@ -155,7 +155,7 @@ template <class Unit>
 consteval QuantizedKernels widening_kernels(const char* name) {
   return {.name = name,
           .method = "widening",
-          .tiling = {Unit::Input::kWords, Unit::kTileRows, Unit::kTileRowMultiple},
+          .tiling = kTilingOf<Unit>,
           .pack_input = Widening<Unit>::pack_input,
           .multiply = multiply_quantized<Widening<Unit>>};
 }
