@@ -1,5 +1,6 @@
 // Products with one small matrix for each head. A task is one head for a run of tokens.
 #include "backend/cpu/latent.h"
+#include "backend/cpu/small_product.h"
 #include "backend/ref/latent.h"
 #include "format/weight_views.h"
 

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "backend/cpu/latent.h"
+#include "backend/cpu/small_product.h"
 #include "backend/ref/latent.h"
 #include "base/strings.h"
 

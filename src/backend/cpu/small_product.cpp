@@ -1,7 +1,6 @@
-// Products that one thread packs and multiplies by itself, for the indexer and for heads.
-#include <algorithm>
+#include "backend/cpu/small_product.h"
 
-#include "backend/cpu/latent.h"
+#include <algorithm>
 
 namespace sapwood::cpu {
 namespace {
