@@ -67,6 +67,7 @@ struct PackedRows {
 struct ProductTask {
   static constexpr int kMaxRows = 256;
   static constexpr int kMaxPanels = 4;
+  static constexpr int kCachedRows = 32;  // so few stay in the cache from one task to the next
   static constexpr int64_t kScratchBytes = sizeof(float) * kMaxPanels * kMaxRows * kPanelColumns;
 
   PackedRows input;

@@ -92,9 +92,10 @@ class Linear final : public LinearOp {
   // thread needs a few tasks for the work to come out even.
   int panels_per_task(int task_rows, int row_parts) const {
     const int wanted_tasks = 8 * workers_.pool.size();
-    return task_rows <= 32 ? 1
-                           : std::clamp(matrix_.panels() * row_parts / wanted_tasks, 1,
-                                        ProductTask::kMaxPanels);
+    return task_rows <= ProductTask::kCachedRows
+               ? 1
+               : std::clamp(matrix_.panels() * row_parts / wanted_tasks, 1,
+                            ProductTask::kMaxPanels);
   }
 
   void multiply(const PackedRows& input, Tensor output, bool accumulate) const {
@@ -111,15 +112,12 @@ class Linear final : public LinearOp {
       const int panel = index % column_parts * task_panels;
       const int column = panel * width;
       const int columns = std::min(task_panels * width, output.columns - column);
-      const ProductTask task = {
-          .input = {input.row(row), input.tile_rows, input.blocks, input.words},
-          .panels = matrix_.panel(panel),
-          .panel_count = ceil_div(columns, width),
-          .gate = matrix_.gate(),
-          .bias = spec_.bias != nullptr ? spec_.bias + column : nullptr,
-          .output = output.row_range(row, std::min(task_rows, output.rows - row))
-                        .column_range(column, columns),
-          .accumulate = accumulate};
+      const int rows = std::min(task_rows, output.rows - row);
+      ProductTask task =
+          matrix_.task({input.row(row), input.tile_rows, input.blocks, input.words}, panel,
+                       output.row_range(row, rows).column_range(column, columns));
+      task.bias = spec_.bias != nullptr ? spec_.bias + column : nullptr;
+      task.accumulate = accumulate;
       matrix_.multiply(task, workers_.scratch_of(thread));
     });
   }

@@ -214,7 +214,8 @@ class Experts final : public OpenExpertsOp {
   void multiply(const Stage& stage, std::span<const Run> runs, int pairs) const {
     const PackedMatrix& shape = stage.matrix(0);
     // Long runs take several panels at a time, since their input does not stay in the cache.
-    const int task_panels = pairs > 32 * runs.size() ? ProductTask::kMaxPanels : 1;
+    const int task_panels =
+        pairs > ProductTask::kCachedRows * runs.size() ? ProductTask::kMaxPanels : 1;
     const int run_tasks = ceil_div(shape.panels(), task_panels);
     const int width = panel_outputs(shape.gate());
     workers_.pool.run(static_cast<int>(runs.size()) * run_tasks, [&](int index, int thread) {
@@ -223,15 +224,12 @@ class Experts final : public OpenExpertsOp {
       const int column = panel * width;
       const int columns = std::min(task_panels * width, shape.outputs() - column);
       const int64_t first_bias = int64_t{run.expert} * shape.outputs() + column;
-      const ProductTask task = {
-          .input = inputs_of(stage, run),
-          .panels = stage.matrix(run.expert).panel(panel),
-          .panel_count = ceil_div(columns, width),
-          .gate = shape.gate(),
-          .bias = stage.bias != nullptr ? stage.bias + first_bias : nullptr,
-          .output =
-              results_of(stage, run).column_range(stage.index * shape.outputs() + column, columns)};
-      stage.matrix(run.expert).multiply(task, workers_.scratch_of(thread));
+      const PackedMatrix& matrix = stage.matrix(run.expert);
+      const Tensor results =
+          results_of(stage, run).column_range(stage.index * shape.outputs() + column, columns);
+      ProductTask task = matrix.task(inputs_of(stage, run), panel, results);
+      task.bias = stage.bias != nullptr ? stage.bias + first_bias : nullptr;
+      matrix.multiply(task, workers_.scratch_of(thread));
     });
   }
 

@@ -35,6 +35,15 @@ class PackedMatrix : public Matrix {
   const Tiling& tiling() const { return tiling_; }
   PackedRows packed_rows(void* data, int rows) const;
 
+  // For the columns of `output`, which begin with those of `first_panel`. It has no bias.
+  ProductTask task(const PackedRows& input, int first_panel, Tensor output) const {
+    return {.input = input,
+            .panels = panel(first_panel),
+            .panel_count = ceil_div(output.columns, panel_outputs(gate_)),
+            .gate = gate_,
+            .output = output};
+  }
+
   virtual std::string kernels() const = 0;
   virtual void pack_input(const Norm& norm, const float* input, const PackedRows& packed,
                           int row) const = 0;

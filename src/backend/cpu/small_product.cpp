@@ -53,10 +53,7 @@ void SmallProduct::multiply(int thread, const PackedMatrix& matrix, Tensor input
   }
   for (int column = 0; column < output.columns; column += kTaskColumns) {
     const int columns = std::min(kTaskColumns, output.columns - column);
-    matrix.multiply({.input = rows,
-                     .panels = matrix.panel(column / kPanelColumns),
-                     .panel_count = ceil_div(columns, kPanelColumns),
-                     .output = output.column_range(column, columns)},
+    matrix.multiply(matrix.task(rows, column / kPanelColumns, output.column_range(column, columns)),
                     workers_.scratch_of(thread));
   }
 }
