@@ -12,25 +12,32 @@
 namespace sapwood::cpu {
 namespace {
 
+struct FeatureBits {
+  unsigned eax = 0;
+  unsigned ebx = 0;
+  unsigned ecx = 0;
+  unsigned edx = 0;
+};
+
+// All clear on a processor that is too old to be asked.
+FeatureBits extended_features(unsigned subleaf) {
+  FeatureBits bits;
+  __get_cpuid_count(7, subleaf, &bits.eax, &bits.ebx, &bits.ecx, &bits.edx);
+  return bits;
+}
+
 // Linux lets a process use the tile registers only once it has asked for them.
 bool enable_amx() {
   constexpr unsigned kTileAndBf16 = 1U << 24 | 1U << 22;
   constexpr int kRequestPermission = 0x1023;
   constexpr int kTileData = 18;
-  unsigned eax = 0;
-  unsigned ebx = 0;
-  unsigned ecx = 0;
-  unsigned edx = 0;
-  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && (edx & kTileAndBf16) == kTileAndBf16 &&
+  return (extended_features(0).edx & kTileAndBf16) == kTileAndBf16 &&
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 
 bool has_avx_vnni() {
-  unsigned eax = 0;
-  unsigned ebx = 0;
-  unsigned ecx = 0;
-  unsigned edx = 0;
-  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1U << 4) != 0;
+  constexpr unsigned kAvxVnni = 1U << 4;
+  return (extended_features(1).eax & kAvxVnni) != 0;
 }
 
 int highest_allowed() {

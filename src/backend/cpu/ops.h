@@ -27,7 +27,8 @@ struct Workers {
   // Calls `body(row)` for each row, in tasks that are large enough to be worth handing over.
   template <class Body>
   void for_each_row(int rows, int64_t columns, const Body& body) {
-    const int task_rows = static_cast<int>(ceil_div(int64_t{16384}, columns));
+    constexpr int64_t kTaskValues = 16384;
+    const int task_rows = static_cast<int>(ceil_div(kTaskValues, columns));
     pool.run(ceil_div(rows, task_rows), [&](int task, int /*thread*/) {
       for (int row = task * task_rows; row < std::min(rows, (task + 1) * task_rows); ++row) {
         body(row);

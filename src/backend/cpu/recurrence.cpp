@@ -13,14 +13,14 @@ class Recurrence final : public RecurrenceOp {
  public:
   Recurrence(Workers& workers, const RecurrenceSpec& spec, const BackendOptions& options)
       : workers_(workers), spec_(spec), strips_(ceil_div(spec.value_size, kStripColumns)) {
-    workers.shared.reserve(int64_t{4} * options.max_tokens * prepared_width());
-    workers.own.reserve(4 * strip_size());
+    workers.shared.reserve(sizeof(float) * options.max_tokens * prepared_width());
+    workers.own.reserve(strip_bytes());
   }
 
   std::string kernels() const override { return "convolution, scan by strips"; }
 
   std::vector<Plane> planes() const override {
-    const int64_t state_bytes = 4 * strip_size() * strips_ * spec_.value_heads;
+    const int64_t state_bytes = strip_bytes() * strips_ * spec_.value_heads;
     return {ref::tail_plane(spec_),
             {"states", "float32 [head, strip, key, column]", state_bytes, 1}};
   }
@@ -41,7 +41,8 @@ class Recurrence final : public RecurrenceOp {
   }
 
  private:
-  int64_t strip_size() const { return int64_t{spec_.key_size} * kStripColumns; }
+  int64_t strip_floats() const { return int64_t{spec_.key_size} * kStripColumns; }
+  int64_t strip_bytes() const { return strip_floats() * int64_t{sizeof(float)}; }
 
   // For each token: the convolved channels, the decays and the strengths.
   int prepared_width() const { return spec_.channels() + spec_.step_width() + spec_.value_heads; }
@@ -85,14 +86,14 @@ class Recurrence final : public RecurrenceOp {
 
   void scan(const RecurrenceArguments& arguments, const ref::RecurrentRow& row, int strip,
             int thread) const {
-    float* stored = row.state() + strip * strip_size();
+    float* stored = row.state() + strip * strip_floats();
     float* state =
         row.is_tentative() ? reinterpret_cast<float*>(workers_.scratch_of(thread)) : stored;
     row.tree().for_each_path([&](const RowPath& path) {
       if (row.is_fresh()) {
-        std::fill_n(state, strip_size(), 0.0F);
+        std::fill_n(state, strip_floats(), 0.0F);
       } else if (state != stored) {
-        std::copy_n(stored, strip_size(), state);
+        std::copy_n(stored, strip_floats(), state);
       }
       for (int first = 0, end = 0; first < path.end; first = ++end) {
         while (path.has(end)) {
