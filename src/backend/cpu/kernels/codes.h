@@ -133,4 +133,16 @@ void run_on_integers(Coding coding, const Arguments&... arguments) {
   }
 }
 
+// The same for any layout.
+template <class Kernel, class... Arguments>
+void run_on_codes(Coding coding, const Arguments&... arguments) {
+  if (coding == Coding::kE4M3) {
+    Kernel::template run<E4M3Codes>(arguments...);
+  } else if (coding == Coding::kFloatTable) {
+    Kernel::template run<FloatTableCodes>(arguments...);
+  } else {
+    run_on_integers<Kernel>(coding, arguments...);
+  }
+}
+
 SAPWOOD_END_KERNELS

@@ -50,7 +50,7 @@ inline Floats nonlinearity(Floats x) {
   if constexpr (kKind == Nonlinearity::kGelu) {
     return exact_gelu(x);
   } else if constexpr (kKind == Nonlinearity::kGeluTanh) {
-    return x * sigmoid(x * fma(x * x, splat(0.0713548163F), splat(1.59576912F)));
+    return x * sigmoid(gelu_logit(x));
   } else if constexpr (kKind == Nonlinearity::kRelu) {
     return max(x, Floats{});
   } else {

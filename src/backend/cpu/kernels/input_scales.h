@@ -8,16 +8,6 @@ SAPWOOD_BEGIN_KERNELS
 
 template <class Stored>
 struct InputScales {
-  static void widen(const Chunk& chunk, Word* panel) {
-    if (chunk.layout.coding == Coding::kE4M3) {
-      run<E4M3Codes>(chunk, panel);
-    } else if (chunk.layout.coding == Coding::kFloatTable) {
-      run<FloatTableCodes>(chunk, panel);
-    } else {
-      run_on_integers<InputScales>(chunk.layout.coding, chunk, panel);
-    }
-  }
-
   template <class Codes>
   static void run(const Chunk& chunk, Word* panel) {
     const CodeLayout& layout = chunk.layout;

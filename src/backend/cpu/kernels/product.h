@@ -26,10 +26,7 @@ void pack_input(const Norm& norm, const float* input, int count, const PackedRow
 }
 
 inline Floats activate(Gate gate, Floats x) {
-  // 1 + tanh(y) is 2 * sigmoid(2 * y).
-  return x * sigmoid(gate == Gate::kSilu
-                         ? x
-                         : x * fma(x * x, splat(0.0713548163F), splat(1.59576912F)));
+  return x * sigmoid(gate == Gate::kSilu ? x : gelu_logit(x));
 }
 
 // Applies bias, gate and residual sum. `sums` is [panel][kMaxRows][32].

@@ -91,18 +91,20 @@ class Scan {
     }
     float* cells = task_.strip;
     for (int channel = 0, size = spec_.key_size; channel < size; ++channel, decay += decay_stride) {
-      const Floats factors[] = {splat(key[channel]), splat(query[channel]), splat(*decay),
-                                splat(next_key[channel])};
+      const Floats keys = splat(key[channel]);
+      const Floats queries = splat(query[channel]);
+      const Floats decays = splat(*decay);
+      const Floats next_keys = splat(next_key[channel]);
       SAPWOOD_UNROLL
       for (int vector = 0; vector < kVectors; ++vector, cells += kLanes) {
         Floats state = load(cells);
         if constexpr (kUpdates) {
-          state = fma(factors[0], updates[vector], state);
-          outputs[vector] = fma(factors[1], state, outputs[vector]);
+          state = fma(keys, updates[vector], state);
+          outputs[vector] = fma(queries, state, outputs[vector]);
         }
         if constexpr (kRecalls) {
-          state *= factors[2];
-          recalled[vector] = fma(factors[3], state, recalled[vector]);
+          state *= decays;
+          recalled[vector] = fma(next_keys, state, recalled[vector]);
         }
         store(cells, state);
       }

@@ -190,6 +190,11 @@ inline Floats sigmoid(Floats x) {
   return 1.0F / (1.0F + exp(-x));
 }
 
+// GELU in its tanh form is x times the sigmoid of this, since 1 + tanh(y) = 2 * sigmoid(2 * y).
+inline Floats gelu_logit(Floats x) {
+  return x * fma(x * x, splat(0.0713548163F), splat(1.59576912F));
+}
+
 // cap * tanh(x / cap)
 inline Floats capped(Floats x, float cap) {
   return fma(sigmoid(x * (2 / cap)), splat(2 * cap), splat(-cap));

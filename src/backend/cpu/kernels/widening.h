@@ -66,13 +66,9 @@ class Widening {
 
   static void widen(const Chunk& chunk, Word* panel) {
     if (chunk.layout.is_transposed()) {
-      InputScales<Stored>::widen(chunk, panel);
-    } else if (chunk.layout.coding == Coding::kE4M3) {
-      run<E4M3Codes>(chunk, panel);
-    } else if (chunk.layout.coding == Coding::kFloatTable) {
-      run<FloatTableCodes>(chunk, panel);
+      run_on_codes<InputScales<Stored>>(chunk.layout.coding, chunk, panel);
     } else {
-      run_on_integers<Widening>(chunk.layout.coding, chunk, panel);
+      run_on_codes<Widening>(chunk.layout.coding, chunk, panel);
     }
   }
 
