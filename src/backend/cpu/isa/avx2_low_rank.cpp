@@ -1,5 +1,8 @@
 // The kernels for adapters. They do about a hundredth of a model's arithmetic, so the narrowest
 // instruction set serves every processor.
+//
+// A call takes one token through some rows of a row-major factor, eight at a time. Each weight
+// meets one value, so reading the weights bounds the speed.
 #define SAPWOOD_ISA avx2
 #define SAPWOOD_ISA_FEATURES "avx2,fma,f16c"
 #define SAPWOOD_ISA_LANES 8

@@ -1,4 +1,7 @@
 // What happens to a token before it attends: norms, rotation and the write to the cache.
+//
+// A call takes all heads of one token, which lie as queries, keys and values in one row of floats.
+// It makes a few passes over each, except that 8-bit codes are rounded one at a time.
 #pragma once
 
 #include <algorithm>

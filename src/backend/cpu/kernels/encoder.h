@@ -1,4 +1,7 @@
 // An encoder's passes over one row: LayerNorm and the nonlinearities.
+//
+// A call takes a whole row of floats, whose last vector is masked. The norm reads it three times,
+// and so goes as fast as the cache; the exponential bounds all nonlinearities but ReLU.
 #pragma once
 
 #include <cmath>

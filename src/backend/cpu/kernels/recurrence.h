@@ -1,4 +1,8 @@
 // The convolution, the scan and the gates of hybrid models, and the mixing of residual streams.
+//
+// The scan takes one strip of a state, laid out as in recurrence_kernels.h, through a row's tokens.
+// Memory bounds its speed for one token, and arithmetic for many, since the strip then stays in the
+// cache. The other kernels are passes over one token's floats.
 #pragma once
 
 #include <cmath>

@@ -1,4 +1,7 @@
 // Passes over one row of floats: norms, and what sampling needs from logits.
+//
+// A call takes a whole row, whose last vector is masked. Norms and `largest` go as fast as the row
+// can be read; the exponential bounds `soft_cap` and `mass`.
 #pragma once
 
 #include <algorithm>

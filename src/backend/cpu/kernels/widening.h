@@ -1,7 +1,8 @@
 // Quantized weights widened to what a unit multiplies, so that inputs keep their precision.
 //
 // A chunk is widened once for all tiles. A single row takes the same values straight from
-// registers, in the same order, and so gets the same bits.
+// registers, in the same order, and so gets the same bits. A few rows go as fast as codes can be
+// widened, and many as fast as a dense product.
 #pragma once
 
 #include "backend/cpu/kernels/input_scales.h"
