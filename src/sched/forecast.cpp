@@ -14,6 +14,8 @@ constexpr float kMostCaution = 8;
 constexpr float kCautionSteps = 128;  // it fades by a factor of e in this many
 constexpr float kOutputMargin = 1.25F;
 constexpr float kOutputsRemembered = 16;
+constexpr int kRunningPerStraggler = 8;
+constexpr float kShareForStragglers = 0.75F;
 
 constexpr auto kEndsLater = [](const Demand& a, const Demand& b) {
   return a.growth_tokens > b.growth_tokens;
@@ -24,8 +26,15 @@ constexpr auto kEndsLater = [](const Demand& a, const Demand& b) {
 int GrowthEstimate::growth_tokens(const Sequence& sequence) const {
   // The last sample is never fed.
   const auto allowed = static_cast<double>(sequence.remaining_samples() - 1);
-  const double expected = std::min<double>(allowed, usual_output_) * conservativeness_ * caution_;
+  const double expected =
+      std::min<double>(allowed, usual_output_) * conservativeness_ * caution_ * share_;
   return static_cast<int>(std::min(allowed, expected));
+}
+
+// Left to wait, the last few of a queue would have all their steps nearly to themselves. It costs
+// less to take them along, even if they are retracted near the end and recomputed.
+void GrowthEstimate::on_queue(int waiting, int running) {
+  share_ = waiting * kRunningPerStraggler <= running ? kShareForStragglers : 1;
 }
 
 void GrowthEstimate::on_step() {

@@ -18,12 +18,14 @@ class GrowthEstimate {
 
   int growth_tokens(const Sequence& sequence) const;
 
+  void on_queue(int waiting, int running);
   void on_step();
   void on_retraction();
   void on_finish(FinishReason reason, int output_tokens);
 
  private:
   float conservativeness_;
+  float share_ = 1;            // of the growth that counts
   float caution_ = 1;          // rises with each retraction, and fades
   float usual_output_ = 1024;  // a generous length for an output that its limit does not cut short
 };

@@ -49,6 +49,7 @@ std::optional<StepPlan> Scheduler::plan() {
   if (steps_in_flight() == options_.pipeline_depth || sequences_.empty()) {
     return std::nullopt;
   }
+  growth_.on_queue(waiting_.size(), static_cast<int>(running_.size()));
   preempt();
   Draft draft{.plan = {.id = next_step_}, .spare_tokens = limits_.step_tokens};
   draft.plan.rows.reserve(std::min(slots_.size(), sequences_.size()));

@@ -157,6 +157,27 @@ TEST(Admission, TheEstimateLearnsFromStopsAndRetractions) {
   EXPECT_LT(estimate.growth_tokens(open_ended), cautious);
 }
 
+// The pool holds 16 whole requests.
+size_t steps_for_requests(int requests, float conservativeness = 1) {
+  Scene scene = roomy();
+  scene.limits.slots = 64;
+  scene.limits.pages = {16 * 20 + 5};
+  scene.options.conservativeness = conservativeness;
+  Rig rig(scene);
+  for (int variant = 0; variant < requests; ++variant) {
+    rig.submit({.prompt = prompt_of(150, variant), .max_new_tokens = 160});
+  }
+  return rig.run().size();
+}
+
+TEST(Admission, TheLastOfAQueueGetNoWaveOfTheirOwn) {
+  for (const int waves : {1, 2}) {
+    const size_t whole_waves = steps_for_requests(16 * waves);
+    EXPECT_LT(steps_for_requests(16 * waves + 1), whole_waves + 60);
+    EXPECT_GT(steps_for_requests(16 * waves + 1, /*conservativeness=*/1.5F), whole_waves + 100);
+  }
+}
+
 TEST(Admission, ASaturatedBatchStaysFull) {
   Scene scene = roomy();
   scene.limits.slots = 16;
