@@ -28,6 +28,9 @@ constexpr int kLeastLogitRows = 128;
 // Only many long prefix hits in the same step bind more pages, and they are sent ahead of it.
 constexpr int kMaxUploadedBindings = 1 << 17;
 
+// A larger model's kernels outlast their launches, so that padding would only cost time.
+constexpr int64_t kMostMixedGraphWeightBytes = int64_t{6} << 30;
+
 RunnerLimits runner_limits(const BackendOptions& options) {
   return {
       .slots = options.max_rows + 1,
@@ -52,6 +55,16 @@ StepSizes largest_step(const RunnerLimits& limits, const PackingLimits& packing)
       .round = {.depth = 1, .width = ceil_div(packing.samples, limits.step_rows)},
       .micro_batches = std::vector<MicroBatch>(packing.micro_batches(limits.step_tokens)),
   };
+}
+
+// Ranks, drafts and pictures each take decisions of their own about a step with prompts.
+int mixed_graph_tokens(const ExecutorOptions& options, int64_t weight_bytes) {
+  const bool is_plain =
+      options.mesh.replica_ranks() == 1 && !options.speculation && !options.vision;
+  const bool pays = weight_bytes <= kMostMixedGraphWeightBytes;
+  return is_plain && pays && options.backend.context_tokens >= kMostPaddingTokens
+             ? std::min(kMostMixedTokens, options.backend.max_tokens)
+             : 0;
 }
 
 std::vector<std::string> list_kernels(const std::vector<Assembly::LabeledOp>& ops) {
@@ -213,6 +226,7 @@ LocalExecutor::LocalExecutor(std::unique_ptr<Backend> backend, const Checkpoint&
 
   memory_ = std::make_unique<MemoryPlan>(*backend_, options);
   MemoryPlan& memory = *memory_;
+  limits_.mixed_graph_tokens = mixed_graph_tokens(options, memory.weight_bytes());
   if (images_) {
     images_->allocate(memory, most.slots, options.image_cache_tokens);
     resources_->images = images_.get();
@@ -319,7 +333,8 @@ void LocalExecutor::restore_cache(const std::vector<int>& pages) {
   SAPWOOD_CHECK(pools_.empty());
   allocate_cache(pages);
   std::vector<PageBinding> spare_pages;
-  const int padded_tokens = std::min(limits().max_advance, limits().context_tokens);
+  const int padded_tokens =
+      std::min(std::max(limits().max_advance, kMostPaddingTokens), limits().context_tokens);
   for (const CacheGroup& group : layout().groups) {
     const auto index = static_cast<int>(&group - layout().groups.data());
     const Pool& pool = pools_[index];

@@ -4,7 +4,6 @@
 #include <functional>
 #include <numeric>
 
-#include "base/arithmetic.h"
 #include "base/check.h"
 
 namespace sapwood {
@@ -27,11 +26,6 @@ void write_scored_tokens(const StepRow& row, const TokenId* fed, int first_token
 
 }  // namespace
 
-int graph_bucket(int rows, int most_rows) {
-  const int spacing = rows <= 4 ? 1 : rows <= 8 ? 2 : rows <= 256 ? 8 : 32;
-  return std::min(round_up(rows, spacing), most_rows);
-}
-
 Pace Pace::of(const StepPlan& plan, int graph_rows) {
   const auto all_feed = [&](int most_tokens) {
     return std::ranges::all_of(plan.rows, [=](const StepRow& row) {
@@ -52,11 +46,16 @@ void PackedStep::pack(const StepPlan& plan, std::span<const PageBinding> binding
   sizes_ = {.bindings = static_cast<int>(bindings.size()), .round = round};
   order_rows(plan);
   count(plan);
+  unpadded_ = sizes_.shape;
   pad(pace);
+  if (limits_.mixed_graph_tokens > 0) {
+    pad_mixed(plan);
+  }
   sizes_.micro_batches.resize(count_parts(pace));
 
   const Upload upload(staging, sizes_);
   write_rows(plan, upload);
+  write_padding(upload);
   if (!sizes_.micro_batches.empty()) {
     cut(upload);
   }
@@ -157,6 +156,20 @@ void PackedStep::pad(const Pace& pace) {
   }
 }
 
+// A graph scores no prompt, and would wait for all restored pages before its first layer.
+void PackedStep::pad_mixed(const StepPlan& plan) {
+  const std::optional<BatchShape> bucket =
+      mixed_bucket(unpadded_, limits_.graph_rows, limits_.mixed_graph_tokens);
+  if (!bucket || sizes_.scored_tokens > 0 || !plan.restores.empty()) {
+    return;
+  }
+  fits_graph_ = true;
+  sizes_.shape = *bucket;
+  for (const int index : order().subspan(unpadded_.single_rows)) {
+    receipts_[index].first_token += bucket->single_rows - unpadded_.single_rows;
+  }
+}
+
 int PackedStep::count_parts(const Pace& pace) const {
   if (sizes_.round.depth == 0) {
     return limits_.micro_batches(std::max(sizes_.shape.tokens, pace.tokens));
@@ -178,11 +191,12 @@ void PackedStep::cut(const Upload& upload) {
 }
 
 void PackedStep::write_rows(const StepPlan& plan, const Upload& upload) const {
-  int batch_row = 0;
-  int token = 0;
-  for (const int index : order_) {
-    const StepRow& row = plan.rows[index];
-    const Receipt& receipt = receipts_[index];
+  const int padded_singles = sizes_.shape.single_rows - unpadded_.single_rows;
+  for (int place = 0; place < unpadded_.rows; ++place) {
+    const StepRow& row = plan.rows[order_[place]];
+    const Receipt& receipt = receipts_[order_[place]];
+    const int batch_row = place + (place < unpadded_.single_rows ? 0 : padded_singles);
+    const int token = receipt.first_token;
     const TokenId* fed = plan.tokens.data() + receipt.first_plan_token;
     const int start = row.token_count == 0 ? BatchRow::kContinues : row.start;
     upload.rows[batch_row] = {row.slot.value, token, fed_count(row), start};
@@ -193,19 +207,30 @@ void PackedStep::write_rows(const StepPlan& plan, const Upload& upload) const {
     }
     write_scored_tokens(row, fed, token, upload.scored_rows + receipt.first_score,
                         upload.scored_targets + receipt.first_score);
-    batch_row += 1;
-    token += fed_count(row);
   }
+}
 
-  // Only batches of single rows are padded, so a row's index is its token's and its sample's too.
-  for (; batch_row < sizes_.shape.rows; ++batch_row) {
-    upload.rows[batch_row] = {limits_.spare_slot().value, batch_row, /*token_count=*/1,
-                              /*start=*/0};
-    upload.fed_tokens[batch_row] = 0;
-    upload.next_tokens[batch_row] = 0;
-    if (sizes_.shape.sampled_rows > 0) {
-      upload.sampled[batch_row] = {batch_row, {.temperature = 0}};
-    }
+// Padding follows the single rows, and any prompts. Its last row takes up the spare tokens.
+void PackedStep::write_padding(const Upload& upload) const {
+  const BatchShape& shape = sizes_.shape;
+  const auto write = [&](int row, int first_token, int tokens) {
+    upload.rows[row] = {limits_.spare_slot().value, first_token, tokens, /*start=*/0};
+    std::fill_n(upload.fed_tokens + first_token, tokens, 0);
+    upload.next_tokens[row] = 0;
+  };
+  for (int row = unpadded_.single_rows; row < shape.single_rows; ++row) {
+    write(row, row, 1);
+  }
+  const int padded_singles = shape.single_rows - unpadded_.single_rows;
+  int token = unpadded_.tokens + padded_singles;
+  for (int row = unpadded_.rows + padded_singles; row < shape.rows; ++row) {
+    write(row, token, row + 1 < shape.rows ? kLeastPaddingTokens : shape.tokens - token);
+    token += kLeastPaddingTokens;
+  }
+  // Without prompts, a row's index is its token's and its sample's too.
+  for (int sample = unpadded_.sampled_rows; sample < shape.sampled_rows; ++sample) {
+    const int row = shape.single_rows == shape.rows ? sample : shape.rows - 1;
+    upload.sampled[sample] = {row, {.temperature = 0}};
   }
 }
 

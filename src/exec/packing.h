@@ -8,13 +8,11 @@
 #include <span>
 #include <vector>
 
+#include "exec/buckets.h"
 #include "exec/messages.h"
 #include "step/plan.h"
 
 namespace sapwood {
-
-// The rows of the graph that serves `rows` rows: 1, 2, 3, 4, 6, 8, 16, 24, ... up to `most_rows`.
-int graph_bucket(int rows, int most_rows);
 
 // What decides how a step is padded, and whether it can be a round. Attention groups agree on one.
 struct Pace {
@@ -34,7 +32,8 @@ struct Pace {
 struct PackingLimits {
   StepLimits step;
   int vocabulary = 0;
-  int graph_rows = 0;  // 0: no graphs
+  int graph_rows = 0;          // 0: no graphs
+  int mixed_graph_tokens = 0;  // 0: none for steps with prompts
   int state_width = 0;
   int samples = 0;  // in a step
   int stages = 1;
@@ -59,7 +58,7 @@ class PackedStep {
             const Pace& pace = {}, const RoundShape& round = {});
 
   const StepSizes& sizes() const { return sizes_; }
-  // Whether every row feeds one token and samples, and the rows are padded to a bucket.
+  // Whether the step is padded to a bucket.
   bool fits_graph() const { return fits_graph_; }
   bool has_rows() const { return !receipts_.empty(); }
   std::span<const int> order() const { return order_; }
@@ -90,9 +89,11 @@ class PackedStep {
   void order_rows(const StepPlan& plan);
   void count(const StepPlan& plan);
   void pad(const Pace& pace);
+  void pad_mixed(const StepPlan& plan);
   int count_parts(const Pace& pace) const;
   void cut(const Upload& upload);
   void write_rows(const StepPlan& plan, const Upload& upload) const;
+  void write_padding(const Upload& upload) const;
   void write_watched(const StepPlan& plan, const Upload& upload) const;
   int first_sample(const Receipt& receipt) const { return receipt.sample * sizes_.round.width; }
   // Scores are numbered as in StepSizes.
@@ -107,6 +108,7 @@ class PackedStep {
   const PackingLimits& limits_;
   StepId id_;
   StepSizes sizes_;
+  BatchShape unpadded_;
   bool fits_graph_ = false;
   std::vector<Receipt> receipts_;  // in the order of the plan
   std::vector<int> order_;         // the plan's row for each row of the batch

@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <numeric>
+#include <set>
 
 #include "backend/ref/backend.h"
 #include "exec/memory_plan.h"
@@ -140,6 +141,63 @@ TEST(Executor, PaddedGraphsChangeNothing) {
     options.max_graph_rows = max_graph_rows;
     EXPECT_EQ(decode_shrinking_batch(options), expected) << max_graph_rows;
   }
+}
+
+// Prompts of all sizes join and leave a batch that decodes, and every third is fed in two chunks.
+std::vector<Outcome> serve_mixed_batches(ExecutorOptions options) {
+  options.backend.max_rows = 64;
+  const std::unique_ptr<Executor> executor = load(options);
+  std::vector<int> lengths(kSlots);
+  std::vector<Outcome> outcomes;
+  for (int step = 0; step < 40; ++step) {
+    StepPlan plan;
+    for (int slot = 0; slot < kSlots; ++slot) {
+      if (step == 0) {
+        bind(plan, slot, slot);
+      }
+      const uint64_t draw = random_bits(step, slot) >> 8;
+      const bool is_new = lengths[slot] == 0 || draw % 7 == 0;
+      const bool is_prompt = is_new || lengths[slot] % 3 == 0;
+      const int count = is_prompt ? 1 + static_cast<int>(draw / 7 % 16) : 0;
+      lengths[slot] = is_new ? 0 : lengths[slot];
+      StepRow& row = feed(plan, slot, slot + step, lengths[slot], count);
+      lengths[slot] += std::max(count, 1);
+      row.samples = !is_prompt || lengths[slot] % 3 != 0;
+    }
+    for (const RowResult& row : run(*executor, plan).rows) {
+      std::ranges::transform(row.output, std::back_inserter(outcomes), outcome);
+    }
+  }
+  return outcomes;
+}
+
+TEST(Executor, PaddedGraphsWithPromptsChangeNothing) {
+  ExecutorOptions options = small_options();
+  const std::vector<Outcome> expected = serve_mixed_batches(options);
+  options.graphs_on_host = true;
+  EXPECT_EQ(serve_mixed_batches(options), expected);
+}
+
+TEST(Executor, MixedBucketsAreFewAndLeaveRoomForTheirPadding) {
+  std::set<BatchShape> buckets;
+  for (int singles = 0; singles <= 300; ++singles) {
+    for (int prompts = 1; prompts <= 9; ++prompts) {
+      for (int tokens = singles + 2 * prompts; tokens <= 600; tokens += 7) {
+        const auto bucket = mixed_bucket({singles + prompts, tokens, singles}, 256, 512);
+        if (!bucket) {
+          ASSERT_TRUE(singles > 128 || prompts > 7 || tokens > 400);
+          continue;
+        }
+        const int rows = bucket->rows - bucket->single_rows - prompts;
+        const int spare = bucket->tokens - bucket->single_rows - (tokens - singles);
+        const int last_row = spare - kLeastPaddingTokens * (rows - 1);
+        ASSERT_TRUE(bucket->single_rows >= singles && rows > 0 && bucket->tokens <= 512);
+        ASSERT_TRUE(last_row >= kLeastPaddingTokens && last_row <= kMostPaddingTokens);
+        buckets.insert(*bucket);
+      }
+    }
+  }
+  EXPECT_LT(buckets.size(), 180);
 }
 
 TEST(Executor, BucketsCoverEveryBatchAndStayWithinTheLimit) {
