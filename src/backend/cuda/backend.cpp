@@ -12,10 +12,9 @@
 #include "backend/cuda/parcels.h"
 #include "backend/cuda/quantized.h"
 #include "backend/cuda/recurrence.h"
+#include "backend/cuda/single_launch_ops.h"
 #include "backend/cuda/stripes.h"
 #include "backend/cuda/team_comm.h"
-#include "backend/cuda/vision.h"
-#include "ops/speculation/tasks.h"
 
 namespace sapwood::cuda {
 namespace {

@@ -52,6 +52,5 @@ std::unique_ptr<LinearOp> bind_linear(Context& context, const LinearSpec& spec);
 std::unique_ptr<RotaryOp> bind_rotary(Context& context, const RotarySpec& spec);
 std::unique_ptr<AttentionOp> bind_attention(Context& context, const AttentionSpec& spec);
 std::unique_ptr<StepOps> bind_step_ops(Context& context, const StepOpsSpec& spec);
-std::unique_ptr<SpeculationOp> bind_speculation(Context& context);
 
 }  // namespace sapwood::cuda

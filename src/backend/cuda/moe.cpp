@@ -7,37 +7,6 @@
 namespace sapwood::cuda {
 namespace {
 
-class Activate : public ActivationOp {
- public:
-  Activate(Context& context, const Activation& activation)
-      : context_(context), activation_(activation) {}
-
-  std::string kernels() const override { return "activate"; }
-
-  void run(Tensor input, Tensor output) const override {
-    activate(context_.queue(), activation_, input, output);
-  }
-
- private:
-  Context& context_;
-  Activation activation_;
-};
-
-class Route : public RouteOp {
- public:
-  Route(Context& context, const RouteSpec& spec) : context_(context), spec_(spec) {}
-
-  std::string kernels() const override { return "route"; }
-
-  void run(Tensor logits, Routing routing) const override {
-    route(context_.queue(), spec_, logits, routing);
-  }
-
- private:
-  Context& context_;
-  RouteSpec spec_;
-};
-
 class Experts : public ExpertsOp {
  public:
   Experts(Context& context, const ExpertsSpec& spec)
@@ -131,14 +100,6 @@ class Experts : public ExpertsOp {
 };
 
 }  // namespace
-
-std::unique_ptr<ActivationOp> bind_activation(Context& context, const Activation& activation) {
-  return std::make_unique<Activate>(context, activation);
-}
-
-std::unique_ptr<RouteOp> bind_route(Context& context, const RouteSpec& spec) {
-  return std::make_unique<Route>(context, spec);
-}
 
 std::unique_ptr<ExpertsOp> bind_experts(Context& context, const ExpertsSpec& spec) {
   return std::make_unique<Experts>(context, spec);

@@ -1,4 +1,4 @@
-// The CUDA ops for mixtures of experts.
+// A layer's experts in bfloat16.
 #pragma once
 
 #include <memory>
@@ -8,8 +8,6 @@
 
 namespace sapwood::cuda {
 
-std::unique_ptr<ActivationOp> bind_activation(Context& context, const Activation& activation);
-std::unique_ptr<RouteOp> bind_route(Context& context, const RouteSpec& spec);
 std::unique_ptr<ExpertsOp> bind_experts(Context& context, const ExpertsSpec& spec);
 
 }  // namespace sapwood::cuda

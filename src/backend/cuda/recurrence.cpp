@@ -77,51 +77,6 @@ class Recurrence : public RecurrenceOp {
   Scratch& chunk_decays_ = context_.scratch["chunk decays"];
 };
 
-class OutputGate : public OutputGateOp {
- public:
-  OutputGate(Context& context, const OutputGateSpec& spec) : context_(context), spec_(spec) {}
-
-  std::string kernels() const override { return "gate"; }
-
-  void run(Tensor values, Tensor gates) const override {
-    gate_output(context_.queue(), spec_, values, gates);
-  }
-
- private:
-  Context& context_;
-  OutputGateSpec spec_;
-};
-
-class StreamWeights : public StreamWeightsOp {
- public:
-  StreamWeights(Context& context, const StreamWeightsSpec& spec) : context_(context), spec_(spec) {}
-
-  std::string kernels() const override { return "Sinkhorn in a half warp"; }
-
-  void run(Tensor logits, Tensor reading, Tensor writing) const override {
-    weigh_streams(context_.queue(), spec_, logits, reading, writing);
-  }
-
- private:
-  Context& context_;
-  StreamWeightsSpec spec_;
-};
-
-class StreamMix : public StreamMixOp {
- public:
-  StreamMix(Context& context, int width) : context_(context), width_(width) {}
-
-  std::string kernels() const override { return "mix"; }
-
-  void run(const StreamMixArguments& arguments) const override {
-    mix_streams(context_.queue(), arguments, width_);
-  }
-
- private:
-  Context& context_;
-  int width_;
-};
-
 }  // namespace
 
 std::unique_ptr<RecurrenceOp> bind_recurrence(Context& context, const RecurrenceSpec& spec) {
@@ -139,20 +94,6 @@ std::unique_ptr<RecurrenceOp> bind_recurrence(Context& context, const Recurrence
         "and decoding round differently; try --device cpu");
   }
   return std::make_unique<Recurrence>(context, spec);
-}
-
-// The products around these ops have already refused the widths that their kernels cannot take.
-std::unique_ptr<OutputGateOp> bind_output_gate(Context& context, const OutputGateSpec& spec) {
-  return std::make_unique<OutputGate>(context, spec);
-}
-
-std::unique_ptr<StreamWeightsOp> bind_stream_weights(Context& context,
-                                                     const StreamWeightsSpec& spec) {
-  return std::make_unique<StreamWeights>(context, spec);
-}
-
-std::unique_ptr<StreamMixOp> bind_stream_mix(Context& context, int width) {
-  return std::make_unique<StreamMix>(context, width);
 }
 
 }  // namespace sapwood::cuda
