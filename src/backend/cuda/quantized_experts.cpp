@@ -1,11 +1,11 @@
 // A layer's experts with quantized weights. Some of its products may have plain ones.
 #include <algorithm>
-#include <cmath>
-#include <functional>
 #include <iterator>
 #include <optional>
 
 #include "backend/cuda/expert_costs.h"
+#include "backend/cuda/expert_scratch.h"
+#include "backend/cuda/expert_table.h"
 #include "backend/cuda/kernels/open_experts.h"
 #include "backend/cuda/kernels/tile_product.h"
 #include "backend/cuda/quantized.h"
@@ -101,37 +101,12 @@ std::vector<WeightSource> all_downs(const ExpertsSpec& spec) {
 
 enum class Method : uint8_t { kGemv, kFewRows, kManyRows, kRounded };
 
-class MethodChoice final : public ExpertTable {
- public:
-  // Gives the methods that can run so many tokens, the one to take without a table first.
-  using Usable = std::function<std::vector<Method>(int tokens)>;
+std::string method_name(Method method) {
+  constexpr const char* kNames[] = {"gemv", "few-rows", "many-rows", "8-bit"};
+  return kNames[static_cast<int>(method)];
+}
 
-  MethodChoice(Context& context, const ExpertShape& shape, Usable usable)
-      : ExpertTable(context, shape), usable_(std::move(usable)) {}
-
-  Method choose(int tokens) const {
-    const std::vector<Method> methods = usable_(tokens);
-    const std::string* listed = listed_kernel(tokens);
-    const auto found = listed ? std::ranges::find(methods, *listed, name_of) : methods.end();
-    return found != methods.end() ? *found : methods.front();
-  }
-
-  std::vector<std::string> candidates(int tokens) const override {
-    const std::vector<Method> methods = usable_(tokens);
-    std::vector<std::string> names(methods.size());
-    std::ranges::transform(methods, names.begin(), name_of);
-    return names;
-  }
-
- private:
-  static std::string name_of(Method method) {
-    constexpr const char* kNames[] = {"gemv", "few-rows", "many-rows", "8-bit"};
-    return kNames[static_cast<int>(method)];
-  }
-
-  Usable usable_;
-};
-
+// A GEMV for a few tokens. Otherwise: sort, dispatch, up, down, combine.
 class Experts : public OpenExpertsOp {
  public:
   Experts(Context& context, const ExpertsSpec& spec, bool is_open)
@@ -140,24 +115,22 @@ class Experts : public OpenExpertsOp {
                                                                  : std::optional(spec.activation)),
         held_(spec.held()),
         slots_(spec.slots),
-        width_(spec.width()),
         inner_width_(spec.inner_width()),
         ups_(first_stages(context, spec, is_open)),
-        down_(context, all_downs(spec), held_.count, {{}, spec.down_bias, width_}),
-        methods_(context, ExpertShape::of(spec, formats() + (can_round() ? ", 8-bit inputs" : "")),
-                 [this](int tokens) { return usable_methods(tokens); }) {
-    const SortedPairs most{.pairs = spec.max_tokens * slots_, .held = held_, .tile_rows = kFewRows};
-    outer_rows_.require(int64_t{2} * most.pairs * width_);
-    inner_rows_.require(int64_t{2} * most.pairs * inner_width_);
-    pair_rows_.require((1 + most.pairs) * sizeof(int32_t));
-    row_tiles_.require(most.max_tiles() * sizeof(RowTile));
+        down_(context, all_downs(spec), held_.count, {{}, spec.down_bias, spec.width()}),
+        scratch_(context, spec, kFewRows),
+        methods_(
+            context, ExpertShape::of(spec, formats() + (can_round() ? ", 8-bit inputs" : "")),
+            [this](int tokens) { return usable_methods(tokens); }, method_name) {
+    const int most_pairs = spec.max_tokens * slots_;
     if (separate_activation_ || down_.is_ordered()) {
-      projected_rows_.require(int64_t{2} * most.pairs * inner_width_ *
+      projected_rows_.require(int64_t{2} * most_pairs * inner_width_ *
                               (separate_activation_ ? spec.activation.projections() : 1));
     }
     if (can_round()) {
-      outer_rows_.require(up_.rounded_rows(outer_rows_, most.pairs).bytes());
-      rounded_inner_rows_.require(down_.rounded_rows(rounded_inner_rows_, most.pairs).bytes());
+      Scratch& outer = scratch_.outer_memory();
+      outer.require(up_.rounded_rows(outer, most_pairs).bytes());
+      rounded_inner_rows_.require(down_.rounded_rows(rounded_inner_rows_, most_pairs).bytes());
     }
   }
 
@@ -172,25 +145,19 @@ class Experts : public OpenExpertsOp {
 
   void run_open(const ExpertsArguments& arguments, const ExpertOpening& opening) const override {
     const Queue& queue = context_.queue();
-    const int pairs = arguments.input.rows * slots_;
-    const Tensor inner = Tensor::dense(inner_rows_.data(), DType::kBF16, pairs, inner_width_);
-    const Method method = methods_.choose(arguments.input.rows);
+    const int tokens = arguments.input.rows;
+    const Tensor inner = scratch_.inner_rows(tokens);
+    const Method method = methods_.choose(tokens);
     if (method == Method::kGemv) {
       tile_gemv(queue, up_.product({arguments.input, arguments.norm, inner}),
                 down_.product({inner, {}, arguments.output, arguments.accumulate}),
                 arguments.routing, slots_);
       return;
     }
-    // The same rows hold the input on the way up, and the output on the way down.
-    const Tensor outer = Tensor::dense(outer_rows_.data(), DType::kBF16, pairs, width_);
+    const Tensor outer = scratch_.outer_rows(tokens);
     const TileWork& largest = queue.generation == 9 ? kLargestHopperWork : kLargestPortableWork;
-    const SortedPairs sorted{
-        .rows = pair_rows_.data<int32_t>() + 1,
-        .tiles = row_tiles_.data<RowTile>(),
-        .tile_count = pair_rows_.data<int32_t>(),
-        .pairs = pairs,
-        .held = held_,
-        .tile_rows = method == Method::kFewRows ? kFewRows : largest.tile_rows};
+    const SortedPairs sorted =
+        scratch_.sorted_pairs(tokens, method == Method::kFewRows ? kFewRows : largest.tile_rows);
     sort_pairs(queue, arguments.routing, sorted);
     if (method == Method::kRounded) {
       multiply_rounded(arguments, sorted, inner, outer);
@@ -230,11 +197,10 @@ class Experts : public OpenExpertsOp {
     }
     const TiledMatrix& up = up_.tiled()->tiles;
     const TiledMatrix& down = down_.tiled()->tiles;
-    const double in_use =
-        held_.count * (1 - std::pow(1 - static_cast<double>(slots_) / held_.count, tokens));
-    const double read_again =
+    const double in_use = experts_in_use(held_, slots_, tokens);
+    const double reread_bytes =
         (tokens * slots_ - in_use) * static_cast<double>(up.member_bytes() + down.member_bytes());
-    return read_again <= kSortingBytes;
+    return reread_bytes <= kSortingBytes;
   }
 
   std::vector<Method> usable_methods(int tokens) const {
@@ -249,11 +215,11 @@ class Experts : public OpenExpertsOp {
       methods.push_back(Method::kGemv);
     }
     std::ranges::stable_partition(
-        methods, [modeled = choose_method(tokens)](Method method) { return method == modeled; });
+        methods, [modeled = modeled_method(tokens)](Method method) { return method == modeled; });
     return methods;
   }
 
-  Method choose_method(int tokens) const {
+  Method modeled_method(int tokens) const {
     if (gemv_wins(tokens)) {
       return Method::kGemv;
     }
@@ -276,7 +242,7 @@ class Experts : public OpenExpertsOp {
       if (const Stage& up = ups_[index]; up.is_ordered()) {
         arrange_inputs(queue, up.product({arguments.input, arguments.norm}), arguments.routing,
                        sorted, /*is_sorted=*/false, outer);
-      } else if (index == 0 || ups_[0].is_ordered()) {
+      } else if (index == 0 || ups_[0].is_ordered()) {  // else the gates left the right rows
         dispatch(queue, arguments, sorted, outer);
       }
       ups_[index].multiply(queue, sorted, outer, projected.column_range(index * outputs, outputs));
@@ -303,7 +269,7 @@ class Experts : public OpenExpertsOp {
                         Tensor outer) const {
     const Queue& queue = context_.queue();
     const TileWork work = Stage::work_of(sorted, kLargestHopperWork);
-    const RoundedRows rounded_outer = up_.rounded_rows(outer_rows_, sorted.pairs);
+    const RoundedRows rounded_outer = up_.rounded_rows(scratch_.outer_memory(), sorted.pairs);
     const RoundedRows rounded_inner = down_.rounded_rows(rounded_inner_rows_, sorted.pairs);
     round_inputs(queue, up_.product({arguments.input, arguments.norm}), sorted.rows, rounded_outer);
     if (const TileProduct up = up_.product({outer, {}, inner}); up.weights.gated) {
@@ -319,18 +285,14 @@ class Experts : public OpenExpertsOp {
   std::optional<Activation> separate_activation_;
   HeldExperts held_;
   int slots_;
-  int width_;
   int inner_width_;
   std::vector<Stage> ups_;
   const Stage& up_ = ups_.front();
   Stage down_;
-  MethodChoice methods_;
-  Scratch& outer_rows_ = context_.scratch["experts' outer rows"];
-  Scratch& inner_rows_ = context_.scratch["experts' inner rows"];
+  ExpertScratch scratch_;
+  KernelChoice<Method> methods_;
   Scratch& projected_rows_ = context_.scratch["gate pairs"];
   Scratch& rounded_inner_rows_ = context_.scratch["rounded gate outputs"];
-  Scratch& pair_rows_ = context_.scratch["experts' sorted pairs"];  // after the count of tiles
-  Scratch& row_tiles_ = context_.scratch["experts' row tiles"];
 };
 
 }  // namespace

@@ -7,7 +7,7 @@
 #include <numeric>
 #include <optional>
 
-#include "base/error.h"
+#include "backend/cuda/vector_width.h"
 #include "base/log.h"
 #include "base/strings.h"
 
@@ -169,11 +169,7 @@ std::shared_ptr<TiledWeights> load_tiles(Context& context, std::span<const Weigh
     });
     return nullptr;
   }
-  if (first.columns() % 8 != 0) {
-    throw StartupError(
-        "the CUDA back end needs a multiple of 8 for the columns of {}, not {}; try --device cpu",
-        first.name, first.columns());
-  }
+  require_vector_width(first.columns(), "the columns of " + first.name);
   auto weights = std::make_shared<TiledWeights>();
   TiledMatrix& tiles = weights->tiles;
   tiles = {.format = *format,
