@@ -3,8 +3,6 @@
 #include <cublasLt.h>
 #include <dlfcn.h>
 
-#include <array>
-
 #include "base/error.h"
 #include "base/fatal.h"
 

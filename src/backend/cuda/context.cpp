@@ -9,15 +9,15 @@ Context::Context(const BackendOptions& given)
   decode_parts.require(decode_part_count(options.max_rows) * sizeof(DecodePart));
 }
 
-const float* Context::load_floats(std::span<const float> values) {
-  const Buffer& buffer = constants.emplace_back(device.allocate_piece(values.size_bytes()));
+const void* Context::load_bytes(std::span<const std::byte> bytes) {
+  const Buffer& buffer = constants.emplace_back(device.allocate_piece(bytes.size()));
   if (!device.only_plans()) {
-    // From pageable memory, the values have been taken by the time this returns.
-    check(cudaMemcpyAsync(buffer.get(), values.data(), values.size_bytes(), cudaMemcpyHostToDevice,
+    // From pageable memory, the bytes have been taken by the time this returns.
+    check(cudaMemcpyAsync(buffer.get(), bytes.data(), bytes.size(), cudaMemcpyHostToDevice,
                           queue().stream),
           "uploading weights");
   }
-  return reinterpret_cast<const float*>(buffer.get());
+  return buffer.get();
 }
 
 void Context::finish_loading() {

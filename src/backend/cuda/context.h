@@ -22,7 +22,11 @@ struct Context {
   explicit Context(const BackendOptions& given);
 
   const Queue& queue() const { return device.queue(); }
-  const float* load_floats(std::span<const float> values);
+  // Both give a copy on the GPU, which lasts as long as the context.
+  const void* load_bytes(std::span<const std::byte> bytes);
+  const float* load_floats(std::span<const float> values) {
+    return static_cast<const float*>(load_bytes(std::as_bytes(values)));
+  }
   void finish_loading();
 
   BackendOptions options;

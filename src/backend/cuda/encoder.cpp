@@ -25,10 +25,10 @@ class CudaEncoderOps final : public EncoderOps {
     add_table_rows(context_.queue(), arguments);
   }
   void run(const SegmentAttentionArguments& arguments) const override {
-    if (arguments.angles.rows > 0) {
-      rotate_heads(context_.queue(), spec_, arguments.angles, arguments.qkv);
-    }
     const Queue& queue = context_.queue();
+    if (arguments.angles.rows > 0) {
+      rotate_heads(queue, spec_, arguments.angles, arguments.qkv);
+    }
     if (!context_.options.deterministic && hopper_segments_win(queue, spec_, arguments)) {
       attend_segments_hopper(queue, spec_, arguments);
     } else {

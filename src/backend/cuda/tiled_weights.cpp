@@ -111,14 +111,9 @@ Buffer allocate_tiles(Device& device, TiledMatrix& matrix, MatrixKind kind) {
   return memory;
 }
 
-const int32_t* load_order(Context& context, const std::vector<int32_t>& order) {
-  if (order.empty()) {
-    return nullptr;
-  }
-  std::vector<float> words(order.size());
-  std::ranges::transform(order, words.begin(),
-                         [](int32_t input) { return std::bit_cast<float>(input); });
-  return reinterpret_cast<const int32_t*>(context.load_floats(words));
+const int32_t* load_order(Context& context, std::span<const int32_t> order) {
+  return order.empty() ? nullptr
+                       : static_cast<const int32_t*>(context.load_bytes(std::as_bytes(order)));
 }
 
 // Those of all members, one after another. Empty if none has one.
