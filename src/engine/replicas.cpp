@@ -111,6 +111,7 @@ class Replicas final : public Engine {
 
   EngineLoad load() const override {
     EngineLoad all{.pause = Pause::kRetract};
+    int requests_awaiting_pages = 0;
     for (const std::unique_ptr<Engine>& engine : engines_) {
       const EngineLoad own = engine->load();
       all.running_requests += own.running_requests;
@@ -123,7 +124,10 @@ class Replicas final : public Engine {
       all.open_rooms += own.open_rooms;
       all.is_released |= own.is_released;
       all.pause = std::min(all.pause, own.pause);
+      requests_awaiting_pages += own.awaits_pages ? own.running_requests + own.waiting_requests : 0;
     }
+    all.awaits_pages = requests_awaiting_pages > 0 &&
+                       requests_awaiting_pages == all.running_requests + all.waiting_requests;
     return all;
   }
 

@@ -133,8 +133,10 @@ def test_the_watchdog_sits_out_a_pause(launch):
             running.process.wait(1.5)
 
 
-def test_the_watchdog_sits_out_a_wait_for_pages(launch):
-    flags = "--watchdog-timeout", 1, "--disaggregation-mode", "decode"
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_the_watchdog_sits_out_a_wait_for_pages(launch, replicas):
+    flags = "--watchdog-timeout", 1, "--disaggregation-mode", "decode", "--dp-size", replicas
+    flags += tuple(server.SHARED_GPU)
     with socket.create_server(("127.0.0.1", 0)) as silent_peer, launch(*flags) as running:
         host, port = silent_peer.getsockname()
         request = endless(bootstrap_host=host, bootstrap_port=port, bootstrap_room=1)
