@@ -49,23 +49,30 @@ Quantization quantization_of(const EngineOptions& options, const ModelDescriptio
 
 ModelInfo summarize(const EngineOptions& options, const ModelFiles& files, const Setup& setup,
                     const Executor& executor, const Scheduler& scheduler) {
-  const StepLimits& limits = executor.limits();
-  return {.model_path = options.source.model_path,
-          .tokenizer_path = tokenizer_path(options.source),
-          .model_type = files.description.model_type,
-          .architectures = files.description.architectures,
-          .device = backend_for(setup.device).name,
-          .device_description = executor.backend().description(),
-          .dtype = std::string(dtype_name(setup.executor.backend.dtype)),
-          .vocabulary = files.description.vocabulary,
-          .context_tokens = limits.context_tokens,
-          .max_prompt_tokens = scheduler.max_sequence_tokens(),
-          .cache_tokens = executor.cache_tokens(),
-          .page_tokens = executor.layout().page_tokens,
-          .step_tokens = limits.step_tokens,
-          .max_running_requests = limits.slots,
-          .default_sampling = files.generation.sampling,
-          .speculates = setup.executor.speculation.has_value()};
+  ModelInfo info = info_without_limits(options, files, setup, executor.backend());
+  info.context_tokens = executor.limits().context_tokens;
+  info.max_prompt_tokens = scheduler.max_sequence_tokens();
+  info.cache_tokens = executor.cache_tokens();
+  info.page_tokens = executor.layout().page_tokens;
+  info.step_tokens = executor.limits().step_tokens;
+  info.max_running_requests = executor.limits().slots;
+  info.default_sampling = files.generation.sampling;
+  info.speculates = setup.executor.speculation.has_value();
+  info.images = files.images;
+  return info;
+}
+
+void check_room_for_requests(const ModelInfo& info) {
+  if (info.max_prompt_tokens == 0) {
+    throw StartupError(
+        "a cache of {} tokens is too small for any request; raise --max-total-tokens or "
+        "--mem-fraction-static",
+        info.cache_tokens);
+  }
+  if (info.max_prompt_tokens < info.context_tokens) {
+    log_info("the cache limits a sequence to {} tokens, of a context of {}", info.max_prompt_tokens,
+             info.context_tokens);
+  }
 }
 
 }  // namespace
@@ -76,6 +83,18 @@ std::filesystem::path resolve_tokenizer(const ModelSource& source) {
   return resolve_model({.path_or_id = path,
                         .revision = path == source.model_path ? source.revision : "",
                         .needs_weights = false});
+}
+
+ModelInfo info_without_limits(const EngineOptions& options, const ModelFiles& files,
+                              const Setup& setup, const Backend& backend) {
+  return {.model_path = options.source.model_path,
+          .tokenizer_path = tokenizer_path(options.source),
+          .model_type = files.description.model_type,
+          .architectures = files.description.architectures,
+          .device = backend_for(setup.device).name,
+          .device_description = backend.description(),
+          .dtype = std::string(dtype_name(setup.executor.backend.dtype)),
+          .vocabulary = files.description.vocabulary};
 }
 
 ModelFiles ModelFiles::read(const EngineOptions& options, const std::filesystem::path& folder) {
@@ -169,17 +188,7 @@ ComputeParts ComputeParts::load(const EngineOptions& options, const ModelFiles& 
       std::make_unique<Scheduler>(executor->layout(), executor->limits(), setup.scheduler);
   ModelInfo info = summarize(options, files, setup, *executor, *scheduler);
   info.readout = load_readout(options, files, *weights);
-  info.images = files.images;
-  if (info.max_prompt_tokens == 0) {
-    throw StartupError(
-        "a cache of {} tokens is too small for any request; raise --max-total-tokens or "
-        "--mem-fraction-static",
-        info.cache_tokens);
-  }
-  if (info.max_prompt_tokens < info.context_tokens) {
-    log_info("the cache limits a sequence to {} tokens, of a context of {}", info.max_prompt_tokens,
-             info.context_tokens);
-  }
+  check_room_for_requests(info);
   return {.executor = std::move(executor),
           .tiers = std::move(tiers),
           .scheduler = std::move(scheduler),

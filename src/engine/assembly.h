@@ -77,6 +77,10 @@ struct ComputeParts {
   int crew = 0;
 };
 
+// What every kind of model says of itself in the same way.
+ModelInfo info_without_limits(const EngineOptions& options, const ModelFiles& files,
+                              const Setup& setup, const Backend& backend);
+
 // Refuses the flags that an embedder or a classifier cannot follow.
 void check_embedding_options(const EngineOptions& options, const ModelFiles& files);
 

@@ -23,23 +23,15 @@ ComputeParts ComputeParts::load_encoder(const EngineOptions& options, const Mode
   parts.encoder.executor =
       load_encoder_ranks(crews.ranks().seats_here(crew),
                          {backend.make, weights, embedder.encoder, embedder.poolings, executor});
-  const ModelSource& source = options.source;
-  parts.info = {
-      .model_path = source.model_path,
-      .tokenizer_path = source.tokenizer_path.empty() ? source.model_path : source.tokenizer_path,
-      .model_type = embedder.model.model_type,
-      .architectures = embedder.model.architectures,
-      .device = backend.name,
-      .device_description = parts.encoder.executor->backend().description(),
-      .dtype = std::string(dtype_name(limits.dtype)),
-      .vocabulary = embedder.model.vocabulary,
-      .context_tokens = limits.context_tokens,
-      .max_prompt_tokens = limits.context_tokens,
-      .cache_tokens = int64_t{limits.max_tokens} * parts.encoder.pipeline_depth,
-      .page_tokens = limits.page_tokens,
-      .step_tokens = parts.encoder.step_tokens,
-      .max_running_requests = limits.max_rows * parts.encoder.pipeline_depth,
-      .readout = load_readout(options, files, weights)};
+  ModelInfo& info = parts.info;
+  info = info_without_limits(options, files, setup, parts.encoder.executor->backend());
+  info.context_tokens = limits.context_tokens;
+  info.max_prompt_tokens = limits.context_tokens;
+  info.cache_tokens = int64_t{limits.max_tokens} * parts.encoder.pipeline_depth;
+  info.page_tokens = limits.page_tokens;
+  info.step_tokens = parts.encoder.step_tokens;
+  info.max_running_requests = limits.max_rows * parts.encoder.pipeline_depth;
+  info.readout = load_readout(options, files, weights);
   return parts;
 }
 
