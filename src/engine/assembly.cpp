@@ -94,7 +94,8 @@ ModelInfo info_without_limits(const EngineOptions& options, const ModelFiles& fi
           .device = backend_for(setup.device).name,
           .device_description = backend.description(),
           .dtype = std::string(dtype_name(setup.executor.backend.dtype)),
-          .vocabulary = files.description.vocabulary};
+          .vocabulary = files.description.vocabulary,
+          .weight_version = options.weight_version};
 }
 
 ModelFiles ModelFiles::read(const EngineOptions& options, const std::filesystem::path& folder) {

@@ -42,6 +42,7 @@ struct ModelInfo {
   bool speculates = false;
   std::shared_ptr<const Readout> readout{};  // null unless the model embeds or classifies
   std::shared_ptr<const media::ImageProcessor> images{};  // null if the model takes only text
+  std::string weight_version{};  // at the start; LiveWeights knows of any later one
 };
 
 // Each goes further than the one before.

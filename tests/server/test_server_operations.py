@@ -92,6 +92,13 @@ def test_server_info_gives_the_defaults_as_they_came_out(served):
     assert (info["max_total_tokens"], info["kv_cache_dtype"]) == (2**19, info["dtype"])
 
 
+@pytest.mark.parametrize("kind", [(), ("--is-embedding",), ("--disaggregation-mode", "decode")])
+def test_every_kind_of_server_reports_the_version_that_it_was_given(launch, kind):
+    with launch("--weight-version", "seven", *kind) as running:
+        for path in "/model_info", "/server_info":
+            assert running.get(path).json()["weight_version"] == "seven"
+
+
 def test_time_in_the_queue_is_the_wait_for_a_first_step(launch):
     with launch("--enable-metrics", "--max-running-requests", 1) as running:
         running.reply(TEXT, **body_for(TEXT, max_tokens=200, n=2))

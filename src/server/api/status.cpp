@@ -46,7 +46,8 @@ Json::Array model_cards(const Call& call) {
 
 WeightsState weights_state(const Call& call) {
   const LiveWeights* weights = call.service.engine.weights();
-  return weights != nullptr ? weights->state() : WeightsState{call.model().model_path, "default"};
+  return weights != nullptr ? weights->state()
+                            : WeightsState{call.model().model_path, call.model().weight_version};
 }
 
 Json current_load(const Call& call) {
