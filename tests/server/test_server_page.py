@@ -168,6 +168,16 @@ def test_a_failed_message_returns_to_the_composer_with_the_reason(page, agent):
         expect(page.locator("article")).to_have_count(0)
 
 
+def test_a_failure_within_a_stream_shows_the_servers_reason(page, agent):
+    failure = agent.post(CHAT).json()
+    visit(page, agent)
+    stream = f"data: {json.dumps(failure)}\n\ndata: [DONE]\n\n"
+    page.route(agent.url + CHAT, lambda route: route.fulfill(body=stream))
+    say(page, "Hello")
+    expect(page.locator("#error")).not_to_be_empty()
+    assert page.locator("#error").text_content() == f"Failed: {failure['message']}"
+
+
 def test_an_image_reaches_a_model_that_sees_and_no_other(page, agent, launch):
     png = images.encode(images.noise(64, 48))
     file = {"name": "leaf.png", "mimeType": "image/png", "buffer": png}

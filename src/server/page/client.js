@@ -22,7 +22,10 @@ export async function* events(path, body, signal) {
     unfinished = lines.pop();
     for (const line of lines) {
       if (line === "data: [DONE]") return;
-      if (line.startsWith("data: ")) yield JSON.parse(line.slice("data: ".length));
+      if (!line.startsWith("data: ")) continue;
+      const event = JSON.parse(line.slice("data: ".length));
+      if (event.object === "error") throw new Error(event.message);  // it came after the status
+      yield event;
     }
   }
   throw new Error("the connection closed before the reply ended");
