@@ -72,16 +72,7 @@ void Loop::read_mail() {
     tiers_->inform(scheduler_);
   }
   for (Submission& submission : mail.submissions) {
-    if (const std::optional<Room>& room = submission.outlet->room) {
-      tiers_->enter_room(scheduler_, submission.request.id, *room);
-    }
-    timeline::submitted(submission.request);
-    outlets_.emplace(submission.request.id.value, std::move(submission.outlet));
-    if (const RequestId id = submission.request.id; chore_) {
-      behind_chore_.emplace(id, std::move(submission.request));
-    } else {
-      scheduler_.submit(std::move(submission.request));
-    }
+    submit(std::move(submission));
   }
   for (const RequestId id : mail.aborts) {
     abort(id);
@@ -102,6 +93,19 @@ void Loop::read_mail() {
   }
   if (chore_ && (scheduler_.idle() || is_held())) {
     do_chore();
+  }
+}
+
+void Loop::submit(Submission submission) {
+  if (const std::optional<Room>& room = submission.outlet->room) {
+    tiers_->enter_room(scheduler_, submission.request.id, *room);
+  }
+  timeline::submitted(submission.request);
+  outlets_.emplace(submission.request.id.value, std::move(submission.outlet));
+  if (const RequestId id = submission.request.id; chore_) {
+    behind_chore_.emplace(id, std::move(submission.request));
+  } else {
+    scheduler_.submit(std::move(submission.request));
   }
 }
 
@@ -151,39 +155,49 @@ void Loop::launch_steps() {
     return scheduler_.plan();
   };
   while (const std::optional<StepPlan> plan = schedule()) {
-    const trace::Span span("launch");
-    collect_empty_step();
-    timeline::launched(*plan);
-    publish_load();
-    for (const StepRow& row : plan->rows) {
-      const auto found = row.token_count > 0 ? outlets_.find(row.request.value) : outlets_.end();
-      if (found != outlets_.end()) {
-        found->second->leave_queue();
-        if (!found->second->pictures.empty()) {
-          executor_->attach(row.request, found->second->pictures);
-        }
-      }
-    }
-    if (tiers_ != nullptr) {
-      tiers_->prepare(scheduler_, *plan);
-    }
-    if (DeviceAdapters* adapters = executor_->adapters()) {
-      adapters->prepare(*plan,
-                        [this](RequestId id) { return outlets_.at(id.value)->adapter.get(); });
-    }
-    if (lockstep_) {
-      lockstep_->count_step();
-    }
-    masks_ = executor_->launch(*plan);
-    throughput_.count(*plan);
+    launch_step(*plan);
     if (!masks_.empty()) {
-      for (const StepRow& row : plan->rows) {
-        if (row.masked) {
-          masked_rows_.push_back({row.request});
-        }
-      }
       return;
     }
+  }
+}
+
+void Loop::launch_step(const StepPlan& plan) {
+  const trace::Span span("launch");
+  collect_empty_step();
+  timeline::launched(plan);
+  publish_load();
+  supply_rows(plan);
+  if (lockstep_) {
+    lockstep_->count_step();
+  }
+  masks_ = executor_->launch(plan);
+  throughput_.count(plan);
+  if (!masks_.empty()) {
+    for (const StepRow& row : plan.rows) {
+      if (row.masked) {
+        masked_rows_.push_back({row.request});
+      }
+    }
+  }
+}
+
+// Brings the device what the plan only names: pictures, pages from the host, and adapters.
+void Loop::supply_rows(const StepPlan& plan) {
+  for (const StepRow& row : plan.rows) {
+    const auto found = row.token_count > 0 ? outlets_.find(row.request.value) : outlets_.end();
+    if (found != outlets_.end()) {
+      found->second->leave_queue();
+      if (!found->second->pictures.empty()) {
+        executor_->attach(row.request, found->second->pictures);
+      }
+    }
+  }
+  if (tiers_ != nullptr) {
+    tiers_->prepare(scheduler_, plan);
+  }
+  if (DeviceAdapters* adapters = executor_->adapters()) {
+    adapters->prepare(plan, [this](RequestId id) { return outlets_.at(id.value)->adapter.get(); });
   }
 }
 

@@ -40,10 +40,13 @@ class Loop {
   bool is_held() const { return pause_ != Pause::kNone || executor_ == nullptr || awaits_groups_; }
   bool is_behind() const { return lockstep_ && lockstep_->is_behind(); }
   void read_mail();
+  void submit(Submission submission);
   void abort(RequestId id);
   void do_chore();
   void pause(Pause wanted);
   void launch_steps();
+  void launch_step(const StepPlan& plan);
+  void supply_rows(const StepPlan& plan);
   void run_empty_step();
   void collect_empty_step();
   void start_transfers();
