@@ -128,9 +128,7 @@ void Loop::do_chore() {
   }
   collect_empty_step();
   deliver_progress();
-  Status outcome = muster == Muster::kComplete ? chore_->work(*this)
-                                               : Error{.message = "the engine is shutting down",
-                                                       .kind = ErrorKind::kUnavailable};
+  Status outcome = muster == Muster::kComplete ? chore_->work(*this) : shutting_down();
   for (auto& [id, request] : std::exchange(behind_chore_, {})) {
     scheduler_.submit(std::move(request));
   }

@@ -6,31 +6,14 @@
 
 namespace sapwood {
 
-Outlet::Outlet(const Generation& generation, const Tokenizer* tokenizer, ChunkSink chunk_sink)
-    : transcriber(generation, tokenizer),
-      sink(std::move(chunk_sink)),
-      pictures(generation.pictures),
-      room(generation.room),
-      adapter(generation.adapter) {
-  if (generation.grammar) {
-    // Tags are often special tokens.
-    const bool has_tags = generation.constraint.kind == Constraint::Kind::kStructuralTag;
-    matcher =
-        std::make_unique<Matcher>(generation.grammar, has_tags || !generation.skip_special_tokens);
-  }
-}
-
-void Outlet::leave_queue() {
-  if (!queue_seconds) {
-    queue_seconds =
-        std::chrono::duration<float>(std::chrono::steady_clock::now() - submitted).count();
-  }
+Error shutting_down() {
+  return {.message = "the engine is shutting down", .kind = ErrorKind::kUnavailable};
 }
 
 Status Mailbox::submit(std::vector<Submission> submissions) {
   const std::scoped_lock lock(mutex_);
   if (mail_.closed) {
-    return Error{.message = "the engine is shutting down", .kind = ErrorKind::kUnavailable};
+    return shutting_down();
   }
   if (std::ssize(submissions) > max_queued_requests_ - load_.waiting_requests) {
     return Error{.message = format("the queue is full: it holds at most {} requests, and has {}",
@@ -72,7 +55,7 @@ bool Mailbox::flush_cache() {
 Status Mailbox::perform(std::function<Status(Loop&)> work) {
   std::unique_lock lock(mutex_);
   if (mail_.closed) {
-    return Error{.message = "the engine is shutting down", .kind = ErrorKind::kUnavailable};
+    return shutting_down();
   }
   SAPWOOD_CHECK(!mail_.chore);
   std::future<Status> outcome = mail_.chore.emplace(Chore{std::move(work)}).outcome.get_future();

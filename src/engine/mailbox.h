@@ -12,28 +12,11 @@
 
 #include "base/error.h"
 #include "engine/engine.h"
-#include "engine/transcriber.h"
-#include "grammar/matcher.h"
+#include "engine/outlet.h"
 
 namespace sapwood {
 
 class Loop;
-
-// Where a request's progress goes.
-struct Outlet {
-  Outlet(const Generation& generation, const Tokenizer* tokenizer, ChunkSink chunk_sink);
-
-  void leave_queue();  // only the first call counts
-
-  Transcriber transcriber;
-  ChunkSink sink;
-  PromptPictures pictures;  // kept to the end, since a retraction feeds the prompt again
-  std::optional<Room> room;
-  std::shared_ptr<const Adapter> adapter;
-  std::unique_ptr<Matcher> matcher;  // while a constrained request needs masks
-  std::chrono::steady_clock::time_point submitted = std::chrono::steady_clock::now();
-  std::optional<float> queue_seconds;  // once a step has taken it
-};
 
 struct Submission {
   Request request;
@@ -56,6 +39,9 @@ struct Mail {
   std::optional<Chore> chore{};
   bool closed = false;
 };
+
+// The answer to what comes too late.
+Error shutting_down();
 
 class Mailbox {
  public:
