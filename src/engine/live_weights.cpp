@@ -1,6 +1,5 @@
 #include "engine/live_weights.h"
 
-#include <algorithm>
 #include <chrono>
 #include <mutex>
 #include <utility>
@@ -9,12 +8,12 @@
 #include "backend/ref/host_limits.h"
 #include "base/log.h"
 #include "engine/assembly.h"
-#include "engine/backends.h"
 #include "engine/crews.h"
 #include "engine/loop.h"
 #include "engine/model_identity.h"
 #include "engine/tier_commons.h"
 #include "engine/tiered_cache.h"
+#include "engine/weights_room.h"
 #include "exec/adapters/device_adapters.h"
 
 namespace sapwood {
@@ -47,15 +46,8 @@ struct Weights {
   bool has_other_values = false;             // than then, which the stamps did not show
 };
 
-bool have_equal_pages(const CacheLayout& one, const CacheLayout& other) {
-  const auto planes_agree = [](const Plane& left, const Plane& right) {
-    return left.name == right.name && left.format == right.format &&
-           left.page_bytes == right.page_bytes && left.layers == right.layers;
-  };
-  return std::ranges::equal(one.groups, other.groups, [&](const auto& left, const auto& right) {
-    return left.retention == right.retention &&
-           std::ranges::equal(left.planes, right.planes, planes_agree);
-  });
+StartupError overwritten(const Weights& weights) {
+  return StartupError("the files in {} have been overwritten", weights.files.folder.string());
 }
 
 // The ranks on a host share its memory. A GPU tells each rank its own part.
@@ -77,14 +69,10 @@ class EngineWeights final : public LiveWeights {
         groups_(groups),
         parts_(parts),
         setup_(parts.setup),
-        model_(files.description),
+        room_(parts, files.description, *parts.weights),
         pages_(parts.executor->limits().pages),
         weights_{options, files, std::move(parts.weights)},
         state_{options.source.model_path, options.weight_version} {
-    room_ = setup_.executor.mesh.stages > 1
-                ? plan(weights_)
-                : Footprint{.weight_bytes = parts.executor->weight_bytes(),
-                            .layout = parts.executor->layout()};
     if (const DeviceAdapters* adapters = parts.executor->adapters()) {
       adapter_shape_ = adapters->shape();
     }
@@ -107,8 +95,6 @@ class EngineWeights final : public LiveWeights {
   bool holds_for_all(bool fact) const;
   void together(const std::function<void()>& attempt) const;
   Weights open(EngineOptions options) const;
-  Footprint plan(const Weights& weights) const;
-  void check_fit(const Weights& weights) const;
 
   // These run on the engine's thread.
   Status replace(Loop& loop, Weights& next);
@@ -125,9 +111,8 @@ class EngineWeights final : public LiveWeights {
 
   // What the scheduler, the tiers and the server rely on.
   const Setup setup_;
-  const ModelDescription model_;
+  const WeightsRoom room_;
   const std::vector<int> pages_;
-  Footprint room_;  // that other weights must fit
   std::optional<AdapterShape> adapter_shape_;
 
   std::mutex change_mutex_;  // for the next two, and held throughout a change
@@ -240,7 +225,7 @@ Result<uint64_t> EngineWeights::checksum() {
 Status EngineWeights::exclusively(const std::function<Status()>& change) {
   const std::unique_lock lock(change_mutex_, std::try_to_lock);
   if (!lock) {
-    return invalid("another change to the weights or the memory is under way");
+    return change_under_way();
   }
   try {
     return change();
@@ -271,50 +256,12 @@ Weights EngineWeights::open(EngineOptions options) const {
   options.tiers.commons = std::make_shared<TierCommons>();  // with no digest of the old weights
   const ModelFiles files = ModelFiles::open_update(options);
   Weights weights{options, files, files.open_weights(options)};
-  check_fit(weights);
+  room_.check(files.description, *weights.checkpoint);
   const std::optional<SpeculationOptions>& speculation = setup_.executor.speculation;
   weights.fingerprint = identify_model(
       options, files, setup_,
       {weights.checkpoint.get(), speculation ? speculation->weights.get() : nullptr});
   return weights;
-}
-
-// Builds the model on a back end that only plans, which finds any tensor that is missing or odd. It
-// counts the crew's first rank, with the layers of all stages.
-Footprint EngineWeights::plan(const Weights& weights) const {
-  ExecutorOptions options = setup_.executor;
-  options.backend.planned_device = BackendOptions::kLocalDevice;
-  options.mesh = parts_.crews->ranks().first_of(parts_.crew);
-  options.mesh.stages = 1;
-  options.machines = 1;
-  options.outline = {};
-  return Executor::plan(backend_for(setup_.device).make(options.backend), *weights.checkpoint,
-                        weights.files.description.build, options);
-}
-
-void EngineWeights::check_fit(const Weights& weights) const {
-  const ModelDescription& model = weights.files.description;
-  if (model.model_type != model_.model_type || model.vocabulary != model_.vocabulary) {
-    throw StartupError("it is a {} with a vocabulary of {}, and the server runs a {} with {}",
-                       model.model_type, model.vocabulary, model_.model_type, model_.vocabulary);
-  }
-  const BackendOptions& limits = setup_.executor.backend;
-  const int context_tokens = std::max(model.context_tokens, model.extended_context_tokens);
-  if (context_tokens < limits.context_tokens) {
-    throw StartupError("its context of {} tokens is less than the server's {}", context_tokens,
-                       limits.context_tokens);
-  }
-  const Footprint footprint = plan(weights);
-  const bool has_stages = setup_.executor.mesh.stages > 1;
-  if (!have_equal_pages(footprint.layout, room_.layout) ||
-      (has_stages &&
-       footprint.outline.shared_selection_columns != room_.outline.shared_selection_columns)) {
-    throw StartupError("its layers or heads need another cache than the server has");
-  }
-  if (footprint.weight_bytes > room_.weight_bytes) {
-    throw StartupError("its weights take {}, and the server has room for {}",
-                       format_bytes(footprint.weight_bytes), format_bytes(room_.weight_bytes));
-  }
 }
 
 // The old weights stay until the new ones are complete, which load into the room of the cache. If
@@ -372,7 +319,7 @@ void EngineWeights::reload() {
   if (!holds_for_all(parts_.executor->weight_checksum() == weights_.checksum)) {
     weights_.has_other_values = true;
     parts_.executor.reset();
-    throw StartupError("the files in {} have been overwritten", weights_.files.folder.string());
+    throw overwritten(weights_);
   }
 }
 
@@ -380,7 +327,7 @@ void EngineWeights::reload() {
 void EngineWeights::load(Weights& weights) {
   const auto check_files = [&] {
     if (weights.is_overwritten()) {
-      throw StartupError("the files in {} have been overwritten", weights.files.folder.string());
+      throw overwritten(weights);
     }
   };
   std::unique_ptr<Executor> executor;

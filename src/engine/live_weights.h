@@ -38,6 +38,11 @@ struct WeightsState {
   std::string version;
 };
 
+// The answer to a change that comes during another.
+inline Error change_under_way() {
+  return invalid("another change to the weights or the memory is under way");
+}
+
 // For any thread but the engine's. A change first waits for the requests that came before it,
 // unless they are paused, and holds back those that come after it.
 class LiveWeights {

@@ -59,7 +59,7 @@ class ReplicaWeights final : public LiveWeights {
   Status change_all(const std::function<Status(LiveWeights&)>& change) {
     const std::unique_lock lock(mutex_, std::try_to_lock);
     if (!lock) {
-      return invalid("another change to the weights or the memory is under way");
+      return change_under_way();
     }
     std::vector<std::future<Status>> changes(replicas_.size());
     std::ranges::transform(replicas_, changes.begin(), [&](LiveWeights* replica) {
