@@ -211,7 +211,7 @@ std::unique_ptr<Engine> Engine::start(const EngineOptions& options) {
     throw StartupError("only `sapwood serve` runs on several nodes");
   }
   const ModelFiles files = ModelFiles::open(options);
-  choose_mesh(options);  // a mistake should not wait for a download
+  choose_mesh(options);  // the crews rely on it, and a single rank has no setup yet
   return start_engine(options, files, std::make_shared<Crews>(options, files));
 }
 

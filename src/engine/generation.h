@@ -62,8 +62,8 @@ struct Chunk {
   int cached_tokens = 0;
   int retractions = 0;
   std::optional<Finish> finish;  // in the last chunk, which always comes
-  std::vector<std::vector<float>>
-      states{};             // the hidden state that each token came from, if wanted
+  // The hidden state that each token came from, if wanted.
+  std::vector<std::vector<float>> states{};
   float queue_seconds = 0;  // from the submission to its first step
   int replica = 0;
   TierHits tier_hits{};

@@ -13,10 +13,6 @@ namespace {
 // As long as hosts wait for each other.
 constexpr int kStartPatiences = 10;
 
-int host_ranks(const MeshOptions& options) {
-  return mesh_of(options).devices() / options.hosts.hosts;
-}
-
 bool spans_hosts(const MeshOptions& options) {
   return host_ranks(options) % mesh_of(options).replica_ranks() != 0;
 }

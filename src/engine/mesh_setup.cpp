@@ -36,7 +36,8 @@ void check_stripes(const EngineOptions& options, const Mesh& mesh) {
   }
 }
 
-void check_hosts(const HostOptions& hosts, const Mesh& mesh) {
+void check_hosts(const MeshOptions& options, const Mesh& mesh) {
+  const HostOptions& hosts = options.hosts;
   if (hosts.index >= hosts.hosts) {
     throw StartupError("--node-rank {} must be below --nnodes {}", hosts.index, hosts.hosts);
   }
@@ -44,10 +45,9 @@ void check_hosts(const HostOptions& hosts, const Mesh& mesh) {
     throw StartupError("{} {} must divide the {} ranks of --tp-size, --pp-size and --dp-size",
                        hosts.by_mpi ? "mpirun's -n" : "--nnodes", hosts.hosts, mesh.devices());
   }
-  const int host_ranks = mesh.devices() / hosts.hosts;
-  if (!hosts.numa_nodes.empty() && std::ssize(hosts.numa_nodes) != host_ranks) {
-    throw StartupError("--numa-node must name a node for each of this process's {} ranks",
-                       host_ranks);
+  const int ranks = host_ranks(options);
+  if (!hosts.numa_nodes.empty() && std::ssize(hosts.numa_nodes) != ranks) {
+    throw StartupError("--numa-node must name a node for each of this process's {} ranks", ranks);
   }
 }
 
@@ -85,8 +85,12 @@ Mesh choose_mesh(const EngineOptions& options) {
   const Mesh mesh = mesh_of(options.mesh);
   check_experts(options, mesh);
   check_stripes(options, mesh);
-  check_hosts(options.mesh.hosts, mesh);
+  check_hosts(options.mesh, mesh);
   return mesh;
+}
+
+int host_ranks(const MeshOptions& options) {
+  return mesh_of(options).devices() / options.hosts.hosts;
 }
 
 void check_encoder_modes(const Mesh& mesh) {
@@ -109,7 +113,7 @@ int choose_rank_threads(const EngineOptions& options) {
     return options.threads;
   }
   // Hosts that share a machine may or may not have been given cores of their own.
-  const int ranks = devices / hosts.hosts;
+  const int ranks = host_ranks(options.mesh);
   const auto machine_cores = static_cast<int>(std::thread::hardware_concurrency());
   int64_t threads = std::min(ref::usable_cores(), machine_cores / hosts.machine_hosts) / ranks;
   for (const int node : hosts.numa_nodes) {

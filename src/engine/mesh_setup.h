@@ -13,6 +13,9 @@ Mesh mesh_of(const MeshOptions& options);
 // The same, or a StartupError.
 Mesh choose_mesh(const EngineOptions& options);
 
+// How many ranks each process has.
+int host_ranks(const MeshOptions& options);
+
 // For a model that reads each text in one step. Throws a StartupError.
 void check_encoder_modes(const Mesh& mesh);
 

@@ -31,8 +31,8 @@ class Readout {
 
  private:
   struct Layer {
-    std::vector<float>
-        weights;  // [inputs, outputs], so that the sums are independent of each other
+    // [inputs, outputs], so that the sums are independent of each other.
+    std::vector<float> weights;
     std::vector<float> bias;
     Squash squash;
   };

@@ -100,6 +100,46 @@ int choose_slots(const EngineOptions& options, const BatchDefaults& defaults, in
   return std::min(options.max_running_requests.value_or(defaults.running_requests), step_tokens);
 }
 
+struct Sizes {
+  int step_tokens;
+  int slots;
+  int context_tokens;
+};
+
+ExecutorOptions choose_execution(const EngineOptions& options, const Mesh& mesh, Sizes sizes) {
+  const HostOptions& hosts = options.mesh.hosts;
+  return {
+      .backend = {.dtype = choose_dtype(options.precision),
+                  .page_tokens = options.page_tokens,
+                  .max_rows = sizes.slots,
+                  .max_tokens = sizes.step_tokens,
+                  .context_tokens = sizes.context_tokens,
+                  .threads = choose_rank_threads(options),
+                  .device_index = options.device_index,
+                  .cache_code = choose_cache_code(options),
+                  .deterministic = options.deterministic,
+                  .tuning_folder = choose_tuning_folder(options)},
+      .memory_fraction = options.memory_fraction,
+      .max_cache_tokens = options.max_cache_tokens,
+      .max_graph_rows = options.disable_graphs ? 0 : std::min(options.max_graph_rows, sizes.slots),
+      .graphs_on_host = options.graphs_on_host,
+      .mesh = mesh,
+      .machines = std::max(hosts.hosts / hosts.machine_hosts, 1),
+      // Halves that overlap are not cut further.
+      .micro_batch_tokens =
+          mesh.traffic.overlaps_two_batches ? 0 : options.mesh.micro_batch_tokens};
+}
+
+SchedulerOptions choose_scheduling(const EngineOptions& options, bool on_gpu) {
+  const bool overlaps = !options.disable_overlap && (on_gpu || options.overlap_on_host);
+  return {.policy = options.policy,
+          .seed = static_cast<uint64_t>(options.seed.value_or(0)),
+          .pipeline_depth = overlaps ? Executor::kMaxStepsInFlight : 1,
+          .prefix_cache = !options.disable_prefix_cache,
+          .chunked_prefill = chunks_prompts(options),
+          .conservativeness = static_cast<float>(options.conservativeness)};
+}
+
 }  // namespace
 
 // A bfloat16 cache is the default, and float32 weights have no kernels for one.
@@ -123,37 +163,13 @@ Setup choose_setup(const EngineOptions& options, int model_context_tokens, const
   const BatchDefaults& defaults = on_gpu ? kGpuDefaults : kHostDefaults;
   const int step_tokens = choose_step_tokens(options, defaults);
   const int slots = choose_slots(options, defaults, step_tokens);
-  const bool overlaps = !options.disable_overlap && (on_gpu || options.overlap_on_host);
   Setup setup{
       .device = device,
       .offload_bytes = choose_offload_bytes(options, on_gpu),
-      .executor = {.backend = {.dtype = choose_dtype(options.precision),
-                               .page_tokens = options.page_tokens,
-                               .max_rows = slots,
-                               .max_tokens = step_tokens,
-                               .context_tokens = context_tokens,
-                               .threads = choose_rank_threads(options),
-                               .device_index = options.device_index,
-                               .cache_code = choose_cache_code(options),
-                               .deterministic = options.deterministic,
-                               .tuning_folder = choose_tuning_folder(options)},
-                   .memory_fraction = options.memory_fraction,
-                   .max_cache_tokens = options.max_cache_tokens,
-                   .max_graph_rows =
-                       options.disable_graphs ? 0 : std::min(options.max_graph_rows, slots),
-                   .graphs_on_host = options.graphs_on_host,
-                   .mesh = mesh,
-                   .machines =
-                       std::max(options.mesh.hosts.hosts / options.mesh.hosts.machine_hosts, 1),
-                   // Halves that overlap are not cut further.
-                   .micro_batch_tokens =
-                       mesh.traffic.overlaps_two_batches ? 0 : options.mesh.micro_batch_tokens},
-      .scheduler = {.policy = options.policy,
-                    .seed = static_cast<uint64_t>(options.seed.value_or(0)),
-                    .pipeline_depth = overlaps ? Executor::kMaxStepsInFlight : 1,
-                    .prefix_cache = !options.disable_prefix_cache,
-                    .chunked_prefill = chunks_prompts(options),
-                    .conservativeness = static_cast<float>(options.conservativeness)},
+      .executor = choose_execution(
+          options, mesh,
+          {.step_tokens = step_tokens, .slots = slots, .context_tokens = context_tokens}),
+      .scheduler = choose_scheduling(options, on_gpu),
   };
   if (on_gpu) {
     place_on_gpus(options, probe, setup.executor);
