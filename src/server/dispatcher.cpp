@@ -1,9 +1,6 @@
 #include "server/dispatcher.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <array>
 #include <limits>
 
 #include "base/arithmetic.h"
@@ -352,12 +349,6 @@ void Dispatcher::resume() {
   for (const Wake& wake : postponed_) {
     wake();
   }
-}
-
-std::string random_id(std::string_view prefix) {
-  std::array<uint64_t, 2> bits{};
-  SAPWOOD_CHECK(getentropy(bits.data(), sizeof bits) == 0);
-  return sapwood::format("{}{:016x}{:016x}", prefix, bits[0], bits[1]);
 }
 
 }  // namespace sapwood

@@ -66,7 +66,4 @@ class Dispatcher {
   std::atomic<int> open_batch_choices_ = 0;
 };
 
-// `prefix` and 32 random hexadecimal digits.
-std::string random_id(std::string_view prefix);
-
 }  // namespace sapwood

@@ -7,6 +7,7 @@
 #include "server/api/prompts.h"
 #include "server/api/reading.h"
 #include "server/api/settings.h"
+#include "server/random_id.h"
 
 namespace sapwood {
 namespace {

@@ -7,6 +7,7 @@
 #include "server/api/images.h"
 #include "server/api/prompts.h"
 #include "server/api/settings.h"
+#include "server/random_id.h"
 
 namespace sapwood {
 namespace {
@@ -289,12 +290,9 @@ Result<HttpResponse> routes::generate(Call& call) {
   const bool has_batch = is_batch(fields.get(input));
   const bool names_items = has_batch && fields.get("rid").is_array();
 
-  Job job{.id = names_items ? "" : fields.text("rid", kMaxNameBytes).value_or(""),
+  Job job{.id = names_items ? random_id("") : read_job_id(fields, ""),
           .prompts = read_prompts(call, input),
           .streamed = fields.flag("stream").value_or(false)};
-  if (job.id.empty()) {
-    job.id = random_id("");
-  }
   std::vector<ImageSources> images = take_image_data(call, job.prompts.size(), has_batch);
   refuse_extensions(fields);
   add_images(call, std::move(images), job.prompts);

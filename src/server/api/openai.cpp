@@ -30,11 +30,7 @@ Job read_openai_job(Call& call, std::string_view id_prefix, Generation settings,
     fields.fail("best_of", "is not supported, other than up to n");
   }
 
-  Job job{.id = fields.text("rid", kMaxNameBytes).value_or(""),
-          .streamed = fields.flag("stream").value_or(false)};
-  if (job.id.empty()) {
-    job.id = random_id(id_prefix);
-  }
+  Job job{.id = read_job_id(fields, id_prefix), .streamed = fields.flag("stream").value_or(false)};
   if (fields.failed()) {
     return job;
   }

@@ -3,6 +3,7 @@
 
 #include "base/trace.h"
 #include "server/api/routes.h"
+#include "server/random_id.h"
 #include "server/responses.h"
 
 namespace sapwood {

@@ -111,12 +111,7 @@ Result<HttpResponse> start_reading(Call& call, std::vector<Prompt> prompts, Read
     request.sampling.temperature = 0;
     request.wants_states = call.model().readout != nullptr;
   }
-  Job job{.id = call.fields.text("rid", kMaxNameBytes).value_or(""),
-          .prompts = std::move(prompts),
-          .only_reads = true};
-  if (job.id.empty()) {
-    job.id = random_id("");
-  }
+  Job job{.id = read_job_id(call.fields, ""), .prompts = std::move(prompts), .only_reads = true};
   return call.start(std::move(job), std::make_unique<WholeWriter>(std::move(write)));
 }
 

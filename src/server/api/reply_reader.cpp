@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "server/dispatcher.h"
+#include "server/random_id.h"
 
 namespace sapwood {
 

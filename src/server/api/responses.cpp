@@ -7,6 +7,7 @@
 #include "server/api/chat_job.h"
 #include "server/api/settings.h"
 #include "server/api/translation.h"
+#include "server/random_id.h"
 
 namespace sapwood {
 namespace {

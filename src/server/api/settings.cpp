@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "engine/validation.h"
+#include "server/random_id.h"
 
 namespace sapwood {
 namespace {
@@ -127,6 +128,13 @@ void read_stops(Fields& fields, int vocabulary, Generation& generation) {
   generation.keep_stop = fields.flag("no_stop_trim").value_or(false);
 }
 
+std::string read_cache_salt(Fields& fields) {
+  const std::string salt = fields.text("cache_salt", kMaxNameBytes).value_or("");
+  const std::string extra = fields.text("extra_key", kMaxNameBytes).value_or("");
+  // The length keeps ("ab", "c") apart from ("a", "bc").
+  return salt.empty() && extra.empty() ? "" : sapwood::format("{}:{}{}", salt.size(), salt, extra);
+}
+
 }  // namespace
 
 void read_settings(const Call& call, Fields& fields, std::string_view seed_name,
@@ -199,11 +207,9 @@ std::optional<int> read_token_limit(Fields& fields, std::string_view name) {
   return limit ? std::optional<int>(std::min<int64_t>(*limit, kUnlimitedTokens)) : std::nullopt;
 }
 
-std::string read_cache_salt(Fields& fields) {
-  const std::string salt = fields.text("cache_salt", kMaxNameBytes).value_or("");
-  const std::string extra = fields.text("extra_key", kMaxNameBytes).value_or("");
-  // The length keeps ("ab", "c") apart from ("a", "bc").
-  return salt.empty() && extra.empty() ? "" : sapwood::format("{}:{}{}", salt.size(), salt, extra);
+std::string read_job_id(Fields& fields, std::string_view random_prefix) {
+  const std::string id = fields.text("rid", kMaxNameBytes).value_or("");
+  return id.empty() ? random_id(random_prefix) : id;
 }
 
 void refuse_extensions(Fields& fields) {

@@ -32,7 +32,8 @@ void check_copies(Fields& fields, const Generation& generation, size_t prompts);
 // A limit on new tokens. The engine lowers it further, to what fits.
 std::optional<int> read_token_limit(Fields& fields, std::string_view name);
 
-std::string read_cache_salt(Fields& fields);
+// The `rid`, or else a random one.
+std::string read_job_id(Fields& fields, std::string_view random_prefix);
 
 // Refuses the top-level fields that every API has and Sapwood does not support.
 void refuse_extensions(Fields& fields);

@@ -5,6 +5,7 @@
 #include "engine/adapter_library.h"
 #include "engine/live_weights.h"
 #include "server/api/routes.h"
+#include "server/random_id.h"
 #include "server/responses.h"
 
 namespace sapwood {

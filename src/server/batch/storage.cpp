@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "base/text_file.h"
-#include "server/dispatcher.h"
+#include "server/random_id.h"
 
 namespace sapwood {
 namespace {
