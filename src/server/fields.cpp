@@ -130,9 +130,14 @@ std::string Fields::one_of(std::string_view name, std::initializer_list<std::str
   return choice;
 }
 
+std::optional<std::string> Fields::optional_one_of(
+    std::string_view name, std::initializer_list<std::string_view> choices) {
+  return has(name) ? std::optional(one_of(name, choices)) : std::nullopt;
+}
+
 std::vector<std::string> Fields::texts(std::string_view name, size_t max_count, size_t max_bytes) {
   const Json& value = get(name);
-  const auto items = value.is_array() ? std::span(value.as_array()) : std::span(&value, 1);
+  const std::span<const Json> items = inputs_of(value, value.is_array());
   if (items.size() > max_count) {
     fail(name, format("may list at most {} strings, not {}", max_count, items.size()));
     return {};

@@ -5,6 +5,7 @@
 #include <initializer_list>
 #include <limits>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -14,6 +15,11 @@
 #include "base/json.h"
 
 namespace sapwood {
+
+// The items of a field that takes one input or a list of them.
+inline std::span<const Json> inputs_of(const Json& value, bool is_list) {
+  return is_list ? std::span(value.as_array()) : std::span(&value, 1);
+}
 
 // Null means absent. A bad field also reads as absent, and the first one is kept in `error`, so
 // that a route reads straight through and asks once. Names must outlive the reader.
@@ -43,6 +49,8 @@ class Fields {
   std::optional<std::string> text(std::string_view name, size_t max_bytes);
   std::string required_text(std::string_view name, size_t max_bytes = kAnySize);
   std::string one_of(std::string_view name, std::initializer_list<std::string_view> choices);
+  std::optional<std::string> optional_one_of(std::string_view name,
+                                             std::initializer_list<std::string_view> choices);
   // One string, or a list of them.
   std::vector<std::string> texts(std::string_view name, size_t max_count, size_t max_bytes);
   // `list` is the field `name`, or a part of it.

@@ -8,7 +8,6 @@
 namespace sapwood {
 namespace {
 
-constexpr size_t kMaxPathBytes = 4096;
 constexpr std::string_view kNotEnabled = "the server was started without --enable-lora";
 
 // Any other name gets the model itself, so a colon means nothing to a server with no adapters.

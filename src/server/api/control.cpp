@@ -63,9 +63,8 @@ Result<HttpResponse> routes::abort_request(Call& call) {
 
 // Answers once the engine is still, so that the caller can go straight on to flush the cache.
 Result<HttpResponse> routes::pause_generation(Call& call) {
-  const std::string mode = call.fields.has("mode")
-                               ? call.fields.one_of("mode", {"abort", "retract", "in_place"})
-                               : "abort";
+  const std::string mode =
+      call.fields.optional_one_of("mode", {"abort", "retract", "in_place"}).value_or("abort");
   if (call.fields.failed()) {
     return call.fields.error();
   }

@@ -41,8 +41,8 @@ Result<HttpResponse> routes::embeddings(Call& call) {
   if (!readout) {
     return not_an_embedder();
   }
-  const bool is_base64 = call.fields.has("encoding_format") &&
-                         call.fields.one_of("encoding_format", {"float", "base64"}) == "base64";
+  const bool is_base64 =
+      call.fields.optional_one_of("encoding_format", {"float", "base64"}) == "base64";
   const auto write = [=, dimensions = read_dimensions(call, *readout),
                       model = call.service.model_name](JsonWriter& json, auto choices,
                                                        auto chunks) {

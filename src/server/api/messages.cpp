@@ -88,9 +88,7 @@ std::string read_system(Fields& fields) {
 void translate_tools(Call& call) {
   Json::Array tools;
   call.fields.for_each("tools", [&](Fields& tool) {
-    if (tool.has("type")) {
-      tool.one_of("type", {"custom"});
-    }
+    tool.optional_one_of("type", {"custom"});
     tools.push_back(read_flat_tool(tool, "input_schema"));
   });
   call.body.set("tools", std::move(tools));

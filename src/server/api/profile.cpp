@@ -3,13 +3,13 @@
 
 #include "base/trace.h"
 #include "server/api/routes.h"
+#include "server/api/settings.h"
 #include "server/random_id.h"
 #include "server/responses.h"
 
 namespace sapwood {
 namespace {
 
-constexpr size_t kMaxPathBytes = 4096;
 constexpr size_t kMaxWordBytes = 100;
 constexpr size_t kMaxActivities = 8;
 

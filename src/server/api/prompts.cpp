@@ -109,7 +109,7 @@ bool require_tokenizer(Call& call, std::string_view name) {
 
 std::vector<Prompt> read_prompts(Call& call, std::string_view name) {
   const Json& value = call.fields.get(name);
-  const auto items = is_batch(value) ? std::span(value.as_array()) : std::span(&value, 1);
+  const std::span<const Json> items = inputs_of(value, is_batch(value));
   if (value.is_null()) {
     call.fields.fail(name, "is required");
   } else if (items.size() > kMaxChoices) {

@@ -85,7 +85,7 @@ Prompt read_input(Call& call, std::string_view name, const Json& value) {
 
 std::span<const Json> list_inputs(Call& call, std::string_view name) {
   const Json& value = call.fields.get(name);
-  const auto items = is_batch(value) ? std::span(value.as_array()) : std::span(&value, 1);
+  const std::span<const Json> items = inputs_of(value, is_batch(value));
   if (value.is_null() || value == Json::array()) {
     call.fields.fail(name, value.is_null() ? "is required" : "must not be empty");
   } else if (items.size() > kMaxChoices) {

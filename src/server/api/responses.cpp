@@ -34,10 +34,9 @@ Content read_content(Fields& item, std::string_view name) {
 }
 
 void read_item(Fields& item, Transcript& conversation) {
-  const std::string type =
-      item.has("type")
-          ? item.one_of("type", {"message", "reasoning", "function_call", "function_call_output"})
-          : "message";
+  const std::string type = item.optional_one_of("type", {"message", "reasoning", "function_call",
+                                                         "function_call_output"})
+                               .value_or("message");
   if (type == "message") {
     const std::string role = item.one_of("role", {"user", "assistant", "system", "developer"});
     Content content = read_content(item, "content");
@@ -90,9 +89,7 @@ Json read_format(Fields format) {
 void translate(Call& call, const Transcript& conversation) {
   Fields& fields = call.fields;
   fields.refuse({"conversation", "prompt", "max_tool_calls"});
-  if (fields.has("truncation")) {
-    fields.one_of("truncation", {"disabled"});
-  }
+  fields.optional_one_of("truncation", {"disabled"});
   Json::Array tools;
   fields.for_each("tools", [&](Fields& tool) {
     tool.one_of("type", {"function"});

@@ -11,6 +11,7 @@ namespace sapwood {
 
 inline constexpr int kUnlimitedTokens = std::numeric_limits<int>::max();
 inline constexpr size_t kMaxNameBytes = 1024;  // of a request id or a cache salt
+inline constexpr size_t kMaxPathBytes = 4096;
 
 // Sampling, stopping and the constraint. Whatever `fields` leaves unset keeps its value in
 // `generation`.

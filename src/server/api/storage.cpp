@@ -20,9 +20,8 @@ constexpr Names kWritePolicies = {"write_through", "write_through_selective", "w
 
 template <class Policy>
 void read_policy(Fields& fields, std::string_view name, const Names& names, Policy& policy) {
-  if (fields.has(name)) {
-    const std::string chosen = fields.one_of(name, {names[0], names[1], names[2]});
-    policy = static_cast<Policy>(std::ranges::find(names, chosen) - names.begin());
+  if (const auto chosen = fields.optional_one_of(name, {names[0], names[1], names[2]})) {
+    policy = static_cast<Policy>(std::ranges::find(names, *chosen) - names.begin());
   }
 }
 
@@ -85,12 +84,12 @@ HttpResponse describe(const TierOptions& options) {
 }  // namespace
 
 Result<HttpResponse> routes::describe_storage(Call& call) {
-  const Result<Tiers> tiers = find_tiers(call, false);
+  const Result<Tiers> tiers = find_tiers(call, /*needs_idle=*/false);
   return describe(tiers ? tiers->front()->options() : TierOptions());
 }
 
 Result<HttpResponse> routes::attach_storage(Call& call) {
-  const Result<Tiers> tiers = find_tiers(call, true);
+  const Result<Tiers> tiers = find_tiers(call, /*needs_idle=*/true);
   if (!tiers) {
     return tiers.error();
   }
@@ -115,7 +114,7 @@ Result<HttpResponse> routes::attach_storage(Call& call) {
 }
 
 Result<HttpResponse> routes::detach_storage(Call& call) {
-  const Result<Tiers> tiers = find_tiers(call, true);
+  const Result<Tiers> tiers = find_tiers(call, /*needs_idle=*/true);
   if (!tiers) {
     return tiers.error();
   }
@@ -124,7 +123,7 @@ Result<HttpResponse> routes::detach_storage(Call& call) {
 }
 
 Result<HttpResponse> routes::clear_storage(Call& call) {
-  const Result<Tiers> tiers = find_tiers(call, false);
+  const Result<Tiers> tiers = find_tiers(call, /*needs_idle=*/false);
   if (!tiers) {
     return tiers.error();
   }

@@ -5,10 +5,6 @@
 namespace sapwood {
 namespace {
 
-std::span<const Json> inputs_of(const Json& value, bool is_list) {
-  return is_list ? std::span(value.as_array()) : std::span(&value, 1);
-}
-
 Json in_shape(Json::Array results, bool is_list) {
   return is_list ? Json(std::move(results)) : std::move(results.front());
 }

@@ -9,8 +9,8 @@ std::string read_text_parts(Fields& fields, std::string_view name,
   }
   std::vector<std::string> texts;
   fields.for_each(name, [&](Fields& part) {
-    const std::string type = part.one_of("type", types);
-    texts.push_back(part.required_text(type == "refusal" ? "refusal" : "text"));
+    part.one_of("type", types);
+    texts.push_back(part.required_text("text"));
   });
   return join(texts, "\n");
 }

@@ -7,7 +7,6 @@
 namespace sapwood {
 namespace {
 
-constexpr size_t kMaxPathBytes = 4096;
 constexpr size_t kMaxTags = 8;
 
 Status change_weights(Call& call, const std::function<Status(LiveWeights&)>& change) {
@@ -49,8 +48,7 @@ Result<HttpResponse> routes::update_weights(Call& call) {
   Fields& fields = call.fields;
   WeightUpdate update{.model_path = fields.required_text("model_path", kMaxPathBytes),
                       .version = fields.text("weight_version", kMaxNameBytes)};
-  if (fields.has("load_format") &&
-      fields.one_of("load_format", {"auto", "safetensors", "gguf", "dummy"}) == "dummy") {
+  if (fields.optional_one_of("load_format", {"auto", "safetensors", "gguf", "dummy"}) == "dummy") {
     update.load_format = LoadFormat::kDummy;
   }
   if (fields.flag("abort_all_requests").value_or(false)) {
@@ -84,9 +82,7 @@ Result<HttpResponse> routes::update_weight_version(Call& call) {
 }
 
 Result<HttpResponse> routes::check_weights(Call& call) {
-  if (call.fields.has("action")) {
-    call.fields.one_of("action", {"checksum"});
-  }
+  call.fields.optional_one_of("action", {"checksum"});
   Json body = Json::object();
   const Status status = change_weights(call, [&](LiveWeights& weights) -> Status {
     const Result<uint64_t> checksum = weights.checksum();
