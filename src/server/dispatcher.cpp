@@ -92,7 +92,7 @@ bool has_failure(const Chunk& chunk) {
 }  // namespace
 
 // Stands for a request that has arrived during a pause, for as long as its client waits.
-class Dispatcher::Postponement final : public BodySource {
+class Dispatcher::Postponement final : public WaitingSource {
  public:
   // The dispatcher's mutex must be held.
   Postponement(Dispatcher& dispatcher, const Wake& wake)
@@ -103,9 +103,6 @@ class Dispatcher::Postponement final : public BodySource {
     const std::lock_guard lock(dispatcher_.mutex_);
     dispatcher_.postponed_.erase(place_);
   }
-
-  bool has_heavy_work() const override { return false; }
-  bool produce(std::string& /*out*/) override { return false; }
 
  private:
   Dispatcher& dispatcher_;

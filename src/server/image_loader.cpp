@@ -41,7 +41,7 @@ media::SourceRules read_source_rules(const MediaOptions& options) {
   return rules;
 }
 
-class PendingImages::Watch final : public BodySource {
+class PendingImages::Watch final : public WaitingSource {
  public:
   explicit Watch(std::shared_ptr<PendingImages> images) : images_(std::move(images)) {}
 
@@ -49,9 +49,6 @@ class PendingImages::Watch final : public BodySource {
     const std::lock_guard lock(images_->mutex_);
     images_->wake_ = nullptr;
   }
-
-  bool has_heavy_work() const override { return false; }
-  bool produce(std::string& /*out*/) override { return false; }
 
  private:
   std::shared_ptr<PendingImages> images_;

@@ -64,4 +64,11 @@ class ReplyWriter {
                            std::span<const Chunk> chunks) = 0;
 };
 
+// For a job that is never streamed.
+class WholeReplyWriter : public ReplyWriter {
+ public:
+  void write_chunk(std::string& /*out*/, const Choice& /*choice*/, const Chunk& /*chunk*/) final {}
+  void write_end(std::string& /*out*/, std::span<const Choice> /*choices*/) final {}
+};
+
 }  // namespace sapwood

@@ -12,15 +12,11 @@
 namespace sapwood {
 namespace {
 
-class WholeWriter final : public ReplyWriter {
+class WholeWriter final : public WholeReplyWriter {
  public:
   explicit WholeWriter(ReadingWriter write) : write_(std::move(write)) {}
 
  private:
-  void write_chunk(std::string& /*out*/, const Choice& /*choice*/,
-                   const Chunk& /*chunk*/) override {}
-  void write_end(std::string& /*out*/, std::span<const Choice> /*choices*/) override {}
-
   void write_whole(std::string& out, std::span<const Choice> choices,
                    std::span<const Chunk> chunks) override {
     JsonWriter json(out);

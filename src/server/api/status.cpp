@@ -13,10 +13,7 @@ namespace {
 
 constexpr auto kMaxSilence = std::chrono::seconds(20);
 
-class EmptyWriter final : public ReplyWriter {
-  void write_chunk(std::string& /*out*/, const Choice& /*choice*/,
-                   const Chunk& /*chunk*/) override {}
-  void write_end(std::string& /*out*/, std::span<const Choice> /*choices*/) override {}
+class EmptyWriter final : public WholeReplyWriter {
   void write_whole(std::string& /*out*/, std::span<const Choice> /*choices*/,
                    std::span<const Chunk> /*chunks*/) override {}
 };

@@ -56,6 +56,13 @@ class BodySource {
   virtual bool has_failed() const { return false; }
 };
 
+// The source of a postponed response. It has no body, and lives for as long as the client waits.
+class WaitingSource : public BodySource {
+ public:
+  bool has_heavy_work() const final { return false; }
+  bool produce(std::string& /*out*/) final { return false; }
+};
+
 // Tells a connection that its source has more. Any thread may call it while the source lives.
 using Wake = std::function<void()>;
 
