@@ -153,29 +153,8 @@ class GenerateWriter final : public ReplyWriter {
     }
     json.key("meta_info").begin_object().field("id", choice.name);
     json.field("weight_version", chunk.weight_version);
-    json.field("prompt_tokens", request.prompt.size());
-    json.field("completion_tokens", choice.completion_tokens);
-    json.field("cached_tokens", choice.cached_tokens).field("num_retractions", choice.retractions);
-    json.field("dp_rank", choice.replica);
-    const auto [host_tokens, storage_tokens, peer_tokens] = choice.tier_hits;
-    if (peer_tokens > 0) {
-      json.field("transferred_tokens", peer_tokens);
-    }
-    json.key("cached_tokens_details").begin_object();
-    json.field("device", choice.cached_tokens - host_tokens - storage_tokens);
-    json.field("host", host_tokens).field("storage", storage_tokens).end_object();
-    if (request.logprobs.output) {
-      json.key("input_token_logprobs").raw_list(output.prompt_scores.tokens);
-      json.key("output_token_logprobs").raw_list(output.output_scores.tokens);
-    }
-    if (request.logprobs.top_count > 0) {
-      json.key("input_top_logprobs").raw_list(output.prompt_scores.top);
-      json.key("output_top_logprobs").raw_list(output.output_scores.top);
-    }
-    if (!request.logprobs.watched.empty()) {
-      json.key("input_token_ids_logprobs").raw_list(output.prompt_scores.watched);
-      json.key("output_token_ids_logprobs").raw_list(output.output_scores.watched);
-    }
+    write_counts(json, choice);
+    write_logprobs(json, output, request.logprobs);
     if (request.wants_states && (is_incremental_ || chunk.finish)) {
       json.key("hidden_states").raw_list(output.states);
     }
@@ -191,6 +170,35 @@ class GenerateWriter final : public ReplyWriter {
       json.field("finish_reason", nullptr);
     }
     json.end_object();
+  }
+
+  static void write_counts(JsonWriter& json, const Choice& choice) {
+    json.field("prompt_tokens", choice.request().prompt.size());
+    json.field("completion_tokens", choice.completion_tokens);
+    json.field("cached_tokens", choice.cached_tokens).field("num_retractions", choice.retractions);
+    json.field("dp_rank", choice.replica);
+    const auto [host_tokens, storage_tokens, peer_tokens] = choice.tier_hits;
+    if (peer_tokens > 0) {
+      json.field("transferred_tokens", peer_tokens);
+    }
+    json.key("cached_tokens_details").begin_object();
+    json.field("device", choice.cached_tokens - host_tokens - storage_tokens);
+    json.field("host", host_tokens).field("storage", storage_tokens).end_object();
+  }
+
+  static void write_logprobs(JsonWriter& json, const Output& output, const LogprobsWanted& wanted) {
+    if (wanted.output) {
+      json.key("input_token_logprobs").raw_list(output.prompt_scores.tokens);
+      json.key("output_token_logprobs").raw_list(output.output_scores.tokens);
+    }
+    if (wanted.top_count > 0) {
+      json.key("input_top_logprobs").raw_list(output.prompt_scores.top);
+      json.key("output_top_logprobs").raw_list(output.output_scores.top);
+    }
+    if (!wanted.watched.empty()) {
+      json.key("input_token_ids_logprobs").raw_list(output.prompt_scores.watched);
+      json.key("output_token_ids_logprobs").raw_list(output.output_scores.watched);
+    }
   }
 
   static void write_finish(JsonWriter& json, const Finish& finish, const Choice& choice) {

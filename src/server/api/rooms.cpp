@@ -22,22 +22,30 @@ bool names_room(Fields& item) {
   return item.has("bootstrap_room") && item.get("bootstrap_host") != kNoHost;
 }
 
+Room read_room(Fields& item) {
+  constexpr int kMaxPort = std::numeric_limits<uint16_t>::max();
+  return {.host = item.required_text("bootstrap_host", kMaxNameBytes),
+          .port = static_cast<int>(
+              item.integer("bootstrap_port", 1, kMaxPort).value_or(Room::kUsualPort)),
+          .number = item.integer("bootstrap_room", 0).value_or(0)};
+}
+
 }  // namespace
 
 void read_rooms(Fields& fields, Handoff role, Job& job) {
-  for (size_t prompt = 0; prompt < job.prompts.size() && role != Handoff::kNone; ++prompt) {
-    if (Fields item = fields_of_prompt(fields, prompt, job.prompts.size()); names_room(item)) {
-      job.prompts[prompt].generation.room =
-          Room{.host = item.required_text("bootstrap_host", kMaxNameBytes),
-               .port = static_cast<int>(
-                   item.integer("bootstrap_port", 1, std::numeric_limits<uint16_t>::max())
-                       .value_or(Room::kUsualPort)),
-               .number = item.integer("bootstrap_room", 0).value_or(0)};
-      if (int& limit = job.prompts[prompt].generation.request.max_new_tokens;
-          role == Handoff::kPrefill) {
-        limit = std::min(limit, 1);
-        job.prompts[prompt].generation.request.min_new_tokens = 0;
-      }
+  if (role == Handoff::kNone) {
+    return;
+  }
+  for (size_t prompt = 0; prompt < job.prompts.size(); ++prompt) {
+    Fields item = fields_of_prompt(fields, prompt, job.prompts.size());
+    if (!names_room(item)) {
+      continue;
+    }
+    Generation& generation = job.prompts[prompt].generation;
+    generation.room = read_room(item);
+    if (role == Handoff::kPrefill) {
+      generation.request.max_new_tokens = std::min(generation.request.max_new_tokens, 1);
+      generation.request.min_new_tokens = 0;
     }
   }
 }
