@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/utf8.h"
-
 namespace sapwood {
 namespace {
 
@@ -19,107 +17,7 @@ double seconds(Metrics::Clock::duration duration) {
   return std::chrono::duration<double>(duration).count();
 }
 
-std::string label(std::string_view name, std::string_view value) {
-  std::string text = sapwood::format(",{}=\"", name);
-  for (const char letter : repair_utf8(value)) {
-    if (letter == '\\' || letter == '"' || letter == '\n') {
-      text += '\\';
-    }
-    text += letter == '\n' ? 'n' : letter;
-  }
-  text += '"';
-  return text;
-}
-
 }  // namespace
-
-// Writes one family after another. Each label in a list of them begins with a comma.
-class Metrics::Page {
- public:
-  Page& family(std::string_view name, std::string_view type, std::string_view help) {
-    name_ = name;
-    text += sapwood::format("# HELP sglang:{0} {2}\n# TYPE sglang:{0} {1}\n", name, type, help);
-    return *this;
-  }
-
-  Page& add(std::string_view labels, double value, std::string_view suffix = {}) {
-    text += sapwood::format("sglang:{}{}{{{}}} {}\n", name_, suffix, labels.substr(1), value);
-    return *this;
-  }
-
-  Page& add(const std::string& labels, const Histogram& histogram) {
-    int64_t count = 0;
-    for (size_t index = 0; index < histogram.bounds.size(); ++index) {
-      count += histogram.counts[index];
-      add(sapwood::format("{},le=\"{:#}\"", labels, histogram.bounds[index]), count, "_bucket");
-    }
-    count += histogram.counts.back();
-    add(labels + label("le", "+Inf"), count, "_bucket");
-    return add(labels, histogram.sum, "_sum").add(labels, count, "_count");
-  }
-
-  template <class Figure>
-  void add(const std::string& labels, const std::array<Totals, 2>& totals,
-           Figure Totals::* figure) {
-    add(labels + label("is_streaming", "false"), totals[0].*figure);
-    add(labels + label("is_streaming", "true"), totals[1].*figure);
-  }
-
-  void add_load(const std::string& labels, const EngineLoad& load, double cache_tokens,
-                const Activity& activity) {
-    const auto gauge = [&](std::string_view name, std::string_view help, double value) {
-      family(name, "gauge", help).add(labels, value);
-    };
-    gauge("num_running_reqs", "Requests that hold a slot.", load.running_requests);
-    gauge("num_queue_reqs", "Requests that wait for one.", load.waiting_requests);
-    gauge("num_used_tokens", "Cache tokens that running requests hold.", load.used_tokens);
-    gauge("max_total_num_tokens", "Tokens that the cache can hold.", cache_tokens);
-    gauge("token_usage", "The share of the cache in use.", load.used_tokens / cache_tokens);
-    gauge("gen_throughput", "Recent output tokens a second.", activity.output_tokens_per_second);
-    gauge("cache_hit_rate", "The cached share of recent prompt tokens.", activity.cache_hit_rate);
-    gauge("num_retracted_reqs", "Recent retractions.", activity.retractions);
-    if (load.role != Handoff::kNone) {
-      gauge(load.role == Handoff::kPrefill ? "num_prefill_inflight_queue_reqs"
-                                           : "num_decode_transfer_queue_reqs",
-            "Requests whose pages wait for the peer, or are on their way.", load.open_rooms);
-    }
-    if (load.host_total_tokens > 0) {
-      gauge("hicache_host_used_tokens", "Tokens in the host cache.", load.host_used_tokens);
-      gauge("hicache_host_total_tokens", "Tokens that it can hold.", load.host_total_tokens);
-    }
-  }
-
-  void add_acceptance(const std::string& labels, const Acceptance& all, const Acceptance& recent) {
-    family("spec_accept_length", "gauge", "Tokens that recent steps gave each request.")
-        .add(labels, recent.tokens_per_step());
-    family("spec_accept_rate", "gauge", "The accepted share of recent drafts.")
-        .add(labels, recent.rate());
-    family("spec_drafted_tokens_total", "counter", "Drafts that were verified.")
-        .add(labels, all.drafted_tokens);
-    family("spec_accepted_tokens_total", "counter", "Those of them that were accepted.")
-        .add(labels, all.accepted_tokens);
-  }
-
-  void add_http(const decltype(responses_)& responses) {
-    std::map<std::string, int64_t> requests;
-    family("http_responses_total", "counter", "HTTP responses.");
-    for (const auto& [key, count] : responses) {
-      const auto& [endpoint, method, status] = key;
-      const std::string route = label("endpoint", endpoint) + label("method", method);
-      add(route + label("status_code", std::to_string(status)), count);
-      requests[route] += count;
-    }
-    family("http_requests_total", "counter", "HTTP requests.");
-    for (const auto& [route, count] : requests) {
-      add(route, count);
-    }
-  }
-
-  std::string text;
-
- private:
-  std::string_view name_;
-};
 
 void Metrics::Histogram::add(double value, int64_t times) {
   counts[std::ranges::lower_bound(bounds, value) - bounds.begin()] += times;
@@ -171,49 +69,6 @@ Activity Metrics::activity() const {
           .cache_hit_rate = sum.cached_tokens / std::max<double>(sum.prompt_tokens, 1),
           .retractions = sum.retractions,
           .pending_prompt_tokens = pending_prompt_tokens_};
-}
-
-std::string Metrics::render(std::string_view model_name, const EngineLoad& load,
-                            int64_t cache_tokens) const {
-  const char* type = load.role == Handoff::kPrefill  ? "prefill"
-                     : load.role == Handoff::kDecode ? "decode"
-                                                     : "unified";
-  const std::string model = label("model_name", model_name) + label("engine_type", type);
-  Page page;
-  const std::string rank = model + R"(,tp_rank="0",pp_rank="0",moe_ep_rank="0")";
-  page.add_load(rank, load, cache_tokens, activity());
-
-  const std::lock_guard lock(mutex_);
-  page.family("num_requests_total", "counter", "Requests that have ended; each choice is one.")
-      .add(model, totals_, &Totals::requests);
-  page.family("num_aborted_requests_total", "counter", "Those of them that were aborted.")
-      .add(model, aborted_requests_);
-  page.family("prompt_tokens_total", "counter", "Prompt tokens, cached or not.")
-      .add(model, totals_, &Totals::prompt_tokens);
-  page.family("cached_tokens_total", "counter", "Prompt tokens found in the cache.")
-      .add(model + label("cache_source", "device"),
-           cached_tokens_ - host_hit_tokens_ - storage_hit_tokens_);
-  if (load.host_total_tokens > 0) {
-    page.add(model + label("cache_source", "host"), host_hit_tokens_)
-        .add(model + label("cache_source", "storage"), storage_hit_tokens_);
-  }
-  page.family("generation_tokens_total", "counter", "Output tokens.")
-      .add(model, totals_, &Totals::output_tokens);
-  page.family("queue_time_seconds", "histogram", "From submission to the first step.")
-      .add(rank, queue_seconds_);
-  page.family("time_to_first_token_seconds", "histogram", "From submission to the first token.")
-      .add(model, totals_, &Totals::first_token_seconds);
-  page.family("inter_token_latency_seconds", "histogram", "From one token to the next.")
-      .add(model, token_gap_seconds_);
-  page.family("e2e_request_latency_seconds", "histogram", "From submission to the last token.")
-      .add(model, totals_, &Totals::request_seconds);
-  page.family("prompt_tokens_histogram", "histogram", "Lengths of prompts.")
-      .add(model, prompt_lengths_);
-  page.family("generation_tokens_histogram", "histogram", "Lengths of outputs.")
-      .add(model, output_lengths_);
-  page.add_acceptance(rank, acceptance_, recent_acceptance_);
-  page.add_http(responses_);
-  return std::move(page.text);
 }
 
 Metrics::Second& Metrics::second_at(Clock::time_point time) {

@@ -1,4 +1,4 @@
-// Counts what the server does, and writes the counts in Prometheus' format under SGLang's names.
+// Counts what the server does. metrics_page.cpp writes the counts for Prometheus.
 #pragma once
 
 #include <array>
