@@ -12,6 +12,7 @@
 // other walks each row, with 16 value columns of a head's state in the float32 sums of each warp.
 // It is bound by the latency of its chain of products.
 #include "backend/cuda/kernels/recurrence.cuh"
+#include "backend/cuda/kernels/running_sum.cuh"
 
 namespace sapwood::cuda {
 namespace {
@@ -102,17 +103,6 @@ struct Slab {
 
   uint4 tokens[2];
 };
-
-// The sum over this lane and those that are a multiple of kStride below it.
-template <int kStride>
-__device__ float running_sum(float value) {
-#pragma unroll
-  for (int distance = kStride; distance < kWarpSize; distance *= 2) {
-    const float earlier = __shfl_up_sync(kAllLanes, value, distance);
-    value += lane_index() >= distance ? earlier : 0;
-  }
-  return value;
-}
 
 // The logarithms of a slab's decays since the start of its chunk.
 struct SlabDecays {
@@ -246,7 +236,7 @@ __global__ void __launch_bounds__(kThreads)
   const bool present = lane_index() < chunk.token_count();
   const float factor = present ? strength(problem, token, head) : 0;
   const float own = present ? own_overlap(problem, token, head) : 0;
-  const float log_since_start = running_sum<1>(
+  const float log_since_start = running_sum(
       present && !kChannelwise ? log_decay(spec, spec.rates[head], head_step(problem, token, head))
                                : 0);
   Overlaps overlaps;

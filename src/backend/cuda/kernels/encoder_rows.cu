@@ -2,7 +2,9 @@
 //
 // Work: a warp takes a row, which suits the widths of encoders and needs no barrier. Pooling alone
 // gives a block some columns of a segment.
+#include "backend/cuda/kernels/columns.cuh"
 #include "backend/cuda/kernels/encoder.h"
+#include "backend/cuda/kernels/gate.cuh"
 #include "backend/cuda/kernels/launch.cuh"
 #include "backend/cuda/kernels/primitives.cuh"
 
@@ -13,7 +15,8 @@ constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarpSize;
 
 Grid warp_per_row(int rows) {
-  return {dim3(ceil_div(rows, kWarps)), kThreads, 0, false};
+  return {
+      .blocks = dim3(ceil_div(rows, kWarps)), .threads = kThreads, .shares_multiprocessor = false};
 }
 
 __device__ int own_row() {
@@ -22,14 +25,6 @@ __device__ int own_row() {
 
 __device__ float4 all(float value) {
   return {value, value, value, value};
-}
-
-__device__ void store_four(const Tensor& tensor, int row, int column, float4 values) {
-  if (tensor.dtype == DType::kBF16) {
-    vector_at<uint2>(row_of<Bf16>(tensor, row) + column) = pack_four(values);
-  } else {
-    vector_at<float4>(row_of<float>(tensor, row) + column) = values;
-  }
 }
 
 // The second and third pass find the row in L1.
@@ -71,8 +66,8 @@ __device__ float apply(Nonlinearity kind, float x) {
   if (kind == Nonlinearity::kRelu) {
     return fmaxf(x, 0);
   }
-  // The others are x * sigmoid(slope * x), since (1 + tanh(y)) / 2 = sigmoid(2y).
-  const float slope = kind == Nonlinearity::kGeluTanh    ? 1.5957691216F + 0.0713548163F * x * x
+  // The others are x * sigmoid(slope * x).
+  const float slope = kind == Nonlinearity::kGeluTanh    ? kGeluLinear + kGeluCubic * x * x
                       : kind == Nonlinearity::kQuickGelu ? 1.702F
                                                          : 1;
   return __fdividef(x, 1 + fast_exp2(-kLog2E * slope * x));
@@ -179,7 +174,8 @@ void rotate_heads(const Queue& queue, const EncoderSpec& spec, Tensor angles, Te
 
 void pool_segments(const Queue& queue, const PoolingArguments& arguments) {
   const dim3 blocks(arguments.segments.count, ceil_div(arguments.output.columns, kThreads));
-  launch(queue, pooling_kernel, {blocks, kThreads, 0, false}, arguments);
+  launch(queue, pooling_kernel,
+         {.blocks = blocks, .threads = kThreads, .shares_multiprocessor = false}, arguments);
 }
 
 }  // namespace sapwood::cuda

@@ -7,6 +7,7 @@
 // Choice: a block finds one token's threshold digit by digit, with a histogram for each, and then
 // lists what reaches it in order. Bound by reading the scores four times from L2.
 #include "backend/cuda/kernels/latent.cuh"
+#include "backend/cuda/kernels/running_sum.cuh"
 #include "ops/tree_mask.h"
 
 namespace sapwood::cuda {
@@ -149,12 +150,7 @@ struct Scan {
 
 __device__ Scan scan_block(int value) {
   __shared__ int totals[kChoiceThreads / kWarpSize];
-  int running = value;
-#pragma unroll
-  for (int step = 1; step < kWarpSize; step *= 2) {
-    const int earlier = __shfl_up_sync(kAllLanes, running, step);
-    running += lane_index() >= step ? earlier : 0;
-  }
+  const int running = running_sum(value);
   __syncthreads();
   if (lane_index() == kWarpSize - 1) {
     totals[warp_index()] = running;

@@ -1,25 +1,12 @@
-// What the kernels of a mixture of experts share: the activation, and the way from sums to outputs.
+// What the kernels of a mixture of experts share: the way from sums to outputs.
 #pragma once
 
+#include "backend/cuda/kernels/gate.cuh"
 #include "backend/cuda/kernels/moe.h"
 #include "backend/cuda/kernels/primitives.cuh"
 #include "backend/cuda/kernels/tile_order.cuh"
 
 namespace sapwood::cuda {
-
-__device__ inline float swiglu(const Activation& activation, float gate, float up) {
-  gate = fminf(gate, activation.limit);
-  up = fminf(fmaxf(up, -activation.limit), activation.limit) + activation.up_offset;
-  return __fdividef(gate, 1 + fast_exp2(-kLog2E * activation.slope * gate)) * up;
-}
-
-__device__ inline float relu2(float up) {
-  return up < 0 ? 0 : up * up;
-}
-
-__device__ inline uint32_t swiglu_pair(const Activation& activation, float2 gate, float2 up) {
-  return pack_pair(swiglu(activation, gate.x, up.x), swiglu(activation, gate.y, up.y));
-}
 
 // The output tile that a block works on. Its weight rows come in two halves: with a gate, the gates
 // and the up rows of the same outputs; without, the first and the second half of its outputs.

@@ -1,8 +1,9 @@
 // The passes over rows around grouped products. One block sorts; the others take a token each, and
 // are bound by memory bandwidth.
+#include "backend/cuda/kernels/columns.cuh"
 #include "backend/cuda/kernels/gate.cuh"
 #include "backend/cuda/kernels/launch.cuh"
-#include "backend/cuda/kernels/moe.cuh"
+#include "backend/cuda/kernels/moe.h"
 #include "backend/cuda/kernels/row_norm.cuh"
 
 namespace sapwood::cuda {
@@ -10,23 +11,18 @@ namespace {
 
 constexpr int kThreads = kNormThreads;
 constexpr int kSortThreads = 1024;
+static_assert(RouteSpec::kMaxSlots <= kThreads);
 
-// Some kernels split a row over blockIdx.y, four columns to a thread.
-__device__ int own_column() {
-  return 4 * (blockIdx.y * kThreads + threadIdx.x);
-}
-
-Grid split_rows(const Tensor& output) {
-  return {dim3(output.rows, ceil_div(output.columns, 4 * kThreads)), kThreads};
-}
+using Split = SplitRows<kThreads>;
 
 __global__ void activate_kernel(Activation activation, Tensor input, Tensor output) {
   take_turn();
-  if (own_column() >= output.columns) {
+  const int column = Split::own_column();
+  if (column >= output.columns) {
     return;
   }
-  const Bf16* source = row_of<Bf16>(input, blockIdx.x) + own_column();
-  uint2& target = vector_at<uint2>(row_of<Bf16>(output, blockIdx.x) + own_column());
+  const Bf16* source = row_of<Bf16>(input, blockIdx.x) + column;
+  uint2& target = vector_at<uint2>(row_of<Bf16>(output, blockIdx.x) + column);
   const float4 first = unpack_four(vector_at<uint2>(source));
   const float4 up =
       activation.gated() ? unpack_four(vector_at<uint2>(source + output.columns)) : float4{};
@@ -35,10 +31,9 @@ __global__ void activate_kernel(Activation activation, Tensor input, Tensor outp
     target = pack_four({apply_gate(kGelu, first.x, up.x), apply_gate(kGelu, first.y, up.y),
                         apply_gate(kGelu, first.z, up.z), apply_gate(kGelu, first.w, up.w)});
   } else if (activation.gated()) {
-    target = {swiglu_pair(activation, {first.x, first.y}, {up.x, up.y}),
-              swiglu_pair(activation, {first.z, first.w}, {up.z, up.w})};
+    target = swiglu_four(activation, first, up);
   } else {
-    target = pack_four({relu2(first.x), relu2(first.y), relu2(first.z), relu2(first.w)});
+    target = relu2_four(first);
   }
 }
 
@@ -132,16 +127,17 @@ __global__ void combine_kernel(ExpertsArguments arguments, const int32_t* pair_r
     weights[threadIdx.x] = sources[threadIdx.x] != kNoExpert ? weight : 0;
   }
   __syncthreads();
-  if (own_column() >= rows.columns) {
+  const int column = Split::own_column();
+  if (column >= rows.columns) {
     return;
   }
-  float4& target = vector_at<float4>(row_of<float>(arguments.output, blockIdx.x) + own_column());
+  float4& target = vector_at<float4>(row_of<float>(arguments.output, blockIdx.x) + column);
   const float4 earlier = arguments.accumulate ? target : float4{};
   float4 sum{};
 #pragma unroll 4
   for (int slot = 0; slot < slots; ++slot) {
     const uint2 values = sources[slot] != kNoExpert
-                             ? vector_at<uint2>(row_of<Bf16>(rows, sources[slot]) + own_column())
+                             ? vector_at<uint2>(row_of<Bf16>(rows, sources[slot]) + column)
                              : uint2{};
     sum = sum + unpack_four(values) * weights[slot];
   }
@@ -151,7 +147,7 @@ __global__ void combine_kernel(ExpertsArguments arguments, const int32_t* pair_r
 }  // namespace
 
 void activate(const Queue& queue, const Activation& activation, Tensor input, Tensor output) {
-  launch(queue, activate_kernel, split_rows(output), activation, input, output);
+  launch(queue, activate_kernel, Split::grid(output), activation, input, output);
 }
 
 void sort_pairs(const Queue& queue, Routing routing, const SortedPairs& sorted) {
@@ -168,7 +164,7 @@ void dispatch(const Queue& queue, const ExpertsArguments& arguments, const Sorte
 
 void combine(const Queue& queue, const ExpertsArguments& arguments, const SortedPairs& sorted,
              Tensor rows) {
-  Grid grid = split_rows(arguments.output);
+  Grid grid = Split::grid(arguments.output);
   grid.shares_multiprocessor = false;
   launch(queue, combine_kernel, grid, arguments, sorted.rows, sorted.pairs / arguments.input.rows,
          rows);

@@ -1,6 +1,6 @@
 // A block takes one pair of a token and an expert, four columns to a thread. Bound by memory.
+#include "backend/cuda/kernels/gate.cuh"
 #include "backend/cuda/kernels/launch.cuh"
-#include "backend/cuda/kernels/moe.cuh"
 #include "backend/cuda/kernels/open_experts.h"
 
 namespace sapwood::cuda {
@@ -22,11 +22,9 @@ __global__ void activate_pairs_kernel(const __grid_constant__ PairActivation job
   };
   for (int column = 4 * threadIdx.x; row >= 0 && column < width; column += 4 * kThreads) {
     const float4 first = load(column);
-    uint2 results = pack_four({relu2(first.x), relu2(first.y), relu2(first.z), relu2(first.w)});
+    uint2 results = relu2_four(first);
     if (job.activation.gated()) {
-      const float4 up = load(width + column);
-      results = {swiglu_pair(job.activation, {first.x, first.y}, {up.x, up.y}),
-                 swiglu_pair(job.activation, {first.z, first.w}, {up.z, up.w})};
+      results = swiglu_four(job.activation, first, load(width + column));
     }
     vector_at<uint2>(row_of<Bf16>(job.inner, row) + column) = results;
     if (is_open) {

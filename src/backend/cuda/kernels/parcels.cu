@@ -5,9 +5,11 @@
 // None releases its successor before it has waited, since a Comm reads and writes their rows.
 #include <cuda_fp8.h>
 
+#include "backend/cuda/kernels/columns.cuh"
 #include "backend/cuda/kernels/launch.cuh"
 #include "backend/cuda/kernels/parcels.h"
 #include "backend/cuda/kernels/primitives.cuh"
+#include "backend/cuda/kernels/running_sum.cuh"
 #include "format/e4m3.h"
 
 namespace sapwood::cuda {
@@ -77,14 +79,6 @@ struct Itinerary {
   int count;
 };
 
-__device__ int sum_up_to_lane(int value) {
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const int below = __shfl_up_sync(kAllLanes, value, distance);
-    value += lane_index() >= distance ? below : 0;
-  }
-  return value;
-}
-
 // Every thread of the block must call it. A lane of the first warp looks at a group.
 __device__ const Itinerary& find_itinerary(const ParcelSpec& spec, const Addresses& addresses) {
   __shared__ Itinerary itinerary;
@@ -98,7 +92,7 @@ __device__ const Itinerary& find_itinerary(const ParcelSpec& spec, const Address
                                           : static_cast<int>(blockIdx.x);
       rows = addresses.room > 0 ? addresses.room : addresses.counts[group * spec.group_ranks];
     }
-    const int end = earlier_rows + sum_up_to_lane(rows);
+    const int end = earlier_rows + running_sum(rows);
     const uint32_t lanes = __ballot_sync(kAllLanes, place != Addresses::kStays);
     if (place != Addresses::kStays) {
       itinerary.stops[count + count_lanes_below(lanes)] = {end - rows, rows, place};
@@ -302,19 +296,13 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// The kernels on float32 rows split them over blockIdx.y, four columns to a thread.
-__device__ int own_column() {
-  return 4 * (blockIdx.y * kThreads + threadIdx.x);
-}
-
-Grid split_rows(const Tensor& output) {
-  return {dim3(output.rows, ceil_div(output.columns, 4 * kThreads)), kThreads};
-}
+using Split = SplitRows<kThreads>;  // of float32 rows
 
 __global__ void clear_kernel(Tensor output) {
   take_turn();
-  if (own_column() < output.columns) {
-    vector_at<float4>(row_of<float>(output, blockIdx.x) + own_column()) = {};
+  const int column = Split::own_column();
+  if (column < output.columns) {
+    vector_at<float4>(row_of<float>(output, blockIdx.x) + column) = {};
   }
 }
 
@@ -322,18 +310,19 @@ __global__ void combine_kernel(ParcelSpec spec, Tensor answers, Addresses addres
                                Tensor output) {
   take_turn();
   const Itinerary& itinerary = find_itinerary(spec, addresses);
-  if (own_column() >= output.columns) {
+  const int column = Split::own_column();
+  if (column >= output.columns) {
     return;
   }
-  float4& target = vector_at<float4>(row_of<float>(output, blockIdx.x) + own_column());
+  float4& target = vector_at<float4>(row_of<float>(output, blockIdx.x) + column);
   float4 sum = target;
 #pragma unroll 4
   for (int index = 0; index < itinerary.count * spec.group_ranks; ++index) {
     const auto [first_row, rows, place] = itinerary.stops[index / spec.group_ranks];
     const int row = first_row * spec.group_ranks + index % spec.group_ranks * rows + place;
     sum = sum + (answers.dtype == DType::kBF16
-                     ? unpack_four(vector_at<uint2>(row_of<Bf16>(answers, row) + own_column()))
-                     : vector_at<float4>(row_of<float>(answers, row) + own_column()));
+                     ? unpack_four(vector_at<uint2>(row_of<Bf16>(answers, row) + column))
+                     : vector_at<float4>(row_of<float>(answers, row) + column));
   }
   target = sum;
 }
@@ -362,14 +351,14 @@ void unpack_parcels(const Queue& queue, const ParcelFormat& format, Tensor inbox
 
 void clear_rows(const Queue& queue, Tensor output) {
   if (output.rows > 0) {
-    launch(queue, clear_kernel, split_rows(output), output);
+    launch(queue, clear_kernel, Split::grid(output), output);
   }
 }
 
 void combine_answers(const Queue& queue, const ParcelSpec& spec, Tensor answers,
                      const Addresses& addresses, Tensor output) {
   if (output.rows > 0) {
-    launch(queue, combine_kernel, split_rows(output), spec, answers, addresses, output);
+    launch(queue, combine_kernel, Split::grid(output), spec, answers, addresses, output);
   }
 }
 

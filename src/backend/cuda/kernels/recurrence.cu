@@ -227,10 +227,6 @@ __device__ float dot(float4 left, float4 right) {
   return left.x * right.x + left.y * right.y + left.z * right.z + left.w * right.w;
 }
 
-__device__ float4 load_four(const Tensor& tensor, int row, int column) {
-  return unpack_four(vector_at<uint2>(element_at(tensor, row, column)));
-}
-
 // What a value column needs of a token, beyond its query and key.
 struct ColumnInputs {
   __device__ static ColumnInputs of(const RecurrenceProblem& problem, int token, int column) {

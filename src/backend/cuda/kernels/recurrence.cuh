@@ -3,16 +3,13 @@
 
 #include <type_traits>
 
+#include "backend/cuda/kernels/columns.cuh"
+#include "backend/cuda/kernels/gate.cuh"
 #include "backend/cuda/kernels/launch.cuh"
 #include "backend/cuda/kernels/primitives.cuh"
 #include "backend/cuda/kernels/recurrence.h"
 
 namespace sapwood::cuda {
-
-template <class T = Bf16>
-__device__ inline T* element_at(const Tensor& tensor, int64_t row, int column) {
-  return static_cast<T*>(tensor.data) + row * tensor.stride + column;
-}
 
 template <class T>
 __device__ inline T* page_of(const RecurrenceProblem& problem, PlaneView plane, int slot) {
@@ -47,10 +44,6 @@ __device__ inline Chunk find_chunk(const Batch& batch, int number) {
     (first_chunk(batch, middle) <= number ? row : end) = middle;
   }
   return {batch.rows[row], (number - first_chunk(batch, row)) * kChunkTokens};
-}
-
-__device__ inline float logistic(float x) {
-  return __fdividef(1, 1 + __expf(-x));
 }
 
 __device__ inline float elapsed_time(const RecurrenceSpec& spec, float step) {

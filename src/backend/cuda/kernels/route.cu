@@ -1,5 +1,6 @@
 // One warp for each token. Lane l holds experts l, l + 32 and so on, and each slot is filled by one
 // warp-wide maximum. Bound by latency: in a decoding step, memory idles until this has finished.
+#include "backend/cuda/kernels/gate.cuh"
 #include "backend/cuda/kernels/launch.cuh"
 #include "backend/cuda/kernels/moe.h"
 #include "backend/cuda/kernels/primitives.cuh"
@@ -16,16 +17,12 @@ __device__ uint32_t key_of(float merit) {
   return bits >> 31 ? ~bits : bits | 0x80000000;
 }
 
-__device__ float sigmoid(float logit) {
-  return __fdividef(1, 1 + __expf(-logit));
-}
-
 // Logits in, scores out. Beyond the last expert, logits are minus infinity.
 template <int kOwn>
 __device__ void score(RouteSpec::Score kind, float (&values)[kOwn]) {
   if (kind == RouteSpec::Score::kSigmoid) {
     for (float& value : values) {
-      value = sigmoid(value);
+      value = logistic(value);
     }
     return;
   }
@@ -141,7 +138,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   weight *= spec.renormalize ? spec.scale / (warp_reduce(weight, Sum{}) + 1e-20F) : spec.scale;
   if (lane >= spec.chosen) {
     expert = spec.experts + lane - spec.chosen;
-    weight = spec.shared_gate ? sigmoid(shared_logit) : 1;
+    weight = spec.shared_gate ? logistic(shared_logit) : 1;
   }
   if (lane < spec.slots()) {
     routing.experts[token * spec.slots() + lane] = expert;

@@ -1,5 +1,6 @@
 // One block for each row, threads striding over its columns. All are bound by memory bandwidth, or
 // at small batches by the latency of a launch.
+#include "backend/cuda/kernels/columns.cuh"
 #include "backend/cuda/kernels/gate.cuh"
 #include "backend/cuda/kernels/launch.cuh"
 #include "backend/cuda/kernels/primitives.cuh"
@@ -11,20 +12,11 @@ namespace {
 
 constexpr int kThreads = 256;
 
-__device__ void store_four(const Tensor& output, int column, float4 values, bool accumulate) {
-  if (output.dtype == DType::kBF16) {
-    vector_at<uint2>(row_of<Bf16>(output, blockIdx.x) + column) = pack_four(values);
-  } else {
-    float4& target = vector_at<float4>(row_of<float>(output, blockIdx.x) + column);
-    target = accumulate ? target + values : values;
-  }
-}
-
 __global__ void embed_kernel(Tensor table, float scale, const TokenId* tokens, Tensor output) {
   take_turn();
   const Bf16* source = row_of<Bf16>(table, tokens[blockIdx.x]);
   for (int column = 4 * threadIdx.x; column < output.columns; column += 4 * blockDim.x) {
-    store_four(output, column, unpack_four(vector_at<uint2>(source + column)) * scale, false);
+    store_four(output, blockIdx.x, column, unpack_four(vector_at<uint2>(source + column)) * scale);
   }
 }
 
@@ -32,7 +24,7 @@ __global__ void normalize_kernel(Norm norm, Tensor input, Tensor output, bool ac
   const RowNorm row_norm(norm, input.columns);
   take_turn();
   row_norm.apply(row_of<float>(input, blockIdx.x), [&](int column, float4 normalized) {
-    store_four(output, column, normalized, accumulate);
+    store_four(output, blockIdx.x, column, normalized, accumulate);
   });
 }
 

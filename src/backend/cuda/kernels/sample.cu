@@ -10,6 +10,7 @@
 
 #include "backend/cuda/kernels/launch.cuh"
 #include "backend/cuda/kernels/logits.cuh"
+#include "backend/cuda/kernels/running_sum.cuh"
 #include "backend/cuda/kernels/step.h"
 #include "ops/sampling_noise.h"
 
@@ -21,15 +22,12 @@ constexpr int kBinBits = 10;
 constexpr int kMaxCandidates = 8192;
 constexpr float kMassUnits = 0x1p31F;  // the whole probability, in fixed point
 constexpr int kDrawThreads = 256;
+static_assert(1 << kBinBits == kSelectThreads && kSelectThreads <= kMaxCandidates);
 
 // The sum of `value` over the block's threads before this one.
 __device__ uint32_t sum_before(uint32_t value) {
   __shared__ uint32_t warp_sums[kWarpSize];
-  uint32_t running = value;
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const uint32_t earlier = __shfl_up_sync(kAllLanes, running, distance);
-    running += lane_index() >= distance ? earlier : 0;
-  }
+  const uint32_t running = running_sum(value);
   if (lane_index() == kWarpSize - 1) {
     warp_sums[warp_index()] = running;
   }
