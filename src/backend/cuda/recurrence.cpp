@@ -55,15 +55,19 @@ class Recurrence : public RecurrenceOp {
         .lasting_keys = rows_in(lasting_keys_, spec_.key_width()),
         .chunk_decays = chunk_decays_.data<float>(),
     };
+    const Queue& queue = context_.queue();
     if (arguments.batch.skipped != nullptr) {
-      return walk_drafts(context_.queue(), problem);
+      convolve_drafts(queue, problem);
+      walk_drafts(queue, problem);
+      return;
     }
-    convolve(context_.queue(), problem);
+    convolve(queue, problem);
     if (shape.single_rows > 0) {
-      scan_single_rows(context_.queue(), problem);
+      scan_single_rows(queue, problem);
     }
     if (shape.rows > shape.single_rows) {
-      scan_long_rows(context_.queue(), problem);
+      summarize_chunks(queue, problem);
+      scan_long_rows(queue, problem);
     }
   }
 

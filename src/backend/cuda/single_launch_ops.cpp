@@ -4,8 +4,9 @@
 #include <string>
 
 #include "backend/cuda/kernels/moe.h"
-#include "backend/cuda/kernels/recurrence.h"
+#include "backend/cuda/kernels/output_gate.h"
 #include "backend/cuda/kernels/speculation.h"
+#include "backend/cuda/kernels/streams.h"
 #include "backend/cuda/kernels/vision.h"
 
 namespace sapwood::cuda {

@@ -1,5 +1,11 @@
-// The passes around a recurrent state that are bound by memory: the convolution before it, a
-// decoding row's one step or the few of a row of drafts, and the gate after it.
+// The recurrence one token at a time: a decoding row's step, or the few of a row of drafts. Bound
+// by reading and writing the state.
+//
+// Work: a block takes 16 value columns of one head of a row, and eight lanes a column.
+//
+// Memory: the state is read into registers before the inputs are ready. Drafts are staged in shared
+// memory, since each may lie on several paths.
+#include "backend/cuda/kernels/convolution.cuh"
 #include "backend/cuda/kernels/recurrence.cuh"
 #include "ops/row_tree.h"
 
@@ -7,221 +13,9 @@ namespace sapwood::cuda {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kTaps = RecurrenceSpec::kTaps;
-constexpr int kTailTokens = kTaps - 1;
-
-struct Filter {
-  __device__ Filter(const RecurrenceSpec& spec, int channel)
-      : bias(Channels::load(spec.filter_bias + channel)) {
-#pragma unroll
-    for (int tap = 0; tap < kTaps; ++tap) {
-      taps[tap] = Channels::load(spec.filter + tap * spec.channels() + channel);
-    }
-  }
-
-  __device__ Channels operator()(const uint4* inputs) const {
-    Channels sums = bias;
-#pragma unroll
-    for (int tap = 0; tap < kTaps; ++tap) {
-      const Channels input = Channels::unpack(inputs[tap]);
-#pragma unroll
-      for (int index = 0; index < 8; ++index) {
-        sums.at[index] += taps[tap].at[index] * input.at[index];
-      }
-    }
-#pragma unroll
-    for (float& sum : sums.at) {
-      sum *= logistic(sum);
-    }
-    return sums;
-  }
-
-  Channels bias;
-  Channels taps[kTaps];
-};
-
-// A head lies in adjacent lanes. The whole warp must call this.
-__device__ float dot_over_head(const RecurrenceSpec& spec, const Channels& left,
-                               const Channels& right) {
-  float sum = 0;
-#pragma unroll
-  for (int index = 0; index < 8; ++index) {
-    sum += left.at[index] * right.at[index];
-  }
-#pragma unroll
-  for (int bit = 1; bit < kWarpSize; bit *= 2) {
-    if (8 * bit < spec.key_size) {
-      sum += __shfl_xor_sync(kAllLanes, sum, bit);
-    }
-  }
-  return sum;
-}
-
-__device__ void set_length(const RecurrenceSpec& spec, bool is_query, Channels& values) {
-  const float squares = dot_over_head(spec, values, values) + RecurrenceSpec::kLengthEpsilon;
-  const float factor = rsqrtf(squares * (is_query ? spec.key_size : 1));
-#pragma unroll
-  for (float& value : values.at) {
-    value *= factor;
-  }
-}
-
-// The first blocks take queries in their first half and the matching keys in their second. The rest
-// take values.
-constexpr int kPairs = kThreads / 2;
-
-constexpr int key_blocks(const RecurrenceSpec& spec) {
-  return ceil_div(spec.key_width(), 8 * kPairs);
-}
-
-constexpr int channel_blocks(const RecurrenceSpec& spec) {
-  return key_blocks(spec) + ceil_div(spec.value_width(), 8 * kThreads);
-}
-
-// The whole block must call this, for one token after another. Only the keys' threads get a result.
-__device__ float overlap_of_pair(const RecurrenceSpec& spec, const Channels& values, int turn) {
-  __shared__ float4 queries[2][2][kPairs];
-  auto& [low, high] = queries[turn % 2];
-  const int pair = threadIdx.x % kPairs;
-  if (threadIdx.x < kPairs) {
-    low[pair] = {values.at[0], values.at[1], values.at[2], values.at[3]};
-    high[pair] = {values.at[4], values.at[5], values.at[6], values.at[7]};
-  }
-  __syncthreads();
-  if (threadIdx.x < kPairs) {
-    return 0;
-  }
-  const float4 first = low[pair];
-  const float4 last = high[pair];
-  return dot_over_head(spec, {{first.x, first.y, first.z, first.w, last.x, last.y, last.z, last.w}},
-                       values);
-}
-
-// A row's inputs to the convolution, for 8 channels. The tail has those before its first token.
-struct RowInputs {
-  __device__ RowInputs(const RecurrenceProblem& problem, const BatchRow& row, int channel)
-      : first(element_at(problem.qkv, row.first_token, channel)),
-        stride(problem.qkv.stride),
-        tail(page_of<Bf16>(problem, problem.tails, row.slot) + channel),
-        channels(problem.spec.channels()),
-        fresh(is_fresh(problem.batch, row)) {}
-
-  __device__ uint4 operator[](int offset) const {
-    if (offset >= 0) {
-      return vector_at<uint4>(first + offset * stride);
-    }
-    return fresh ? uint4{} : vector_at<uint4>(tail + (kTailTokens + offset) * channels);
-  }
-
-  // The last inputs on the way to a token.
-  template <int kCount>
-  __device__ void read_up_to(const RowTree& tree, int offset, uint4 (&inputs)[kCount]) const {
-#pragma unroll
-    for (int index = kCount - 1; index >= 0; --index, offset = tree.parent(offset)) {
-      inputs[index] = (*this)[offset];
-    }
-  }
-
-  __device__ void replace_tail(const uint4 (&last)[kTailTokens]) const {
-#pragma unroll
-    for (int index = 0; index < kTailTokens; ++index) {
-      vector_at<uint4>(tail + index * channels) = last[index];
-    }
-  }
-
-  const Bf16* first;
-  int64_t stride;
-  Bf16* tail;
-  int channels;
-  bool fresh;
-};
-
-// A thread's 8 channels of the convolution.
-struct Convolver {
-  __device__ explicit Convolver(const RecurrenceSpec& spec)
-      : has_keys(blockIdx.y < key_blocks(spec)),
-        part(has_keys ? threadIdx.x / kPairs : 2),
-        column(8 * (has_keys ? blockIdx.y * kPairs + threadIdx.x % kPairs
-                             : (blockIdx.y - key_blocks(spec)) * kThreads + threadIdx.x)),
-        writes(column < (has_keys ? spec.key_width() : spec.value_width())),
-        channel(writes ? part * spec.key_width() + column : 0),
-        filter(spec, channel) {}
-
-  // The whole block must call this, for one token after another.
-  __device__ void operator()(const RecurrenceProblem& problem, int token,
-                             const uint4* inputs) const {
-    const RecurrenceSpec& spec = problem.spec;
-    Channels values = filter(inputs);
-    if (has_keys && spec.is_delta()) {
-      set_length(spec, part == 0, values);
-    }
-    const float overlap = has_keys ? overlap_of_pair(spec, values, token) : 0;
-    if (part == 1 && writes && column % spec.key_size == 0) {
-      problem.own_overlaps[token * spec.key_heads + column / spec.key_size] = overlap;
-    }
-    if (writes) {
-      vector_at<uint4>(element_at(problem.convolved, token, channel)) = values.pack();
-    }
-  }
-
-  bool has_keys;
-  int part;  // queries, keys or values
-  int column;
-  bool writes;
-  int channel;
-  Filter filter;
-};
-
-// A block takes its channels through one chunk of at most kTokens. The thread that reads a row's
-// tail also replaces it.
-template <int kTokens>
-__global__ void __launch_bounds__(kThreads)
-    convolve_kernel(const __grid_constant__ RecurrenceProblem problem) {
-  const Chunk chunk = find_chunk(problem.batch, blockIdx.x);
-  const Convolver convolver(problem.spec);
-  const RowInputs row(problem, chunk.row, convolver.channel);
-  take_turn();
-
-  const int count = chunk.token_count();
-  uint4 inputs[kTailTokens + kTokens];
-#pragma unroll
-  for (int index = -kTailTokens; index < kTokens; ++index) {
-    inputs[kTailTokens + index] = index < count ? row[chunk.offset + index] : uint4{};
-  }
-  if (chunk.offset == 0 && convolver.writes && !problem.batch.shape.tentative) {
-    uint4 last[kTailTokens];
-#pragma unroll
-    for (int index = 0; index < kTailTokens; ++index) {
-      last[index] =
-          kTokens == 1 ? inputs[index + 1] : row[chunk.row.token_count - kTailTokens + index];
-    }
-    row.replace_tail(last);
-  }
-#pragma unroll
-  for (int index = 0; index < kTokens; ++index) {
-    if (index < count) {
-      convolver(problem, chunk.first_token() + index, inputs + index);
-    }
-  }
-}
-
-// A block takes one token. Any of them may read the tail, so `walk_kernel` replaces it.
-__global__ void __launch_bounds__(kThreads)
-    convolve_drafts_kernel(const __grid_constant__ RecurrenceProblem problem) {
-  const BatchRow row = problem.batch.rows[blockIdx.z];
-  const RowTree tree(problem.batch, blockIdx.z);
-  const Convolver convolver(problem.spec);
-  const RowInputs row_inputs(problem, row, convolver.channel);
-  take_turn();
-  if (const int offset = blockIdx.x; offset < tree.end()) {
-    uint4 inputs[kTaps];
-    row_inputs.read_up_to(tree, offset, inputs);
-    convolver(problem, row.first_token + offset, inputs);
-  }
-}
-
 constexpr int kColumnLanes = 8;
 constexpr int kBlockColumns = kThreads / kColumnLanes;
+static_assert(16 % kBlockColumns == 0, "a block's columns belong to one head");
 
 __device__ float dot(float4 left, float4 right) {
   return left.x * right.x + left.y * right.y + left.z * right.z + left.w * right.w;
@@ -325,7 +119,6 @@ struct StateColumn {
   float4 state[kVectors];
 };
 
-// The state is read before the inputs are ready.
 template <int kKeySize, bool kChannelwise>
 __global__ void __launch_bounds__(kThreads)
     step_kernel(const __grid_constant__ RecurrenceProblem problem) {
@@ -374,7 +167,7 @@ __device__ void advance_tail(const RecurrenceProblem& problem, const BatchRow& r
                              const RowTree& tree) {
   for (int channel = 8 * (blockIdx.x * kThreads + threadIdx.x); channel < problem.spec.channels();
        channel += 8 * gridDim.x * kThreads) {
-    const RowInputs inputs(problem, row, channel);
+    const ConvolutionInputs inputs(problem, row, channel);
     uint4 last[kTailTokens];
     inputs.read_up_to(tree, tree.end() - 1, last);
     inputs.replace_tail(last);
@@ -410,44 +203,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// A warp for each group of each token. The second pass finds it in L1.
-__global__ void __launch_bounds__(kThreads)
-    gate_output_kernel(OutputGateSpec spec, Tensor values, Tensor gates) {
-  take_turn();
-  const int token = blockIdx.x;
-  const int first = (blockIdx.y * (kThreads / kWarpSize) + warp_index()) * spec.group_size;
-  const int end = min(first + spec.group_size, values.columns);
-  const auto gated = [&](int column) {
-    const float4 gate = load_four(gates, token, column);
-    const float4 open = {logistic(gate.x), logistic(gate.y), logistic(gate.z), logistic(gate.w)};
-    return load_four(values, token, column) *
-           (spec.kind == OutputGateSpec::Kind::kSigmoid ? open : open * gate);
-  };
-  float squares = 0;
-  for (int column = first + 4 * lane_index(); spec.norm && column < end; column += 4 * kWarpSize) {
-    const float4 after = gated(column);
-    const float4 before = load_four(values, token, column);
-    squares += sum_of_squares(spec.kind == OutputGateSpec::Kind::kSiluFirst ? after : before);
-  }
-  const float factor = rsqrtf(warp_reduce(squares, Sum{}) / spec.group_size + spec.norm.epsilon);
-  for (int column = first + 4 * lane_index(); column < end; column += 4 * kWarpSize) {
-    float4 result = gated(column);
-    if (spec.norm) {
-      result = result * factor * vector_at<float4>(spec.norm.scale + column);
-    }
-    vector_at<uint2>(element_at(values, token, column)) = pack_four(result);
-  }
-}
-
 }  // namespace
-
-void convolve(const Queue& queue, const RecurrenceProblem& problem) {
-  const BatchShape& shape = problem.batch.shape;
-  const bool decodes = shape.single_rows == shape.rows;
-  const dim3 blocks(chunk_count(shape), channel_blocks(problem.spec));
-  launch(queue, decodes ? convolve_kernel<1> : convolve_kernel<kChunkTokens>,
-         {.blocks = blocks, .threads = kThreads, .shares_multiprocessor = decodes}, problem);
-}
 
 void scan_single_rows(const Queue& queue, const RecurrenceProblem& problem) {
   const int rows = problem.batch.shape.single_rows;
@@ -462,23 +218,13 @@ void scan_single_rows(const Queue& queue, const RecurrenceProblem& problem) {
 void walk_drafts(const Queue& queue, const RecurrenceProblem& problem) {
   const RecurrenceSpec& spec = problem.spec;
   const BatchShape& shape = problem.batch.shape;
-  launch(queue, convolve_drafts_kernel,
-         {dim3(shape.longest_row, channel_blocks(spec), shape.rows), kThreads}, problem);
   const dim3 blocks(spec.value_width() / kBlockColumns, shape.rows);
   with_head_shape(spec, [&](auto key_size, auto channelwise) {
     constexpr int kDraftBytes = sizeof(StagedDraft<key_size>);
-    static_assert(TreeMask::kReach * kDraftBytes <= 99 * 1024);
+    static_assert(TreeMask::kReach * kDraftBytes <= kPortableSharedBytes);
     launch(queue, walk_kernel<key_size, channelwise>,
            {blocks, kThreads, shape.longest_row * kDraftBytes}, problem);
   });
-}
-
-void gate_output(const Queue& queue, const OutputGateSpec& spec, Tensor values, Tensor gates) {
-  const int groups = values.columns / spec.group_size;
-  const Grid grid{.blocks = dim3(values.rows, ceil_div(groups, kThreads / kWarpSize)),
-                  .threads = kThreads,
-                  .shares_multiprocessor = values.rows <= 256};
-  launch(queue, gate_output_kernel, grid, spec, values, gates);
 }
 
 }  // namespace sapwood::cuda

@@ -11,6 +11,9 @@
 
 namespace sapwood::cuda {
 
+// The most that a block may have on every GPU.
+inline constexpr int kPortableSharedBytes = 99 * 1024;
+
 template <class T>
 __device__ inline T* page_of(const RecurrenceProblem& problem, PlaneView plane, int slot) {
   const int page = problem.batch.state.page_table(problem.group, slot)[0];

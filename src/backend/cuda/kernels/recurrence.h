@@ -1,13 +1,11 @@
-// The kernels of hybrid models.
+// The kernels of a recurrent layer.
 //
 //   tail page   bfloat16 [kTaps - 1][channel], which loses nothing, as the inputs are bfloat16
 //   state page  float32 [head][value column][key channel]
 #pragma once
 
 #include "backend/cuda/kernels/queue.h"
-#include "ops/output_gate.h"
 #include "ops/recurrence.h"
-#include "ops/streams.h"
 
 namespace sapwood::cuda {
 
@@ -49,17 +47,15 @@ struct RecurrenceProblem {
   float* chunk_decays = nullptr;  // [chunks, step_width]
 };
 
-// Key sizes are 32, 64, 128 or 256, and value sizes multiples of 16.
+// Key sizes are 32, 64, 128 or 256, and value sizes multiples of 16. A pass convolves, and then
+// advances the state of each kind of row that it has.
 void convolve(const Queue& queue, const RecurrenceProblem& problem);
 void scan_single_rows(const Queue& queue, const RecurrenceProblem& problem);
-void scan_long_rows(const Queue& queue, const RecurrenceProblem& problem);
-// All three for rows of at most 64 tokens, which may be trees, one token at a time.
-void walk_drafts(const Queue& queue, const RecurrenceProblem& problem);
+void summarize_chunks(const Queue& queue, const RecurrenceProblem& problem);
+void scan_long_rows(const Queue& queue, const RecurrenceProblem& problem);  // after the summaries
 
-// Each is described by its op. Widths are multiples of 4.
-void gate_output(const Queue& queue, const OutputGateSpec& spec, Tensor values, Tensor gates);
-void weigh_streams(const Queue& queue, const StreamWeightsSpec& spec, Tensor logits, Tensor reading,
-                   Tensor writing);
-void mix_streams(const Queue& queue, const StreamMixArguments& arguments, int width);
+// The same for rows of at most 64 tokens, which may be trees, one token at a time.
+void convolve_drafts(const Queue& queue, const RecurrenceProblem& problem);
+void walk_drafts(const Queue& queue, const RecurrenceProblem& problem);
 
 }  // namespace sapwood::cuda

@@ -1,5 +1,8 @@
 // Hyper-connections. Weighing is bound by the latency of its rounds, and mixing by memory.
-#include "backend/cuda/kernels/recurrence.cuh"
+#include "backend/cuda/kernels/columns.cuh"
+#include "backend/cuda/kernels/gate.cuh"
+#include "backend/cuda/kernels/launch.cuh"
+#include "backend/cuda/kernels/streams.h"
 
 namespace sapwood::cuda {
 namespace {
@@ -7,6 +10,7 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kSide = StreamWeightsSpec::kMaxStreams;
 constexpr int kTokenLanes = kSide * kSide;
+static_assert(kWarpSize % kTokenLanes == 0);
 
 // A lane for each entry of a token's carrying matrix, which is padded with zeros.
 __global__ void weigh_streams_kernel(StreamWeightsSpec spec, Tensor logits, Tensor reading,

@@ -8,6 +8,7 @@
 // instruction can also read directly.
 #pragma once
 
+#include "backend/cuda/kernels/load_matrices.cuh"
 #include "backend/cuda/kernels/primitives.cuh"
 #include "backend/cuda/kernels/tiles.h"
 
@@ -30,12 +31,7 @@ __device__ inline int byte_vector_offset(int line, int vector) {
 
 // Each lane names a vector. Of those of lanes 8m to 8m + 7, lane 4g + t gets word t of vector g.
 __device__ inline uint4 load_fragments(uint32_t address) {
-  uint4 words;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
-               : "r"(address)
-               : "memory");
-  return words;
+  return load_matrices<false>(address);
 }
 
 template <class T>
