@@ -2,7 +2,6 @@
 
 #include <array>
 
-#include "backend/cuda/kernels/head_map.h"
 #include "backend/cuda/kernels/queue.h"
 #include "base/check.h"
 

@@ -1,5 +1,5 @@
-// Bound by the tensor cores and, at this rate, by the power limit, which makes every byte not moved
-// count.
+// Large gated products on Hopper. Bound by the tensor cores and, at this rate, by the power limit,
+// which makes every byte not moved count.
 //
 // Work: persistent clusters of two blocks take tiles of 256 input rows by 256 weight rows. Each
 // block has 128 of the input rows, 64 for each of two warpgroups.
@@ -25,6 +25,8 @@ constexpr int kBlockRows = 128;
 constexpr int kTileSize = 256;
 constexpr int kStagedColumns = kTileSize / 2;
 constexpr int kConsumingWarps = 8;
+
+static_assert(sizeof(PanelStage) == sizeof(Panel<kBlockRows + kTileSize>));
 
 // A warp's 16 rows of bfloat16 output, on their way to stores of whole lines.
 struct Staging {
@@ -145,9 +147,6 @@ bool hopper_gemm_wins(const Queue& queue, const Product& product) {
 }
 
 void hopper_gemm(const Queue& queue, const Product& product) {
-  const auto map_of = [](const Tensor& matrix) {
-    return make_tensor_map(matrix.data, matrix.rows, matrix.columns, matrix.stride, kBlockRows);
-  };
   const Tiling tiling(product);
   const Grid grid{
       .blocks = dim3(2 * std::min(tiling.count(), queue.multiprocessors / 2)),
@@ -155,8 +154,8 @@ void hopper_gemm(const Queue& queue, const Product& product) {
       .shared_bytes = panel_pipeline().bytes() + kConsumingWarps * sizeof(Staging),
       .cluster_blocks = 2,
   };
-  launch(queue, hopper_gemm_kernel, grid, product, tiling, map_of(product.input),
-         map_of(product.weights));
+  launch(queue, hopper_gemm_kernel, grid, product, tiling,
+         make_tensor_map(product.input, kBlockRows), make_tensor_map(product.weights, kBlockRows));
 }
 
 }  // namespace sapwood::cuda

@@ -127,12 +127,10 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 void hopper_grouped_gemm(const Queue& queue, const GroupedProduct& product) {
-  const auto map_of = [](const Tensor& matrix, int box_rows) {
-    return make_tensor_map(matrix.data, matrix.rows, matrix.columns, matrix.stride, box_rows);
-  };
   const int box_rows = product.sorted.pairs > 32 * product.sorted.held.choices() ? 64 : 16;
-  const Operands operands{map_of(product.input, box_rows), map_of(product.weights, kHalfRows),
-                          box_rows, ceil_div(product.outputs, kHopperTile.outputs(product))};
+  const Operands operands{make_tensor_map(product.input, box_rows),
+                          make_tensor_map(product.weights, kHalfRows), box_rows,
+                          ceil_div(product.outputs, kHopperTile.outputs(product))};
   const int blocks =
       std::min(product.sorted.max_tiles() * operands.column_tiles, queue.multiprocessors);
   launch(queue, hopper_grouped_gemm_kernel, {dim3(blocks), kThreads, panel_pipeline().bytes()},

@@ -8,7 +8,6 @@
 // also feeds rings of keys and values through the copy engine, a tile ahead. A segment's last tile
 // runs on into the next segment, whose keys get no weight.
 #include "backend/cuda/kernels/encoder.h"
-#include "backend/cuda/kernels/head_map.h"
 #include "backend/cuda/kernels/hopper.cuh"
 #include "backend/cuda/kernels/launch.cuh"
 #include "backend/cuda/kernels/segment_strip.cuh"
@@ -175,8 +174,11 @@ template <int kHeadSize>
 void attend(const Queue& queue, const EncoderSpec& spec,
             const SegmentAttentionArguments& arguments) {
   const int tiles = arguments.qkv.rows / kTileQueries + arguments.segments.count;
-  launch(queue, hopper_segment_kernel<kHeadSize>,
-         {dim3(tiles, spec.heads), kThreads, sizeof(Shared<kHeadSize>), false}, spec, arguments,
+  const Grid grid{.blocks = dim3(tiles, spec.heads),
+                  .threads = kThreads,
+                  .shared_bytes = sizeof(Shared<kHeadSize>),
+                  .shares_multiprocessor = false};
+  launch(queue, hopper_segment_kernel<kHeadSize>, grid, spec, arguments,
          make_head_map(arguments.qkv, spec.head_size, kTileKeys));
 }
 

@@ -27,12 +27,7 @@ constexpr int kFewRows = 32;
 constexpr int kManyRows = kLargestHopperWork.tile_rows;
 
 // A stage is two panels of the input, the codes of all bands, and their scales.
-struct Problem {
-  CUtensorMap input_map;
-  CUtensorMap code_map;
-  CUtensorMap scale_map;
-  TileProduct product;
-  TileWork work;
+struct Problem : MappedProduct {
   int box_rows;  // of the input
   int panel_bytes;
   int codes_offset;
@@ -69,8 +64,7 @@ __device__ void produce(const Problem& problem, Pipeline& pipeline, bool weights
   const int row_tiles = count_row_tiles(problem.product, problem.work);
   for (int index = blockIdx.x; index < problem.count_items(row_tiles); index += gridDim.x) {
     const TileItem item = find_item(problem.product, problem.work, row_tiles, index);
-    weights ? copy_tiles(problem.product.weights, problem.code_map, problem.scale_map, item, kBands,
-                         problem.codes_offset, pipeline)
+    weights ? copy_tiles(problem, item, kBands, problem.codes_offset, pipeline)
             : copy_inputs(problem, item, pipeline);
   }
 }
@@ -210,20 +204,11 @@ __global__ void __maxnreg__(kRows == kFewRows ? 88 : 96)
 
 void hopper_tile_gemm(const Queue& queue, const TileProduct& product, const TileWork& work) {
   SAPWOOD_CHECK(work.tile_bands == kBands && work.tile_rows <= kManyRows);
-  const TiledMatrix& weights = product.weights;
-  const TileFormat& format = weights.format;
-  const Tensor& input = product.input;
+  const TileFormat& format = product.weights.format;
   // An expert's tile may be nearly empty, so it is copied in pieces.
   const int box_rows = work.tiles == nullptr ? work.tile_rows : work.tile_rows > 64 ? 32 : 16;
-  Problem problem{
-      .input_map = make_tensor_map(input.data, input.rows, input.columns, input.stride, box_rows),
-      .code_map = make_tile_map(weights, weights.codes, format.code_bytes(), kBands),
-      .scale_map = make_tile_map(weights, weights.scales, format.scale_bytes(), kBands),
-      .product = product,
-      .work = work,
-      .box_rows = box_rows,
-      .panel_bytes = round_up(work.tile_rows, work.tile_rows > 64 ? 32 : 16) * kRowBytes,
-  };
+  Problem problem{{product, work, box_rows, kBands}, box_rows};
+  problem.panel_bytes = round_up(work.tile_rows, work.tile_rows > 64 ? 32 : 16) * kRowBytes;
   problem.codes_offset = 2 * problem.panel_bytes;
   problem.scales_offset = problem.codes_offset + kBands * format.code_bytes();
   // What is left over lets the small kernels in.

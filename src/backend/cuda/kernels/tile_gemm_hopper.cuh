@@ -7,22 +7,41 @@
 
 namespace sapwood::cuda {
 
+// A product as the copy engine sees it. A copy brings `box_rows` of the input, or a step of
+// `bands`.
+struct MappedProduct {
+  MappedProduct(const TileProduct& given, const TileWork& given_work, int box_rows, int bands)
+      : input_map(make_tensor_map(given.input, box_rows)),
+        code_map(make_tile_map(given.weights, given.weights.codes,
+                               given.weights.format.code_bytes(), bands)),
+        scale_map(make_tile_map(given.weights, given.weights.scales,
+                                given.weights.format.scale_bytes(), bands)),
+        product(given),
+        work(given_work) {}
+
+  CUtensorMap input_map;
+  CUtensorMap code_map;
+  CUtensorMap scale_map;
+  TileProduct product;
+  TileWork work;
+};
+
 #ifdef SAPWOOD_HOPPER
 
 // Fills a stage for each step of the item, from `offset` on: the codes of `bands` bands, and then
 // their scales.
-__device__ inline void copy_tiles(const TiledMatrix& weights, const CUtensorMap& code_map,
-                                  const CUtensorMap& scale_map, const TileItem& item, int bands,
+__device__ inline void copy_tiles(const MappedProduct& mapped, const TileItem& item, int bands,
                                   int offset, Pipeline& pipeline) {
+  const TiledMatrix& weights = mapped.product.weights;
   const int code_bytes = weights.format.code_bytes();
   const int scale_bytes = weights.format.scale_bytes();
   const int band = item.expert * weights.bands() + item.first_band;
 #pragma unroll 1
   for (int step = item.first_step; step < item.end_step; ++step, pipeline.advance()) {
     char* codes = pipeline.await_empty(bands * (code_bytes + scale_bytes)) + offset;
-    copy_box(codes, code_map, band, tile_column(step, code_bytes), pipeline.filled());
+    copy_box(codes, mapped.code_map, band, tile_column(step, code_bytes), pipeline.filled());
     if (scale_bytes > 0) {
-      copy_box(codes + bands * code_bytes, scale_map, band, tile_column(step, scale_bytes),
+      copy_box(codes + bands * code_bytes, mapped.scale_map, band, tile_column(step, scale_bytes),
                pipeline.filled());
     }
   }

@@ -22,12 +22,7 @@ constexpr PipelineShape kInputRing{5, sizeof(Panel<kRows>)};
 constexpr int kWeightRingOffset = round_up(kInputRing.bytes(), kPanelAlignment);
 
 // A stage of weights is the codes of the block's bands, and then their scales.
-struct Problem {
-  CUtensorMap input_map;
-  CUtensorMap code_map;
-  CUtensorMap scale_map;
-  TileProduct product;
-  TileWork work;
+struct Problem : MappedProduct {
   PipelineShape weight_ring;
 };
 
@@ -114,8 +109,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     become_producer();
     if (warp < 2 && is_elected()) {
       for_each_item(problem, [&](const TileItem& item) {
-        warp == 0 ? copy_tiles(product.weights, problem.code_map, problem.scale_map, item, kBands,
-                               0, weights)
+        warp == 0 ? copy_tiles(problem, item, kBands, 0, weights)
                   : copy_inputs(problem, item, inputs);
       });
     }
@@ -142,22 +136,13 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 void tall_tile_gemm(const Queue& queue, const TileProduct& product, const TileWork& work) {
   SAPWOOD_CHECK(work.tile_rows == kRows && work.tile_bands == 2 * kBands && work.tiles == nullptr);
-  const TiledMatrix& weights = product.weights;
-  const TileFormat& format = weights.format;
-  const Tensor& input = product.input;
-  const Problem problem{
-      .input_map = make_tensor_map(input.data, input.rows, input.columns, input.stride, kRows / 2),
-      .code_map = make_tile_map(weights, weights.codes, format.code_bytes(), kBands),
-      .scale_map = make_tile_map(weights, weights.scales, format.scale_bytes(), kBands),
-      .product = product,
-      .work = work,
-      .weight_ring = PipelineShape::fit(queue.max_shared_bytes - kWeightRingOffset,
-                                        kBands * format.tile_bytes()),
-  };
+  const PipelineShape weight_ring = PipelineShape::fit(
+      queue.max_shared_bytes - kWeightRingOffset, kBands * product.weights.format.tile_bytes());
+  const Problem problem{{product, work, kRows / 2, kBands}, weight_ring};
   const Grid grid{
       .blocks = dim3(2 * std::min(work.max_items(product), queue.multiprocessors / 2)),
       .threads = kThreads,
-      .shared_bytes = kWeightRingOffset + problem.weight_ring.bytes(),
+      .shared_bytes = kWeightRingOffset + weight_ring.bytes(),
       .cluster_blocks = 2,
   };
   launch(queue, tall_tile_gemm_kernel, grid, problem);
