@@ -57,6 +57,48 @@ struct KeyTile {
   }
 };
 
+// A lane's share of one token's queries, eight heads to a tile, and the weights of their scores.
+template <int kHeads>
+struct TokenQueries {
+  uint4 vectors[kHeads / 8][kVectors];
+  float weights[kHeads / 8][2];
+
+  __device__ TokenQueries(const IndexProblem& problem, int token) {
+    const IndexerSpec& spec = problem.spec;
+#pragma unroll
+    for (int tile = 0; tile < kHeads / 8; ++tile) {
+      const int head = min(8 * tile + lane_index() / 4, spec.heads - 1);
+      const Bf16* query = row_of<Bf16>(problem.queries, token) + head * kIndexHeadSize;
+#pragma unroll
+      for (int vector = 0; vector < kVectors; ++vector) {
+        vectors[tile][vector] = vector_at<uint4>(query + 32 * vector + lane_index() % 4 * 8);
+      }
+#pragma unroll
+      for (int own = 0; own < 2; ++own) {
+        const int summed = 8 * tile + lane_index() % 4 * 2 + own;
+        weights[tile][own] =
+            summed < spec.heads ? row_of<float>(problem.weights, token)[summed] : 0;
+      }
+    }
+  }
+
+  // For pools g and g + 8, over the lane's own heads.
+  __device__ void add_scores(const uint4 (&keys)[2][kVectors], float (&totals)[2]) const {
+#pragma unroll
+    for (int tile = 0; tile < kHeads / 8; ++tile) {
+      float sums[4] = {};
+#pragma unroll
+      for (int vector = 0; vector < kVectors; ++vector) {
+        multiply_vectors(sums, keys[0][vector], keys[1][vector], vectors[tile][vector]);
+      }
+#pragma unroll
+      for (int index = 0; index < 4; ++index) {
+        totals[index / 2] += weights[tile][index % 2] * fmaxf(sums[index], 0);
+      }
+    }
+  }
+};
+
 template <int kHeads, bool kPacked>
 __global__ void __launch_bounds__(kScoreWarps* kWarpSize)
     score_pools_kernel(const __grid_constant__ IndexProblem problem, int first_token, Tensor scores,
@@ -71,23 +113,7 @@ __global__ void __launch_bounds__(kScoreWarps* kWarpSize)
   if (split >= splits || split * kTileKeys >= pools || !spec.sparsity.leaves_out(position)) {
     return;
   }
-  uint4 queries[kHeads / 8][kVectors];
-  float weights[kHeads / 8][2];
-#pragma unroll
-  for (int tile = 0; tile < kHeads / 8; ++tile) {
-    const int head = min(8 * tile + lane_index() / 4, spec.heads - 1);
-    const Bf16* query = row_of<Bf16>(problem.queries, token) + head * kIndexHeadSize;
-#pragma unroll
-    for (int vector = 0; vector < kVectors; ++vector) {
-      queries[tile][vector] = vector_at<uint4>(query + 32 * vector + lane_index() % 4 * 8);
-    }
-#pragma unroll
-    for (int own = 0; own < 2; ++own) {
-      const int summed = 8 * tile + lane_index() % 4 * 2 + own;
-      weights[tile][own] = summed < spec.heads ? row_of<float>(problem.weights, token)[summed] : 0;
-    }
-  }
-
+  const TokenQueries<kHeads> queries(problem, token);
   const CacheRows rows = problem.rows_of(token);
   KeyTile<kPacked> next(problem, rows, split * kTileKeys, pools);
   for (int first = split * kTileKeys; first < pools; first += splits * kTileKeys) {
@@ -95,18 +121,7 @@ __global__ void __launch_bounds__(kScoreWarps* kWarpSize)
     next.widen(keys);
     next = KeyTile<kPacked>(problem, rows, first + splits * kTileKeys, pools);
     float totals[2] = {};
-#pragma unroll
-    for (int tile = 0; tile < kHeads / 8; ++tile) {
-      float sums[4] = {};
-#pragma unroll
-      for (int vector = 0; vector < kVectors; ++vector) {
-        multiply_vectors(sums, keys[0][vector], keys[1][vector], queries[tile][vector]);
-      }
-#pragma unroll
-      for (int index = 0; index < 4; ++index) {
-        totals[index / 2] += weights[tile][index % 2] * fmaxf(sums[index], 0);
-      }
-    }
+    queries.add_scores(keys, totals);
     const float upper = warp_reduce<1, 4>(totals[0], Sum{});
     const float lower = warp_reduce<1, 4>(totals[1], Sum{});
     if (const int half = lane_index() % 4; half < 2) {
@@ -126,6 +141,7 @@ constexpr int kThreadScores = 8;
 constexpr int kDigitBits = 11;
 constexpr int kBins = 1 << kDigitBits;
 constexpr int kThreadBins = kBins / kChoiceThreads;
+static_assert(kBins % kChoiceThreads == 0);
 
 // Adjacent scores as integers in the same order. NaN is the lowest, at 1, and 0 is no pool.
 struct Ranks {
@@ -207,6 +223,44 @@ __device__ Threshold find_threshold(const float* scores, int pools, int wanted) 
   return known;
 }
 
+// Calls `list(entry of the selection, depth of the token)` for the tokens of the chosen pools.
+template <class List>
+__device__ void list_chosen(const Sparsity& sparsity, const float* scores, int pools,
+                            const Threshold& threshold, List list) {
+  static_assert(kThreadScores * kChoiceThreads < 1 << 15);
+  int above = 0;
+  int tied = 0;
+  for (int start = 0; start < pools; start += kThreadScores * kChoiceThreads) {
+    const int first = start + kThreadScores * threadIdx.x;
+    const Ranks ranks(scores, first, pools);
+    // One scan carries both counts, each in 16 bits.
+    const auto counts_of = [&](uint32_t rank) {
+      return (rank > threshold.rank) + ((rank == threshold.rank) << 16);
+    };
+    int counts = 0;
+#pragma unroll
+    for (const uint32_t rank : ranks.values) {
+      counts += counts_of(rank);
+    }
+    auto [before, total] = scan_block(counts);
+#pragma unroll
+    for (int index = 0; index < kThreadScores; ++index) {
+      const uint32_t rank = ranks.values[index];
+      const int tied_before = tied + (before >> 16);
+      if (rank > threshold.rank || (rank == threshold.rank && tied_before < threshold.ties)) {
+        const int place = above + (before & 0xffff) + min(tied_before, threshold.ties);
+        for (int member = 0; member < sparsity.pool_tokens; ++member) {
+          list(place * sparsity.pool_tokens + member,
+               (first + index) * sparsity.pool_tokens + member);
+        }
+      }
+      before += counts_of(rank);
+    }
+    above += total & 0xffff;
+    tied += total >> 16;
+  }
+}
+
 __global__ void __launch_bounds__(kChoiceThreads)
     choose_pools_kernel(const __grid_constant__ IndexProblem problem, int first_token,
                         Tensor all_scores) {
@@ -230,37 +284,8 @@ __global__ void __launch_bounds__(kChoiceThreads)
   const float* scores = row_of<float>(all_scores, blockIdx.x);
   const int pools = sparsity.finished_pools(position);
   const Threshold threshold = find_threshold(scores, pools, sparsity.top_pools());
-  int above = 0;
-  int tied = 0;
-  for (int start = 0; start < pools; start += kThreadScores * kChoiceThreads) {
-    const int first = start + kThreadScores * threadIdx.x;
-    const Ranks ranks(scores, first, pools);
-    // One scan carries both counts, each in 16 bits.
-    const auto counts_of = [&](uint32_t rank) {
-      return (rank > threshold.rank) + ((rank == threshold.rank) << 16);
-    };
-    int counts = 0;
-#pragma unroll
-    for (const uint32_t rank : ranks.values) {
-      counts += counts_of(rank);
-    }
-    auto [before, total] = scan_block(counts);
-#pragma unroll
-    for (int index = 0; index < kThreadScores; ++index) {
-      const uint32_t rank = ranks.values[index];
-      const int tied_before = tied + (before >> 16);
-      if (rank > threshold.rank || (rank == threshold.rank && tied_before < threshold.ties)) {
-        const int place = above + (before & 0xffff) + min(tied_before, threshold.ties);
-        for (int member = 0; member < sparsity.pool_tokens; ++member) {
-          selection[place * sparsity.pool_tokens + member] =
-              rows[path.position_of((first + index) * sparsity.pool_tokens + member)];
-        }
-      }
-      before += counts_of(rank);
-    }
-    above += total & 0xffff;
-    tied += total >> 16;
-  }
+  list_chosen(sparsity, scores, pools, threshold,
+              [&](int entry, int depth) { selection[entry] = rows[path.position_of(depth)]; });
 }
 
 }  // namespace

@@ -89,6 +89,22 @@ __device__ int choose(uint32_t (&keys)[kOwn], int count) {
   return chosen;
 }
 
+// Lane s brings the s-th chosen expert, and writes slot s.
+__device__ void fill_slots(const RouteSpec& spec, int expert, const float* scores,
+                           float shared_logit, int token, Routing routing) {
+  const int lane = lane_index();
+  float weight = lane < spec.chosen ? scores[expert] : 0;
+  weight *= spec.renormalize ? spec.scale / (warp_reduce(weight, Sum{}) + 1e-20F) : spec.scale;
+  if (lane >= spec.chosen) {
+    expert = spec.experts + lane - spec.chosen;
+    weight = spec.shared_gate ? logistic(shared_logit) : 1;
+  }
+  if (lane < spec.slots()) {
+    routing.experts[token * spec.slots() + lane] = expert;
+    routing.weights[token * spec.slots() + lane] = weight;
+  }
+}
+
 template <int kOwn>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     route_kernel(RouteSpec spec, Tensor logits, Routing routing) {
@@ -133,17 +149,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     }
   }
 
-  int expert = choose(keys, spec.chosen);
-  float weight = lane < spec.chosen ? scores[warp][expert] : 0;
-  weight *= spec.renormalize ? spec.scale / (warp_reduce(weight, Sum{}) + 1e-20F) : spec.scale;
-  if (lane >= spec.chosen) {
-    expert = spec.experts + lane - spec.chosen;
-    weight = spec.shared_gate ? logistic(shared_logit) : 1;
-  }
-  if (lane < spec.slots()) {
-    routing.experts[token * spec.slots() + lane] = expert;
-    routing.weights[token * spec.slots() + lane] = weight;
-  }
+  fill_slots(spec, choose(keys, spec.chosen), scores[warp], shared_logit, token, routing);
 }
 
 }  // namespace
