@@ -40,8 +40,8 @@ uint64_t checksum(const Queue& queue, Region region, uint64_t* block_sums) {
   const int64_t bytes = std::ssize(region);
   const auto blocks = static_cast<int>(std::clamp<int64_t>(
       bytes / (16 * kThreads), 1, std::min(4 * queue.multiprocessors, kMaxChecksumBlocks)));
-  launch(queue, checksum_kernel, {dim3(blocks), kThreads, 0, false}, region.data(), bytes,
-         block_sums);
+  const Grid grid{.blocks = dim3(blocks), .threads = kThreads, .shares_multiprocessor = false};
+  launch(queue, checksum_kernel, grid, region.data(), bytes, block_sums);
   check(cudaStreamSynchronize(queue.stream), "hashing memory");
   return std::accumulate(block_sums, block_sums + blocks, uint64_t{0});
 }

@@ -19,6 +19,7 @@ constexpr int kWarps = 16;
 constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kStages = 4;
 constexpr int kStageColumns = 8 * kWarpSize;
+static_assert(RouteSpec::kMaxSlots <= kWarpSize, "a lane holds a slot");
 
 using Ring = uint4[kStages][2][kWarpSize];
 

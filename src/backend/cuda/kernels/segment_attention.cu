@@ -3,9 +3,10 @@
 //
 // Work: a block takes one head of a tile of one segment's queries through all of the segment's
 // keys. Each of its four warps has one strip of 16 queries, or two where segments are long, which
-// halves the reads of shared memory for each product. Memory: a tile each of queries, keys and
-// values in shared memory, with heads padded by zeros to a multiple of 16. Keys load while values
-// are in use, and values while keys are.
+// halves the reads of shared memory for each product.
+//
+// Memory: a tile each of queries, keys and values in shared memory, with heads padded by zeros to a
+// multiple of 16. Keys load while values are in use, and values while keys are.
 #include "backend/cuda/kernels/encoder.h"
 #include "backend/cuda/kernels/launch.cuh"
 #include "backend/cuda/kernels/load_matrices.cuh"
@@ -153,8 +154,11 @@ void attend(const Queue& queue, const EncoderSpec& spec,
             const SegmentAttentionArguments& arguments) {
   using Memory = Shared<kHeadSize, kStrips>;
   const int tiles = arguments.qkv.rows / Memory::kTileQueries + arguments.segments.count;
-  launch(queue, segment_attention_kernel<kHeadSize, kStrips>,
-         {dim3(tiles, spec.heads), kThreads, sizeof(Memory), false}, spec, arguments);
+  const Grid grid{.blocks = dim3(tiles, spec.heads),
+                  .threads = kThreads,
+                  .shared_bytes = sizeof(Memory),
+                  .shares_multiprocessor = false};
+  launch(queue, segment_attention_kernel<kHeadSize, kStrips>, grid, spec, arguments);
 }
 
 }  // namespace

@@ -17,6 +17,8 @@ constexpr int kThreads = kWarps * kWarpSize;
 constexpr int kFragments = kLargestPortableWork.tile_rows / 8;
 constexpr int kRowVectors = kStepColumns / 8;
 constexpr int kRowBytes = 16 * (kRowVectors + 1);  // neighboring rows start in different banks
+constexpr int kMaxStages = 6;
+static_assert(kMaxStages - 1 <= kMaxCopyStages);
 
 using Sums = float[kFragments][4];
 
@@ -25,6 +27,7 @@ struct Problem {
   TileWork work;
   int stages;
 
+  // A stage is the rows of the input, and then a tile for each warp.
   constexpr int input_bytes() const { return work.tile_rows * kRowBytes; }
   constexpr int stage_bytes() const {
     return input_bytes() + kWarps * product.weights.format.tile_bytes();
@@ -152,7 +155,7 @@ void tile_gemm(const Queue& queue, const TileProduct& product, const TileWork& w
   Problem problem{product, work};
   // Two blocks to a multiprocessor, if they fit. Two stages are room enough for `finish`.
   const int fitting = (queue.max_shared_bytes / 2 - 1024) / problem.stage_bytes();
-  problem.stages = std::clamp(std::min(fitting, product.weights.steps() + 1), 2, 6);
+  problem.stages = std::clamp(std::min(fitting, product.weights.steps() + 1), 2, kMaxStages);
   const int runs = work.tiles != nullptr ? 1 : product.weights.members;
   launch(queue, tile_gemm_kernel,
          {dim3(work.max_items(product), runs), kThreads, problem.stages * problem.stage_bytes()},

@@ -190,17 +190,19 @@ void pack_tiles(const Queue& queue, const WeightFormat& format, const FieldPoint
     return SourceField{fields[name], static_cast<int>(format.row_bytes(name, width)),
                        static_cast<int>(grid.block_columns(width)), grid.element};
   };
-  const Source source{field(Field::kCodes),
-                      field(Field::kScales),
-                      field(Field::kZeros),
-                      field(Field::kOffsets),
-                      field(Field::kSuperScales),
-                      field(Field::kSuperOffsets),
-                      format.zero,
-                      center_code(format.code),
-                      format.offsets && is_unsigned(format.code)
-                          ? (format.has_nibbles() ? 8 : 128) - center_code(format.code)
-                          : 0};
+  const int center = center_code(format.code);
+  const bool can_shift = format.offsets && is_unsigned(format.code);
+  const Source source{
+      .codes = field(Field::kCodes),
+      .scales = field(Field::kScales),
+      .zeros = field(Field::kZeros),
+      .offsets = field(Field::kOffsets),
+      .super_scales = field(Field::kSuperScales),
+      .super_offsets = field(Field::kSuperOffsets),
+      .zero = format.zero,
+      .center = center,
+      .spare = can_shift ? (format.has_nibbles() ? 8 : 128) - center : 0,
+  };
   launch(queue, pack_kernel, {dim3(rows), kThreads}, source, place);
 }
 

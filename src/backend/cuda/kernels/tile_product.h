@@ -83,8 +83,9 @@ void hopper_tile_gemm(const Queue& queue, const TileProduct& product, const Tile
 inline constexpr TileWork kTallWork{.tile_rows = 256, .tile_bands = 16};
 void tall_tile_gemm(const Queue& queue, const TileProduct& product, const TileWork& work);
 
-// Tiles have 8 or 16 bands, and 128 rows, or 256 for a cluster of two blocks. A gated product in
-// tiles of 16 bands can round its output for the next product, and then writes only that.
+// Tiles have 8 or 16 bands, or 12 if `sums_in_place`, and 128 rows, or 256 for a cluster of two
+// blocks. A gated product in tiles of 16 bands can round its output for the next product, and then
+// writes only that.
 void byte_gemm(const Queue& queue, const TileProduct& product, const TileWork& work,
                const RoundedRows& input, const RoundedRows& rounded_output = {});
 

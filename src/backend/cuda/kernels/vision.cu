@@ -8,7 +8,8 @@ namespace {
 
 constexpr int kMostThreads = 256;
 
-struct Device {
+// How a task reaches its tensors on the GPU.
+struct Access {
   __device__ float load(const Tensor& tensor, int row, int column) const {
     return tensor.dtype == DType::kBF16 ? __bfloat162float(row_of<Bf16>(tensor, row)[column])
                                         : row_of<float>(tensor, row)[column];
@@ -31,7 +32,7 @@ template <class Task>
 __global__ void vision_kernel(const __grid_constant__ Task task) {
   take_turn();
   for (int column = threadIdx.x; column < task.columns(); column += blockDim.x) {
-    task(Device(), blockIdx.x, column);
+    task(Access(), blockIdx.x, column);
   }
 }
 
