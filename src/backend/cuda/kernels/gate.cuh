@@ -1,5 +1,5 @@
-// Activations. Gated matrices are stored with gate and up rows alternating, so that both
-// halves of an output land in one thread.
+// Activations. Gated matrices are stored with gate and up rows alternating, so that both halves of
+// an output land in one thread.
 #pragma once
 
 #include "backend/cuda/kernels/primitives.cuh"
