@@ -13,7 +13,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Container
 from typing import Any
 
 from sapwood._payload import Body, encode
-from sapwood.errors import EngineError, RequestError
+from sapwood.errors import SHUT_DOWN, EngineError, RequestError
 
 OBITUARY_SECONDS = 5
 
@@ -46,7 +46,7 @@ class Client:
 
     def check(self) -> None:
         if self._is_closed:
-            raise EngineError("the engine has been shut down")
+            raise EngineError(SHUT_DOWN)
         if os.getpid() != self._owner:
             raise EngineError("an engine works only in the process that made it")
         if obituary := self._obituary(0):  # by now its port may be another program's

@@ -127,7 +127,6 @@ class ServerProcess:
         if level == LEVELS["error"]:
             self._last_error = line[prefix.end() :] if prefix else line
         if level >= self._lowest_level:
-            with contextlib.suppress(
-                OSError, ValueError
-            ):  # a closed stream must not end the server
+            # A closed stream must not end the server.
+            with contextlib.suppress(OSError, ValueError):
                 print(line, file=sys.stderr)

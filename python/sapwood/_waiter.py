@@ -11,10 +11,9 @@ from collections.abc import AsyncGenerator, Callable, Coroutine
 from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
 
-from sapwood.errors import EngineError
+from sapwood.errors import SHUT_DOWN, EngineError
 
 T = TypeVar("T")
-SHUT_DOWN = "the engine has been shut down"
 
 
 class Waiter:

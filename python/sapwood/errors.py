@@ -1,5 +1,7 @@
 """The two ways in which a call can fail."""
 
+SHUT_DOWN = "the engine has been shut down"
+
 
 class RequestError(ValueError):
     """The server refused a request. The engine is as usable as before."""
