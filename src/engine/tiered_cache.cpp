@@ -50,9 +50,8 @@ TieredCache::TieredCache(const TierOptions& options, const ExecutorOptions& rank
       news_{.has_new_policies = true},
       options_(options),
       fingerprint_(with_layout(std::move(fingerprint), map_pages(executor.device_caches()).layout)),
-      // Mooncake's client is another process.
       host_(shape_beside(options, ranks, executor, fingerprint_->layout),
-            options.storage.backend == "mooncake") {
+            store_shares_host_pool(options.storage.backend)) {
   join_device(executor);
   log_info("host cache: {}, {:.2f} times the device's pages",
            format_bytes(std::ssize(host_.memory().bytes)),

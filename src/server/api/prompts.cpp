@@ -50,7 +50,7 @@ void add_default_template_arguments(Json& body, const Json& defaults) {
   body.set("chat_template_kwargs", std::move(merged));
 }
 
-// gpt-oss may think, remark and call in one turn, but its template takes only one text with a call.
+// For a model that may think, remark and call in one turn, but whose template takes only one text.
 void merge_remarks_into_reasoning(Json& body) {
   if (!body["messages"].is_array()) {
     return;
@@ -82,7 +82,8 @@ std::vector<TokenId> render_chat(Call& call) {
     return {};
   }
   add_default_template_arguments(call.body, call.service.options.default_chat_template_kwargs);
-  if (call.service.chat_format.replies.tools == find_tool_format("gpt-oss")) {
+  if (const ToolFormat* tools = call.service.chat_format.replies.tools;
+      tools != nullptr && tools->has_one_text_with_calls) {
     merge_remarks_into_reasoning(call.body);
   }
   const Result<std::string> text = chat_template->render(call.body);

@@ -49,6 +49,7 @@ struct ToolFormat {
   std::vector<CallForm> forms;          // the first that matches wins
   ParameterTags tags;
   CallIds ids = CallIds::kRandom;
+  bool has_one_text_with_calls = false;  // its template cannot take both reasoning and a remark
 };
 
 struct ReasoningFormat {

@@ -10,11 +10,12 @@ namespace {
 struct StoreBackend {
   std::string_view name;
   std::unique_ptr<store::Medium> (*open)(store::Settings&, const SharedMemory&);
+  bool shares_host_pool = false;
 };
 
 constexpr std::array kBackends{
     StoreBackend{"file", store::open_file},   StoreBackend{"hf3fs", store::open_hf3fs},
-    StoreBackend{"redis", store::open_redis}, StoreBackend{"mooncake", store::open_mooncake},
+    StoreBackend{"redis", store::open_redis}, StoreBackend{"mooncake", store::open_mooncake, true},
     StoreBackend{"nixl", store::open_nixl},   StoreBackend{"dynamic", store::open_dynamic},
 };
 
@@ -24,6 +25,11 @@ std::vector<std::string> store_backends() {
   std::vector<std::string> names(kBackends.size());
   std::ranges::transform(kBackends, names.begin(), &StoreBackend::name);
   return names;
+}
+
+bool store_shares_host_pool(std::string_view backend) {
+  const auto* found = std::ranges::find(kBackends, backend, &StoreBackend::name);
+  return found != kBackends.end() && found->shares_host_pool;
 }
 
 Result<std::unique_ptr<store::Medium>> store::open_medium(std::string_view backend,

@@ -59,6 +59,8 @@ struct SharedMemory {
 
 // For --hicache-storage-backend.
 std::vector<std::string> store_backends();
+// Whether its client is another process, which must be able to map the host pool.
+bool store_shares_host_pool(std::string_view backend);
 
 // `settings` is the extra config without the tier's own keys: an object, or null. An unknown back
 // end or setting, and a store that cannot be reached, are errors that name the culprit.
