@@ -11,7 +11,8 @@ namespace {
 constexpr int kMostMixedPrompts = 7;
 
 int single_row_bucket(int rows) {
-  return rows <= 4 ? round_up(rows, 4) : static_cast<int>(std::bit_ceil(std::max(rows, 16) + 0U));
+  return rows <= 4 ? round_up(rows, 4)
+                   : static_cast<int>(std::bit_ceil<unsigned>(std::max(rows, 16)));
 }
 
 }  // namespace

@@ -152,13 +152,11 @@ class LocalEncoderExecutor final : public EncoderExecutor {
   }
 
   BatchShape shape_of(std::span<const EncoderRow> rows) const {
-    BatchShape shape{.rows = static_cast<int>(rows.size())};
+    BatchShape shape;
     for (const EncoderRow& row : rows) {
       const int tokens = static_cast<int>(row.tokens.size());
       SAPWOOD_CHECK(tokens > 1 || (tokens == 1 && shape.longest_row <= 1));
-      shape.tokens += tokens;
-      shape.single_rows += tokens == 1 ? 1 : 0;
-      shape.longest_row = std::max(shape.longest_row, tokens);
+      shape.add_row(tokens);
     }
     SAPWOOD_CHECK(shape.rows <= limits_.max_rows && shape.tokens <= limits_.max_tokens);
     SAPWOOD_CHECK(shape.longest_row <= limits_.context_tokens);

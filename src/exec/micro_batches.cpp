@@ -39,10 +39,7 @@ void cut_batch(std::span<const BatchRow> rows, std::span<MicroBatch> micro_batch
       const int taken = rest.token_count - room < 2 ? rest.token_count : room;
       BatchShape& shape = micro_batches[index].shape;
       pieces[piece_count++] = {rest.slot, shape.tokens, taken, rest.start};
-      shape.rows += 1;
-      shape.tokens += taken;
-      shape.single_rows += taken == 1 ? 1 : 0;
-      shape.longest_row = std::max(shape.longest_row, taken);
+      shape.add_row(taken);
       rest = {rest.slot, rest.first_token + taken, rest.token_count - taken, rest.start + taken};
     }
   }

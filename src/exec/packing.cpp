@@ -103,7 +103,6 @@ void PackedStep::order_rows(const StepPlan& plan) {
   }
   SAPWOOD_CHECK(plan_tokens == plan.tokens.size() && plan_watched == plan.watched.size());
 
-  sizes_.shape.single_rows = order_.size();
   for (int index = 0; order_.size() < plan.rows.size(); ++index) {
     if (fed_count(plan.rows[index]) > 1) {
       order_.push_back(index);
@@ -118,9 +117,7 @@ void PackedStep::count(const StepPlan& plan) {
     const StepRow& row = plan.rows[index];
     Receipt& receipt = receipts_[index];
     receipt.first_token = shape.tokens;
-    shape.rows += 1;
-    shape.tokens += fed_count(row);
-    shape.longest_row = std::max(shape.longest_row, fed_count(row));
+    shape.add_row(fed_count(row));
     if (row.samples) {
       receipt.sample = shape.sampled_rows++;
     }

@@ -13,17 +13,24 @@ struct BatchShape {
   int rows = 0;
   int tokens = 0;
   int single_rows = 0;   // rows [0, single_rows) feed one token each; the others feed several
-  int longest_row = 0;   // in tokens fed
+  int longest_row = 0;   // in tokens fed; with padded prompts, only a bound
   int sampled_rows = 0;  // rows of logits
   // Every row feeds `longest_row` drafts, a few but more than one. They may yet be taken back, so
   // recurrences leave their states as they were.
   bool tentative = false;
 
+  void add_row(int fed_tokens) {
+    rows += 1;
+    tokens += fed_tokens;
+    single_rows += fed_tokens == 1 ? 1 : 0;
+    longest_row = fed_tokens > longest_row ? fed_tokens : longest_row;
+  }
+
   auto operator<=>(const BatchShape&) const = default;
 };
 
-// A plan row, placed in the batch. A padding row feeds token 0 at position 0 of a spare slot, whose
-// page tables name a spare page.
+// A plan row, placed in the batch. A padding row feeds token 0 from position 0 of a spare slot,
+// whose page tables name a spare page.
 struct BatchRow {
   static constexpr int32_t kContinues = -1;
 

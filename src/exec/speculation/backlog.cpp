@@ -188,10 +188,8 @@ int Backlog::read(std::span<const UnreadRun> runs, int most_tokens) const {
     const int room = most_tokens - shape.tokens;
     const int count = run.count <= room ? run.count : room - (run.start + room) % page_tokens;
     if (count > 0) {
-      staged_.rows[shape.rows++] = {.slot = run.slot, .token_count = count, .start = run.start};
-      shape.tokens += count;
-      shape.single_rows += count == 1 ? 1 : 0;
-      shape.longest_row = std::max(shape.longest_row, count);
+      staged_.rows[shape.rows] = {.slot = run.slot, .token_count = count, .start = run.start};
+      shape.add_row(count);
     }
   }
   const std::span rows(staged_.rows, shape.rows);
