@@ -117,7 +117,7 @@ def decode(url: str, requests: int, prompt_tokens: int, temperature: float) -> T
     prompts = dict(input_ids=[draw.choices(range(99999), k=prompt_tokens) for _ in range(requests)])
     _, short, long = (
         generate(url, prompts, temperature=temperature, max_new_tokens=tokens, ignore_eos=True)
-        for tokens in (48, 8, 136)
+        for tokens in (128, 8, 392)
     )
     return long - short
 
