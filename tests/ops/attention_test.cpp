@@ -503,6 +503,30 @@ TEST_P(DeterministicAttention, GivesATokenTheSameBitsDecodedOrInAnyChunk) {
   EXPECT_TRUE(matches(255, 77, {0, 5}));
 }
 
+using RelayedAttention = TargetTest;
+INSTANTIATE_TEST_SUITE_P(, RelayedAttention, testing::ValuesIn(cuda_targets()), TestName());
+
+// The fewer the rows, the more blocks take turns at each.
+TEST_P(RelayedAttention, GivesALongRowItsBitsOfPrefillWhateverSharesItsTiles) {
+  for (const auto& [head_size, window] : {std::pair{128, 0}, {64, 1300}}) {
+    const auto run = [&](const std::vector<Sequence>& sequences) {
+      const AttentionFeatures features{.window = window, .sinks = true, .deterministic = true};
+      return run_attention({"", 6, 2, head_size, sequences, features}, GetParam());
+    };
+    const int64_t width = int64_t{6} * head_size;
+    const Floats whole = run({{0, 2600}});
+    for (const auto& [cached, rows] :
+         {std::pair{2599, 1}, {2048, 2}, {2047, 1}, {2300, 13}, {1100, 26}, {2500, 51}}) {
+      std::vector<Sequence> sequences(rows, {130, 1});
+      sequences[0].cached = cached;
+      const Floats decoded = run(sequences);
+      EXPECT_TRUE(
+          std::equal(decoded.begin(), decoded.begin() + width, whole.begin() + cached * width))
+          << "after " << cached << " with heads of " << head_size;
+    }
+  }
+}
+
 // One query or key head, normalized and rotated.
 std::vector<double> dense_head(const AttentionCase& test, const float* raw, const Floats& scale,
                                int position) {

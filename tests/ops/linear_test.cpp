@@ -17,7 +17,7 @@ struct LinearFeatures {
   bool accumulate = false;
   std::optional<DType> stored;  // nothing: noise, which a device may draw in place
   int gap = 0;                  // between the rows of both tensors
-  std::vector<int> rows = {1, 2, 3, 5, 8, 9, 17, 33, 70, 300};  // ascending
+  std::vector<int> rows = {1, 2, 3, 5, 8, 9, 16, 17, 32, 33, 70, 300};  // ascending
 };
 
 struct LinearCase : LinearFeatures {
@@ -48,9 +48,9 @@ const std::vector<LinearCase> kLinearCases = {
     {"odd_gate_without_norm", 64, {43, 43}, {.gate = Gate::kSilu}},
     {"narrow_gate_without_norm", 64, {40, 40}, {.gate = Gate::kSilu}},
     // Enough tiles to fill an H100 twice, with ragged edges.
-    {"wide_gate", 160, {8440, 8440}, {.norm = true, .gate = Gate::kSilu, .rows = {5, 500}}},
+    {"wide_gate", 160, {8440, 8440}, {.norm = true, .gate = Gate::kSilu, .rows = {5, 12, 30, 500}}},
     {"odd_vocabulary", 64, {5003}, {.norm = true, .float_output = true}},
-    {"large_vocabulary", 128, {50257}, {.norm = true, .float_output = true, .rows = {1, 3, 9}}},
+    {"large_vocabulary", 128, {50257}, {.norm = true, .float_output = true, .rows = {1, 3, 9, 25}}},
     {"stored_as_bfloat16", 256, {100, 28}, {.stored = DType::kBF16}},
     {"stored_as_float16", 256, {72, 72}, {.gate = Gate::kSilu, .stored = DType::kF16}},
     {"stored_as_float32", 256, {100, 28}, {.float_output = true, .stored = DType::kF32}},
@@ -59,7 +59,7 @@ const std::vector<LinearCase> kLinearCases = {
     {"deep", 8192, {136}, {.accumulate = true}},
     {"deep_gate", 4096, {72, 72}, {.norm = true, .gate = Gate::kSilu}},
     {"many_rows", 96, {80}, {.norm = true, .rows = {64, 128, 129, 256, 1100}}},
-    {"llama_8b_down", 14336, {4096}, {.accumulate = true, .rows = {1, 4, 9}}},
+    {"llama_8b_down", 14336, {4096}, {.accumulate = true, .rows = {1, 4, 9, 18}}},
 };
 
 // Values of the size that keeps outputs near 1. In float16 and float32, they need rounding.

@@ -5,18 +5,12 @@
 #include "backend/cuda/kernels/ordered_gemv.h"
 #include "backend/cuda/kernels/ordered_product.h"
 #include "backend/cuda/kernels/rows.h"
+#include "backend/cuda/kernels/skinny_gemm.h"
+#include "backend/cuda/vector_width.h"
 #include "base/error.h"
 
 namespace sapwood::cuda {
 namespace {
-
-// Kernels move rows in vectors of 16 bytes.
-void require_vector_width(int64_t width, std::string_view what) {
-  if (width % 8 != 0) {
-    throw StartupError("the CUDA back end needs a multiple of 8 for {}, not {}; try --device cpu",
-                       what, width);
-  }
-}
 
 class Embedding : public EmbeddingOp {
  public:
@@ -71,8 +65,8 @@ class Linear : public LinearOp {
       return sapwood::format("gemv up to {} rows, then wgmma, in one order", gemv_rows_);
     }
     const bool hopper = context_.queue().generation == 9;
-    return sapwood::format("gemv up to {} rows, then {}cuBLASLt", gemv_rows_,
-                           hopper ? "wgmma or " : "");
+    return sapwood::format("gemv up to {} rows, mma up to {}, then {}cuBLASLt", gemv_rows_,
+                           kMaxSkinnyRows, hopper ? "wgmma or " : "");
   }
 
   void run(const LinearArguments& arguments) const override {
@@ -86,11 +80,13 @@ class Linear : public LinearOp {
     if (product.norm) {
       product.input =
           Tensor::dense(normalized_rows_.data(), DType::kBF16, rows, arguments.input.columns);
-      normalize(queue, product.norm, arguments.input, product.input, false);
+      normalize_input(queue, product.norm, arguments.input, product.input);
     }
     if (hopper_gemm_wins(queue, product)) {
       hopper_gemm(queue, product);  // which sums in the same order as the next
-    } else if (context_.options.deterministic) {
+    } else if (!context_.options.deterministic && rows <= kMaxSkinnyRows) {
+      skinny_gemm(queue, product);
+    } else if (context_.options.deterministic || ordered_product_wins(queue, product)) {
       ordered_product(queue, product);
     } else {
       run_on_blas(product);

@@ -122,12 +122,9 @@ __device__ void copy_scales(const Problem& problem, const TileItem& item, Pipeli
   const int bytes =
       sizeof(Stage::input_scales) + (problem.has_block_scales() ? sizeof(Stage::weight_scales) : 0);
   fill_steps(item, pipeline, bytes, [&](Stage& stage, int step, Barrier& filled) {
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-            "r"(shared_address(stage.input_scales)),
-        "l"(scales_of(problem.input) + problem.input.scale_index(item.first_row / 4 * 4, step)),
-        "n"(sizeof(stage.input_scales)), "r"(shared_address(&filled))
-        : "memory");
+    copy_bytes(stage.input_scales,
+               scales_of(problem.input) + problem.input.scale_index(item.first_row / 4 * 4, step),
+               sizeof(stage.input_scales), filled);
     if (problem.has_block_scales()) {
       copy_box(stage.weight_scales, problem.scale_map, band, tile_column(step, sizeof(uint4)),
                filled);
@@ -242,9 +239,6 @@ __device__ __forceinline__ void sum_steps(const Problem& problem, const TileItem
 }
 
 // clang-format off
-#define SAPWOOD_NAMES_96 SAPWOOD_NAMES_64 ", " \
-  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
-  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 #define SAPWOOD_ADD_PRODUCTS(width, names, operands, ...) \
   if constexpr (kBands * kBandRows == width) { \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #width "k32.f32.e4m3.e4m3" \

@@ -59,21 +59,23 @@ __device__ inline uint4 decode(const CacheCodec& codec, uint2 cached) {
           widen(cached.y, 0xb3a2)};
 }
 
-// Both leave `target` as it is unless `present`, and keep what is read only once out of L1.
+// Both leave `target` as it is unless `present`, and keep what is read only once out of L1, and
+// first in line to leave L2.
 __device__ inline void load_once(uint4& target, const uint4* source, bool present) {
   asm volatile(
       "{ .reg .pred present; setp.ne.b32 present, %5, 0;"
-      "  @present ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+      "  @present ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32"
+      "  {%0, %1, %2, %3}, [%4], %6; }"
       : "+r"(target.x), "+r"(target.y), "+r"(target.z), "+r"(target.w)
-      : "l"(source), "r"(static_cast<int>(present)));
+      : "l"(source), "r"(static_cast<int>(present)), "l"(read_once_policy()));
 }
 
 __device__ inline void load_once(uint2& target, const uint2* source, bool present) {
   asm volatile(
       "{ .reg .pred present; setp.ne.b32 present, %3, 0;"
-      "  @present ld.global.L1::no_allocate.L2::128B.v2.u32 {%0, %1}, [%2]; }"
+      "  @present ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v2.u32 {%0, %1}, [%2], %4; }"
       : "+r"(target.x), "+r"(target.y)
-      : "l"(source), "r"(static_cast<int>(present)));
+      : "l"(source), "r"(static_cast<int>(present)), "l"(read_once_policy()));
 }
 
 }  // namespace sapwood::cuda

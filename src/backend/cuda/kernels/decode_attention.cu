@@ -172,10 +172,11 @@ __device__ void hint_tiles(const AttentionProblem& problem, const Share& share, 
   }
 }
 
-// A warp has one tile in flight, so narrower tiles need more warps on a multiprocessor.
+// A warp has one tile in flight, so narrower tiles need more warps on a multiprocessor. With 144
+// registers, a full block fits beside one of a product.
 template <int kHeadSize, class Cached>
 constexpr int kRegisters = kHeadSize > 128                       ? 255
-                           : kHeadSize > 64 && !kIsCoded<Cached> ? 168
+                           : kHeadSize > 64 && !kIsCoded<Cached> ? 144
                                                                  : 128;
 
 template <int kHeadSize, class Cached>
@@ -234,10 +235,10 @@ void attend_single_rows(const Queue& queue, const AttentionProblem& problem,
                         const DecodeWorkspace& workspace) {
   const int rows = problem.batch.shape.single_rows;
   const int head_blocks = problem.spec.kv_heads * ceil_div(problem.group_size(), kBlockHeads);
-  // The more blocks there are, the less each is worth dividing among warps.
-  const int load = rows * head_blocks / queue.multiprocessors;
-  const bool is_small = load < 1;
-  const int warps = is_small ? kMaxWarps : load < 16 ? 4 : 2;
+  // The more blocks there are, the less each is worth dividing among warps. Only the fewest share
+  // their multiprocessors, since that takes the L1 in which loads wait.
+  const bool is_small = 4 * rows * head_blocks < queue.multiprocessors;
+  const int warps = is_small ? kMaxWarps : rows * head_blocks < 16 * queue.multiprocessors ? 4 : 2;
   with_cache_format(problem, [&](auto head_size, auto cached) {
     const int states = warps * std::min(problem.group_size(), kBlockHeads);
     const Grid grid{

@@ -6,7 +6,7 @@
 #include "backend/cuda/kernels/cache_codec.cuh"
 #include "backend/cuda/kernels/launch.cuh"
 #include "backend/cuda/kernels/load_matrices.cuh"
-#include "backend/cuda/kernels/query_tile.cuh"
+#include "backend/cuda/kernels/online_softmax.cuh"
 
 namespace sapwood::cuda {
 namespace {

@@ -14,7 +14,7 @@
 #include "backend/cuda/kernels/cache_codec.cuh"
 #include "backend/cuda/kernels/hopper.cuh"
 #include "backend/cuda/kernels/launch.cuh"
-#include "backend/cuda/kernels/query_tile.cuh"
+#include "backend/cuda/kernels/online_softmax.cuh"
 
 namespace sapwood::cuda {
 namespace {

@@ -38,10 +38,6 @@ constexpr PipelineShape panel_pipeline() {
 
 #ifdef SAPWOOD_HOPPER
 
-__device__ inline void sync_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
 // True in one lane of a warp. The compiler knows that, and so keeps a copy's operands uniform.
 __device__ inline bool is_elected() {
   uint32_t elected;
@@ -62,14 +58,21 @@ class Pipeline {
         address_(start_),
         paired_(paired) {}
 
-  // All threads call both. Neither block of a pair may end while the other can still signal it.
-  __device__ void open(int consuming_warps, int producers = 1) const {
-    if (threadIdx.x < shape_.stages) {
-      barrier(threadIdx.x, kFilled).reset(producers);
-      barrier(threadIdx.x, kDrained).reset(paired_ ? 2 * consuming_warps : consuming_warps);
+  // By one warp. Others may use the ring once they have met it at a barrier.
+  __device__ void reset(int consuming_warps, int producers = 1) const {
+    if (lane_index() < shape_.stages) {
+      barrier(lane_index(), kFilled).reset(producers);
+      barrier(lane_index(), kDrained).reset(paired_ ? 2 * consuming_warps : consuming_warps);
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     __syncwarp();
+  }
+
+  // All threads call both. Neither block of a pair may end while the other can still signal it.
+  __device__ void open(int consuming_warps, int producers = 1) const {
+    if (warp_index() == 0) {
+      reset(consuming_warps, producers);
+    }
     paired_ ? sync_cluster() : __syncthreads();
   }
   __device__ void close() const {

@@ -1,38 +1,25 @@
 // Bound by reading the weights once, so the aim is that memory never idles, not even between
 // kernels.
 //
-// Work: each multiprocessor gets one block, and each block a run of tiles of 8 weight rows. A tile
-// is cut into stages of 1,024 columns, of which each warp takes 128. Warps meet only once in 8
-// tiles, to sum one tile each.
+// Work: as in weight_stream.cuh, a tile at a time. Warps meet only once in 8 tiles, to sum one tile
+// each.
 //
 // Memory: weights stream through a ring of stages in shared memory, which fills while the kernel
 // ahead is still running. The input rows sit in shared memory too. A norm's scale is applied to
 // them on the way in, and its 1 / rms to the sums on the way out, so nothing waits for that
 // reduction.
-//
-// A large matrix gets a ring of more than half the shared memory. Besides its depth, that keeps two
-// blocks off one multiprocessor, where each would get half the bandwidth and all others would wait.
 #include <algorithm>
 
-#include "backend/cuda/kernels/gate.cuh"
 #include "backend/cuda/kernels/gemv.h"
 #include "backend/cuda/kernels/launch.cuh"
 #include "backend/cuda/kernels/product.cuh"
+#include "backend/cuda/kernels/weight_stream.cuh"
 
 namespace sapwood::cuda {
 namespace {
 
-constexpr int kMaxRows = 8;
+constexpr int kMaxRows = 4;  // from there on, staging the input takes longer than streaming it
 constexpr int kLeastStages = 4;
-constexpr int kWarps = 8;
-constexpr int kThreads = kWarps * kWarpSize;
-constexpr int kTileRows = 8;
-constexpr int kWarpColumns = 128;
-constexpr int kStageColumns = kWarps * kWarpColumns;
-constexpr int kRowVectors = kWarpColumns / 8;  // of 16 bytes
-
-using WarpStage = uint4[kTileRows][kRowVectors];
-using Stage = WarpStage[kWarps];
 
 // What a block keeps for each input row. The row's bfloat16 values follow it.
 struct alignas(16) RowState {
@@ -55,41 +42,17 @@ struct alignas(16) RowState {
   }
 };
 
-__device__ int swizzled(int row, int vector) {
-  return vector ^ (row % 2 * 4);
-}
-
-// Walks a warp over its share of the block's weights. They are read once, so they are the first to
-// leave L2.
+// Walks a warp over its share of the block's weights.
 class WeightStream {
  public:
-  __device__ WeightStream(const Tensor& weights, int first_row, int end_row)
-      : weights_(weights), row_(first_row), end_row_(end_row) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy_));
-  }
+  __device__ WeightStream(const Tensor& weights, const TileRun& run)
+      : weights_(weights), row_(run.first_tile * kTileRows), end_row_(run.end_row) {}
 
   __device__ void load_next(WarpStage& target) {
     if (row_ < end_row_) {
-      const int vector = lane_index() % kRowVectors;
-      const int column = column_ + warp_index() * kWarpColumns + 8 * vector;
-#pragma unroll
-      for (int pair = 0; pair < kTileRows; pair += 2) {
-        const int row = pair + lane_index() / kRowVectors;
-        const bool present = row_ + row < end_row_ && column < weights_.columns;
-        const Bf16* source = static_cast<const Bf16*>(weights_.data) +
-                             (present ? (row_ + row) * weights_.stride + column : 0);
-        asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(
-                         shared_address(&target[row][swizzled(row, vector)])),
-                     "l"(source), "r"(present ? 16 : 0), "l"(policy_)
-                     : "memory");
-      }
+      target.load(weights_, row_, end_row_, column_, read_once_policy());
     }
     commit_copies();
-    advance();
-  }
-
- private:
-  __device__ void advance() {
     column_ += kStageColumns;
     if (column_ >= weights_.columns) {
       column_ = 0;
@@ -97,11 +60,11 @@ class WeightStream {
     }
   }
 
+ private:
   const Tensor& weights_;
   int row_;
   int end_row_;
   int column_ = 0;
-  uint64_t policy_;
 };
 
 // Each warp stages the columns that it will use, with zeros beyond the row's end.
@@ -161,18 +124,7 @@ __device__ void finish_pair(const Product& product, const RowState& state, int r
   }
   const float factor =
       product.norm ? rsqrtf(__fdividef(squares, product.input.columns) + product.norm.epsilon) : 1;
-  if (product.gate != Gate::kNone) {
-    store_output(product, row, column / 2,
-                 apply_gate(product.gate, sums[0] * factor, sums[1] * factor));
-    return;
-  }
-#pragma unroll
-  for (int index = 0; index < 2; ++index) {
-    if (column + index < product.weights.rows) {
-      const float bias = product.bias != nullptr ? product.bias[column + index] : 0;
-      store_output(product, row, column + index, sums[index] * factor + bias);
-    }
-  }
+  store_pair(product, row, column, {sums[0] * factor, sums[1] * factor});
 }
 
 template <int kStages>
@@ -182,16 +134,13 @@ __global__ void __launch_bounds__(kThreads)
   Stage* ring = reinterpret_cast<Stage*>(memory);
   void* row_states = ring + ring_stages;
   const int inputs = product.weights.columns;
-  const int all_tiles = ceil_div(product.weights.rows, kTileRows);
-  const int first_tile = all_tiles * blockIdx.x / gridDim.x;
-  const int tiles = all_tiles * (blockIdx.x + 1) / gridDim.x - first_tile;
-  const int end_row = min(product.weights.rows, (first_tile + tiles) * kTileRows);
+  const TileRun run(product.weights);
 
   release_successor();
   if (product.norm && threadIdx.x == 0 && blockIdx.x == 0) {
     prefetch_to_l2(product.norm.scale, inputs * sizeof(float));
   }
-  WeightStream stream(product.weights, first_tile * kTileRows, end_row);
+  WeightStream stream(product.weights, run);
 #pragma unroll 1
   for (int stage = 0; stage < kStages; ++stage) {
     stream.load_next(ring[stage][warp_index()]);
@@ -213,7 +162,7 @@ __global__ void __launch_bounds__(kThreads)
   const bool has_input = group < product.input.rows;
   RowState& state = RowState::of(row_states, group, inputs);
   int stage = 0;
-  for (int tile = 0; tile < tiles; ++tile) {
+  for (int tile = 0; tile < run.tiles; ++tile) {
     float sums[2][4] = {};
     for (int column = 0; column < inputs; column += kStageColumns) {
       await_copies<kStages - 1>();
@@ -221,7 +170,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
       for (int first = 0; first < kRowVectors; first += 4) {
         const int vector = first + lane_index() % 4;
-        const uint4 weight = ring[stage][warp_index()][group][swizzled(group, vector)];
+        const uint4 weight = ring[stage][warp_index()].at(group, vector);
         const uint4 value =
             has_input ? vector_at<uint4>(state.warp_values() + column + 8 * vector) : uint4{};
         multiply_add(sums[0], {value.x, 0, value.y, 0}, {weight.x, weight.y});
@@ -236,11 +185,11 @@ __global__ void __launch_bounds__(kThreads)
       state.shares[round % 2][tile % kWarps][warp_index()][lane_index() % 4] = {
           sums[0][0] + sums[1][0], sums[0][1] + sums[1][1]};
     }
-    if (tile % kWarps == kWarps - 1 || tile == tiles - 1) {
+    if (tile % kWarps == kWarps - 1 || tile == run.tiles - 1) {
       __syncthreads();
       const int column =
-          (first_tile + round * kWarps + warp_index()) * kTileRows + lane_index() % 4 * 2;
-      if (has_input && column < end_row) {
+          (run.first_tile + round * kWarps + warp_index()) * kTileRows + lane_index() % 4 * 2;
+      if (has_input && column < run.end_row) {
         finish_pair(product, state, round, group, column);
       }
     }
@@ -250,17 +199,15 @@ __global__ void __launch_bounds__(kThreads)
 // Launches, unless the ring would leave no room for the input.
 template <int kStages>
 bool try_launch(const Queue& queue, const Product& product) {
-  const int inputs = product.weights.columns;
-  const int tiles = ceil_div(product.weights.rows, kTileRows);
-  const int blocks = std::min(tiles, queue.multiprocessors);
-  const int ring_stages =
-      std::min(kStages, ceil_div(tiles, blocks) * ceil_div(inputs, kStageColumns));
+  const StreamShape shape(queue, product.weights);
+  const int ring_stages = std::min(kStages, shape.tiles * shape.tile_stages);
   const int shared_bytes =
-      ring_stages * sizeof(Stage) + product.input.rows * RowState::bytes(inputs);
+      ring_stages * sizeof(Stage) + product.input.rows * RowState::bytes(product.weights.columns);
   if (shared_bytes > queue.max_shared_bytes) {
     return false;
   }
-  launch(queue, gemv_kernel<kStages>, {dim3(blocks), kThreads, shared_bytes}, product, ring_stages);
+  launch(queue, gemv_kernel<kStages>, {dim3(shape.blocks), kThreads, shared_bytes}, product,
+         ring_stages);
   return true;
 }
 
@@ -271,11 +218,9 @@ int gemv_max_rows(const Queue& queue, int inputs) {
   return std::min(kMaxRows, room / RowState::bytes(inputs));
 }
 
-// Narrow matrices belong to small models, which gain more from room for a second kernel.
 void gemv(const Queue& queue, const Product& product) {
-  const bool is_wide = product.weights.columns >= 4096;
-  SAPWOOD_CHECK((is_wide && try_launch<11>(queue, product)) || try_launch<8>(queue, product) ||
-                try_launch<kLeastStages>(queue, product));
+  SAPWOOD_CHECK((wants_deep_ring(product.weights) && try_launch<11>(queue, product)) ||
+                try_launch<8>(queue, product) || try_launch<kLeastStages>(queue, product));
 }
 
 }  // namespace sapwood::cuda

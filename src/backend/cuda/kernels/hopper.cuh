@@ -106,6 +106,10 @@ __device__ inline int warpgroup_index() {
   return __shfl_sync(kAllLanes, threadIdx.x / kWarpgroupSize, 0);
 }
 
+__device__ inline void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
 // A block is one warpgroup that copies and two that multiply, which take the first one's registers.
 __device__ inline void become_producer() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
@@ -121,6 +125,23 @@ __device__ inline void copy_box(void* target, const CUtensorMap& map, int row, i
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(target)),
       "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+// Both take a multiple of 16 bytes. The second is for those that are read only once.
+__device__ inline void copy_bytes(void* target, const void* source, int bytes, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(target)),
+      "l"(source), "r"(bytes), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+__device__ inline void stream_bytes(void* target, const void* source, int bytes, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(target)),
+      "l"(source), "r"(bytes), "r"(shared_address(&barrier)), "l"(read_once_policy())
       : "memory");
 }
 
@@ -180,11 +201,13 @@ __device__ inline void pin(float (&sums)[kCount][4]) {
 #define SAPWOOD_NAMES_64 SAPWOOD_NAMES_32 ", " \
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, " \
   "%49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define SAPWOOD_NAMES_128 SAPWOOD_NAMES_64 ", " \
-  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, " \
-  "%81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, " \
-  "%98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, " \
-  "%113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define SAPWOOD_NAMES_96 SAPWOOD_NAMES_64 ", " \
+  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
+  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define SAPWOOD_NAMES_128 SAPWOOD_NAMES_96 ", " \
+  "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
+  "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, " \
+  "%126, %127"
 // clang-format on
 
 // sums[64, 8 * kCount] = a[64, 16] * b[8 * kCount, 16]^T, plus the old sums if `keep`. Each warp
@@ -192,7 +215,29 @@ __device__ inline void pin(float (&sums)[kCount][4]) {
 template <int kCount>
 __device__ inline void multiply_panels(float (&sums)[kCount][4], uint64_t a, uint64_t b,
                                        bool keep) {
-  if constexpr (kCount == 16) {
+  if constexpr (kCount == 4) {
+    asm volatile(
+        "{ .reg .pred keep; setp.ne.b32 keep, %18, 0;"
+        "  wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16"
+        "  {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15},"
+        "  %16, %17, keep, 1, 1, 0, 0; }"
+        : SAPWOOD_SUMS_4(0), SAPWOOD_SUMS_4(1), SAPWOOD_SUMS_4(2), SAPWOOD_SUMS_4(3)
+        : "l"(a), "l"(b), "r"(static_cast<int>(keep)));
+  } else if constexpr (kCount == 8) {
+    asm volatile(
+        "{ .reg .pred keep; setp.ne.b32 keep, %34, 0;"
+        "  wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16"
+        "  {" SAPWOOD_NAMES_32 "}, %32, %33, keep, 1, 1, 0, 0; }"
+        : SAPWOOD_SUMS_32(0)
+        : "l"(a), "l"(b), "r"(static_cast<int>(keep)));
+  } else if constexpr (kCount == 24) {
+    asm volatile(
+        "{ .reg .pred keep; setp.ne.b32 keep, %98, 0;"
+        "  wgmma.mma_async.sync.aligned.m64n192k16.f32.bf16.bf16"
+        "  {" SAPWOOD_NAMES_96 "}, %96, %97, keep, 1, 1, 0, 0; }"
+        : SAPWOOD_SUMS_32(0), SAPWOOD_SUMS_32(8), SAPWOOD_SUMS_32(16)
+        : "l"(a), "l"(b), "r"(static_cast<int>(keep)));
+  } else if constexpr (kCount == 16) {
     asm volatile(
         "{ .reg .pred keep; setp.ne.b32 keep, %66, 0;"
         "  wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16"

@@ -7,13 +7,6 @@
 
 namespace sapwood::cuda {
 
-// Adds 32 terms to each sum. The operands are 16 bytes, as they lie in memory, of rows g and g + 8
-// on the left and of row g on the right.
-__device__ inline void multiply_vectors(float (&sums)[4], uint4 upper, uint4 lower, uint4 right) {
-  multiply_add(sums, {upper.x, lower.x, upper.y, lower.y}, {right.x, right.y});
-  multiply_add(sums, {upper.z, lower.z, upper.w, lower.w}, {right.z, right.w});
-}
-
 // Eight scaled codes in bfloat16. A code's bits, moved into place, are 2^-120 times its value.
 __device__ inline uint4 widen_scaled(uint2 codes, float scale) {
   const __nv_bfloat162 factor = __float2bfloat162_rn(scale * 0x1p120F);

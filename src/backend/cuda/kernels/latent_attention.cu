@@ -96,11 +96,8 @@ class EngineFeed {
       filled.arrive_expecting(kWarpRows * bytes);
     }
     const int row = rows.row >= 0 ? rows.row : share.cache_row(share.begin);
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-            "r"(shared_address(shared_.tiles[tile % 2][warp_index() * kWarpRows + lane_index()])),
-        "l"(cached_row(problem, row).latent), "r"(bytes), "r"(shared_address(&filled))
-        : "memory");
+    stream_bytes(shared_.tiles[tile % 2][warp_index() * kWarpRows + lane_index()],
+                 cached_row(problem, row).latent, bytes, filled);
   }
 
   __device__ const Tile& await(int tile) const {
@@ -226,13 +223,20 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   using Fetch = typename Feed<kPacked>::Fetch;
   const Feed<kPacked> feed(shared, tiles);
 
-  take_turn();
-  share.report(pass);
+  // Rows of earlier steps need not wait for the kernel ahead.
+  const bool starts_early = pass.cuts > 0 && !problem.spec.sparsity &&
+                            !problem.batch.shape.tentative &&
+                            share.begin + 2 * kTileRows < share.end_of(problem, 0);
+  if (!starts_early) {
+    await_inputs();
+  }
   const Fetch first_rows[2] = {{problem, row_in(0)}, {problem, row_in(1)}};
   int later_row = row_in(2);
-  const WarpQueries queries(problem, share);
   feed.fill(problem, share, 0, first_rows[0]);
   feed.fill(problem, share, 1, first_rows[1]);
+  take_turn();
+  share.report(pass);
+  const WarpQueries queries(problem, share);
   LatentOutputs outputs = {};
   for (int tile = 0; tile < tiles; ++tile) {
     const Fetch later_rows(problem, later_row);

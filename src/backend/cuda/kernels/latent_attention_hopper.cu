@@ -106,12 +106,7 @@ __device__ void multiply_rows(const Tile& queries, const Tile& rows,
 #pragma unroll
   for (int step = 0; step < 4 * kPanels; ++step) {
     const int offset = step / 4 * sizeof(Panel<kTileRows>) / 16 + step % 4 * kNextColumns;
-    asm volatile(
-        "{ .reg .pred keep; setp.ne.b32 keep, %34, 0;"
-        "  wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16"
-        "  {" SAPWOOD_NAMES_32 "}, %32, %33, keep, 1, 1, 0, 0; }"
-        : SAPWOOD_SUMS_32(0)
-        : "l"(left + offset), "l"(right + offset), "r"(static_cast<int>(step > 0)));
+    multiply_panels(sums, left + offset, right + offset, step > 0);
   }
   commit_products();
   await_products<0>();

@@ -146,6 +146,7 @@ struct Share {
 // A tile's blocks are [splits, rank steps, parts].
 __global__ void __launch_bounds__(kThreads) shrink_kernel(const __grid_constant__ Job job) {
   constexpr int kLoads = kWarpInputs / 32;
+  release_successor();
   const Share share(job);
   const int steps = share.block / job.site.parts;
   const int first_row = steps % job.work.rank_steps * kRankStep;
@@ -153,7 +154,7 @@ __global__ void __launch_bounds__(kThreads) shrink_kernel(const __grid_constant_
   const Visit visits[2] = {share.visit(row), share.visit(row + 8)};
   const Term term = share.term(share.block % job.site.parts);
   if (first_row >= term.rank) {
-    take_turn();
+    await_inputs();
     return;
   }
   const int split = steps / job.work.rank_steps;
@@ -169,7 +170,7 @@ __global__ void __launch_bounds__(kThreads) shrink_kernel(const __grid_constant_
   uint4 weights[2][kLoads];
   load(weights[0], term.down + int64_t{first_row + row} * job.site.inputs, true);
   load(weights[1], term.down + int64_t{first_row + row + 8} * job.site.inputs, true);
-  take_turn();
+  await_inputs();
   uint4 inputs[2][kLoads];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -184,11 +185,7 @@ __global__ void __launch_bounds__(kThreads) shrink_kernel(const __grid_constant_
     float sums[4] = {};
 #pragma unroll
     for (int index = 0; index < kLoads; ++index) {
-      const uint4 high = inputs[0][index];
-      const uint4 low = inputs[1][index];
-      const uint4 factor = weights[half][index];
-      multiply_add(sums, {high.x, low.x, high.y, low.y}, {factor.x, factor.y});
-      multiply_add(sums, {high.z, low.z, high.w, low.w}, {factor.z, factor.w});
+      multiply_vectors(sums, inputs[0][index], inputs[1][index], weights[half][index]);
     }
     float* target = &warp_sums[warp_index()][row * kRankStep + 8 * half + lane_index() % 4 * 2];
     vector_at<float2>(target) = {sums[0], sums[1]};

@@ -3,7 +3,6 @@
 // Work: each multiprocessor gets one block, and each block a run of tiles. For experts, tokens
 // divide the multiprocessors among them. Going down, a block has all slots of its outputs, and sums
 // them in order.
-#include "backend/cuda/kernels/gate.cuh"
 #include "backend/cuda/kernels/launch.cuh"
 #include "backend/cuda/kernels/moe.cuh"
 #include "backend/cuda/kernels/ordered_gemv.h"
@@ -41,21 +40,6 @@ struct Run {
 
 __device__ Bf16* after_rings(uint4* memory, const StrandLayout& layout) {
   return reinterpret_cast<Bf16*>(memory + layout.bytes() / sizeof(uint4));
-}
-
-// Stores what input row `row` gave with weight rows `column` and the next.
-__device__ void finish_pair(const Product& product, int row, int column, float2 sums) {
-  if (product.gate != Gate::kNone) {
-    store_output(product, row, column / 2, apply_gate(product.gate, sums.x, sums.y));
-    return;
-  }
-#pragma unroll
-  for (int member = 0; member < 2; ++member) {
-    if (column + member < product.weights.rows) {
-      const float bias = product.bias != nullptr ? product.bias[column + member] : 0;
-      store_output(product, row, column + member, (member == 0 ? sums.x : sums.y) + bias);
-    }
-  }
 }
 
 // Lane s gets the expert in slot s of the block's token.
@@ -102,7 +86,7 @@ __global__ void __launch_bounds__(kStrandThreads)
 #pragma unroll
     for (int own = 0; own < 2; ++own) {
       if (const int row = lane_index() % 4 * 2 + own; row < input.rows) {
-        finish_pair(product, row, column_of(tile, lane_index() / 4), {sums[own], sums[own + 2]});
+        store_pair(product, row, column_of(tile, lane_index() / 4), {sums[own], sums[own + 2]});
       }
     }
   };

@@ -76,40 +76,6 @@ struct Operands {
 
 #ifdef SAPWOOD_HOPPER
 
-// As multiply_panels, for more widths of tile.
-template <int kCount>
-__device__ void multiply_tile(float (&sums)[kCount][4], uint64_t a, uint64_t b, bool keep) {
-  if constexpr (kCount == 4) {
-    asm volatile(
-        "{ .reg .pred keep; setp.ne.b32 keep, %18, 0;"
-        "  wgmma.mma_async.sync.aligned.m64n32k16.f32.bf16.bf16"
-        "  {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15},"
-        "  %16, %17, keep, 1, 1, 0, 0; }"
-        : SAPWOOD_SUMS_4(0), SAPWOOD_SUMS_4(1), SAPWOOD_SUMS_4(2), SAPWOOD_SUMS_4(3)
-        : "l"(a), "l"(b), "r"(static_cast<int>(keep)));
-  } else if constexpr (kCount == 8) {
-    asm volatile(
-        "{ .reg .pred keep; setp.ne.b32 keep, %34, 0;"
-        "  wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16"
-        "  {" SAPWOOD_NAMES_32 "}, %32, %33, keep, 1, 1, 0, 0; }"
-        : SAPWOOD_SUMS_32(0)
-        : "l"(a), "l"(b), "r"(static_cast<int>(keep)));
-  } else if constexpr (kCount == 24) {
-    asm volatile(
-        "{ .reg .pred keep; setp.ne.b32 keep, %98, 0;"
-        "  wgmma.mma_async.sync.aligned.m64n192k16.f32.bf16.bf16"
-        "  {" SAPWOOD_NAMES_64
-        ","
-        "  %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79,"
-        "  %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95},"
-        "  %96, %97, keep, 1, 1, 0, 0; }"
-        : SAPWOOD_SUMS_32(0), SAPWOOD_SUMS_32(8), SAPWOOD_SUMS_32(16)
-        : "l"(a), "l"(b), "r"(static_cast<int>(keep)));
-  } else {
-    multiply_panels(sums, a, b, keep);
-  }
-}
-
 template <int kRows>
 __device__ void fetch(Panel<kRows>& panel, const CUtensorMap& map, bool is_shared, int row,
                       int step, Barrier& filled) {
@@ -242,8 +208,8 @@ __device__ void consume(const Product& product, const Plan& plan, int steps, int
       begin_products();
 #pragma unroll
       for (int part = 0; part < kPanelColumns / 16; ++part) {
-        multiply_tile(sums, input + part * kNextColumns, weights + part * kNextColumns,
-                      step > 0 || part > 0);
+        multiply_panels(sums, input + part * kNextColumns, weights + part * kNextColumns,
+                        step > 0 || part > 0);
       }
       commit_products();
       await_products<1>();
@@ -262,7 +228,7 @@ __device__ void consume(const Product& product, const Plan& plan, int steps, int
 
 __device__ void sync_blocks(const Plan& plan) {
   if (plan.cluster_blocks() > 1) {
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+    sync_cluster();
   } else {
     __syncthreads();
   }
@@ -300,8 +266,7 @@ template <int kInputRows, int kWeightRows>
 void launch_tiles(const Queue& queue, const Product& product, const Plan& plan) {
   using Memory = Shared<kInputRows, kWeightRows>;
   const auto map_of = [](const Tensor& matrix, int tile_rows, bool is_shared) {
-    return make_tensor_map(matrix.data, matrix.rows, matrix.columns, matrix.stride,
-                           is_shared ? tile_rows / 2 : tile_rows);
+    return make_tensor_map(matrix, is_shared ? tile_rows / 2 : tile_rows);
   };
   const unsigned blocks = plan.cluster_blocks();
   const Grid grid{
@@ -351,6 +316,15 @@ double cost_of(const Queue& queue, const Plan& plan) {
 }
 
 }  // namespace
+
+// It fetches weights while the kernel ahead runs, and has the gate in its epilogue. That outweighs
+// cuBLASLt's split sums as long as the weights bound the product and their tiles fill the GPU.
+bool ordered_product_wins(const Queue& queue, const Product& product) {
+  constexpr int kMostRows = 128;
+  constexpr int kLeastWeightRows = 4096;
+  return queue.generation == 9 && product.input.rows <= kMostRows &&
+         product.weights.rows >= kLeastWeightRows;
+}
 
 void ordered_product(const Queue& queue, const Product& product) {
   const Tiling* best = std::ranges::min_element(kTilings, {}, [&](const Tiling& tiling) {

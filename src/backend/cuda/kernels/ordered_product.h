@@ -6,6 +6,9 @@
 
 namespace sapwood::cuda {
 
+// Whether it is also the fastest, where order does not matter.
+bool ordered_product_wins(const Queue& queue, const Product& product);
+
 // The input is bfloat16, and has had its norm.
 void ordered_product(const Queue& queue, const Product& product);
 

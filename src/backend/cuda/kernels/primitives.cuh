@@ -25,6 +25,11 @@ __device__ inline int warp_index() {
   return threadIdx.x / kWarpSize;
 }
 
+// Exact for a numerator below 2^20, and far cheaper than a division of integers.
+__device__ inline int divide_small(int numerator, int denominator) {
+  return static_cast<int>(__fdividef(numerator + 0.5F, denominator));
+}
+
 __device__ inline uint32_t pack_pair(float low, float high) {
   const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
   return *reinterpret_cast<const uint32_t*>(&pair);
@@ -159,6 +164,19 @@ __device__ inline void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// The cache policy for what is read only once, and so may be the first to leave L2.
+__device__ inline uint64_t read_once_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ inline uint64_t usual_policy() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 // A hint, dropped before Hopper. The address and size are multiples of 16.
 __device__ inline void prefetch_to_l2(const void* source, int bytes) {
 #if __CUDA_ARCH__ >= 900
@@ -177,6 +195,13 @@ __device__ inline void multiply_add(float (&sums)[4], uint4 a, uint2 b) {
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
+// Adds 32 terms to each sum. The operands are 16 bytes, as they lie in memory, of rows g and g + 8
+// on the left and of row g on the right.
+__device__ inline void multiply_vectors(float (&sums)[4], uint4 upper, uint4 lower, uint4 right) {
+  multiply_add(sums, {upper.x, lower.x, upper.y, lower.y}, {right.x, right.y});
+  multiply_add(sums, {upper.z, lower.z, upper.w, lower.w}, {right.z, right.w});
 }
 
 }  // namespace sapwood::cuda

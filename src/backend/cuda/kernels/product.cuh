@@ -1,6 +1,7 @@
 // How a sum becomes an output of a Product.
 #pragma once
 
+#include "backend/cuda/kernels/gate.cuh"
 #include "backend/cuda/kernels/primitives.cuh"
 #include "backend/cuda/kernels/product.h"
 
@@ -14,6 +15,21 @@ __device__ inline void store_output(const Product& product, int row, int column,
     atomicAdd(row_of<float>(product.output, row) + column, value);
   } else {
     row_of<float>(product.output, row)[column] = value;
+  }
+}
+
+// From the sums of an even weight row and the next.
+__device__ inline void store_pair(const Product& product, int row, int column, float2 sums) {
+  if (product.gate != Gate::kNone) {
+    store_output(product, row, column / 2, apply_gate(product.gate, sums.x, sums.y));
+    return;
+  }
+#pragma unroll
+  for (int index = 0; index < 2; ++index) {
+    if (column + index < product.weights.rows) {
+      const float bias = product.bias != nullptr ? product.bias[column + index] : 0;
+      store_output(product, row, column + index, (index == 0 ? sums.x : sums.y) + bias);
+    }
   }
 }
 

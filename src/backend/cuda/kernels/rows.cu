@@ -20,7 +20,11 @@ __global__ void embed_kernel(Tensor table, float scale, const TokenId* tokens, T
   }
 }
 
-__global__ void normalize_kernel(Norm norm, Tensor input, Tensor output, bool accumulate) {
+__global__ void normalize_kernel(Norm norm, Tensor input, Tensor output, bool accumulate,
+                                 bool releases_early) {
+  if (releases_early) {
+    release_successor();
+  }
   const RowNorm row_norm(norm, input.columns);
   take_turn();
   row_norm.apply(row_of<float>(input, blockIdx.x), [&](int column, float4 normalized) {
@@ -114,7 +118,14 @@ void embed(const Queue& queue, Tensor table, float scale, const TokenId* tokens,
 void normalize(const Queue& queue, const Norm& norm, Tensor input, Tensor output, bool accumulate) {
   const Grid grid{
       .blocks = dim3(input.rows), .threads = kNormThreads, .shares_multiprocessor = false};
-  launch(queue, normalize_kernel, grid, norm, input, output, accumulate);
+  launch(queue, normalize_kernel, grid, norm, input, output, accumulate, false);
+}
+
+void normalize_input(const Queue& queue, const Norm& norm, Tensor input, Tensor output) {
+  const bool is_small = input.rows <= queue.multiprocessors;
+  const Grid grid{
+      .blocks = dim3(input.rows), .threads = kNormThreads, .shares_multiprocessor = is_small};
+  launch(queue, normalize_kernel, grid, norm, input, output, false, is_small);
 }
 
 void gather(const Queue& queue, Tensor input, const int32_t* indices, Tensor output) {

@@ -10,6 +10,8 @@ namespace sapwood::cuda {
 // Each is described by the op of the same name.
 void embed(const Queue& queue, Tensor table, float scale, const TokenId* tokens, Tensor output);
 void normalize(const Queue& queue, const Norm& norm, Tensor input, Tensor output, bool accumulate);
+// As `normalize`, ahead of a product, which may start to fetch its weights meanwhile.
+void normalize_input(const Queue& queue, const Norm& norm, Tensor input, Tensor output);
 void gather(const Queue& queue, Tensor input, const int32_t* indices, Tensor output);  // any width
 void soft_cap(const Queue& queue, Tensor logits, float cap);                           // any width
 

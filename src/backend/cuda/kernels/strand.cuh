@@ -66,7 +66,7 @@ __device__ inline bool feeds_strand() {
 template <class RowOf>
 class Strand {
  public:
-  // All threads make one. The rings start to fill.
+  // All threads make one, and meet in `stage_rows` before they run it.
   __device__ Strand(void* memory, const StrandLayout& layout, const Tensor& weights, int tiles,
                     RowOf row_of)
       : layout_(layout),
@@ -75,8 +75,8 @@ class Strand {
         pipeline_(ring_of(memory, warp_index() % kMaxStrands)),
         tile_(warp_index() % kMaxStrands < layout.strands ? warp_index() % kMaxStrands : tiles),
         tiles_(tiles) {
-    for (int strand = 0; strand < layout.strands; ++strand) {
-      ring_of(memory, strand).open(1);
+    if (feeds_strand() && tile_ < tiles_) {
+      pipeline_.reset(1);
     }
   }
 
@@ -115,10 +115,7 @@ class Strand {
            lane_index() % 16 * padded_columns(layout_.stage_columns);
   }
 
-  // Weights are read once, so they are the first to leave L2.
   __device__ void feed(int stages) {
-    uint64_t policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
 #pragma unroll 1
     for (; stages > 0 && tile_ < tiles_; --stages) {
       const int row = row_of_(tile_, lane_index() % kTilePairs, lane_index() / kTilePairs % 2);
@@ -128,12 +125,8 @@ class Strand {
       }
       __syncwarp();
       if (lane_index() < 2 * kTilePairs) {
-        asm volatile(
-            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-            " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(staged_row())),
-            "l"(row_of<Bf16>(weights_, row) + column_), "r"(bytes),
-            "r"(shared_address(&pipeline_.filled())), "l"(policy)
-            : "memory");
+        stream_bytes(staged_row(), row_of<Bf16>(weights_, row) + column_, bytes,
+                     pipeline_.filled());
       }
       pipeline_.advance();
       column_ += layout_.stage_columns;

@@ -269,8 +269,9 @@ struct Codec {
 };
 
 // Calls `use(Codec<...>{})` with the codec of the format, which has no scales for columns.
+#pragma nv_exec_check_disable
 template <class Use>
-__device__ __forceinline__ void with_codec(const TileFormat& format, Use use) {
+__host__ __device__ __forceinline__ void with_codec(const TileFormat& format, Use use) {
   using Pairs = PairScales<false>;
   const bool scaled = format.scales != TileScales::kNone;
   switch (format.codes) {

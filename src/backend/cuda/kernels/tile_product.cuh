@@ -45,9 +45,7 @@ template <bool kReadOnce = false>
 class TileCopier {
  public:
   __device__ explicit TileCopier(const TiledMatrix& matrix)
-      : matrix_(matrix), scale_bytes_(matrix.format.scale_bytes()) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy_));
-  }
+      : matrix_(matrix), scale_bytes_(matrix.format.scale_bytes()) {}
 
   // `band` counts those of all members.
   __device__ void seek(int band, int step) {
@@ -87,7 +85,7 @@ class TileCopier {
   int scale_bytes_;
   const uint8_t* codes_ = nullptr;
   const uint8_t* scales_ = nullptr;
-  uint64_t policy_;
+  uint64_t policy_ = read_once_policy();
 };
 
 inline constexpr int kMaxCopyStages = 10;
