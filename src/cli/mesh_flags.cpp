@@ -2,8 +2,8 @@
 #include <memory>
 
 #include "cli/settings.h"
-#include "engine/expert_setup.h"
-#include "engine/mesh_setup.h"
+#include "engine/setup/expert_setup.h"
+#include "engine/setup/mesh_setup.h"
 
 namespace sapwood::cli {
 namespace {

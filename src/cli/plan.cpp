@@ -3,8 +3,8 @@
 #include "checkpoint/hub.h"
 #include "cli/commands.h"
 #include "cli/terminal.h"
-#include "engine/assembly.h"
-#include "engine/capacity.h"
+#include "engine/setup/assembly.h"
+#include "engine/setup/capacity.h"
 #include "exec/pool.h"
 #include "sched/scheduler.h"
 

@@ -3,7 +3,7 @@
 #include "checkpoint/gguf/gguf.h"
 #include "cli/commands.h"
 #include "cli/terminal.h"
-#include "engine/assembly.h"
+#include "engine/setup/assembly.h"
 
 namespace sapwood::cli {
 

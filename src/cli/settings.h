@@ -7,7 +7,7 @@
 #include "base/log.h"
 #include "cli/bench/sweep.h"
 #include "cli/flag.h"
-#include "engine/options.h"
+#include "engine/setup/options.h"
 #include "server/server.h"
 
 namespace sapwood::cli {

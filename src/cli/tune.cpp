@@ -4,7 +4,7 @@
 #include "checkpoint/quantization.h"
 #include "cli/commands.h"
 #include "cli/terminal.h"
-#include "engine/tuning.h"
+#include "engine/setup/tuning.h"
 #include "models/registry.h"
 
 namespace sapwood::cli {

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "base/error.h"
-#include "engine/adapter_options.h"
+#include "engine/setup/adapter_options.h"
 #include "exec/adapters/adapter.h"
 
 namespace sapwood {

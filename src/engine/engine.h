@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/error.h"
-#include "engine/generation.h"
+#include "engine/requests/generation.h"
 #include "text/template/chat_template.h"
 #include "text/tokenizer/tokenizer.h"
 

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "engine/tiered_cache.h"
+#include "engine/tiers/tiered_cache.h"
 #include "engine/timeline.h"
 #include "exec/adapters/device_adapters.h"
 

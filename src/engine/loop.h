@@ -11,9 +11,9 @@
 #include <unordered_map>
 #include <vector>
 
-#include "engine/lockstep.h"
 #include "engine/mailbox.h"
-#include "engine/mask_workers.h"
+#include "engine/replicas/lockstep.h"
+#include "engine/requests/mask_workers.h"
 #include "engine/throughput_log.h"
 #include "exec/executor.h"
 #include "sched/scheduler.h"

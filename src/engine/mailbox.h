@@ -12,7 +12,7 @@
 
 #include "base/error.h"
 #include "engine/engine.h"
-#include "engine/outlet.h"
+#include "engine/requests/outlet.h"
 
 namespace sapwood {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/trace.h"
-#include "engine/generation.h"
+#include "engine/requests/generation.h"
 #include "step/transfer.h"
 
 namespace sapwood {

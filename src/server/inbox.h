@@ -4,7 +4,7 @@
 #include <mutex>
 #include <vector>
 
-#include "engine/generation.h"
+#include "engine/requests/generation.h"
 #include "server/http/message.h"
 
 namespace sapwood {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/generation.h"
+#include "engine/requests/generation.h"
 
 namespace sapwood {
 

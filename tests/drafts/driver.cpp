@@ -8,10 +8,10 @@
 #include "checkpoint/quantization.h"
 #include "cli/parser.h"
 #include "cli/settings.h"
-#include "engine/assembly.h"
-#include "engine/backends.h"
-#include "engine/capacity.h"
-#include "engine/speculation.h"
+#include "engine/setup/assembly.h"
+#include "engine/setup/backends.h"
+#include "engine/setup/capacity.h"
+#include "engine/setup/speculation.h"
 #include "layers/step.h"
 
 namespace sapwood {

@@ -4,9 +4,9 @@
 #include <cmath>
 #include <functional>
 
-#include "engine/generation_config.h"
-#include "engine/setup.h"
-#include "engine/validation.h"
+#include "engine/requests/validation.h"
+#include "engine/setup/generation_config.h"
+#include "engine/setup/setup.h"
 #include "support/startup.h"
 
 namespace sapwood {

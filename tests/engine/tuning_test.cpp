@@ -1,4 +1,4 @@
-#include "engine/tuning.h"
+#include "engine/setup/tuning.h"
 
 #include <gtest/gtest.h>
 #include <unistd.h>

@@ -7,11 +7,11 @@
 
 #include "base/log.h"
 #include "base/version.h"
-#include "engine/backends.h"
-#include "engine/crews.h"
 #include "engine/hosts/transports.h"
-#include "engine/mesh_setup.h"
-#include "engine/tier_commons.h"
+#include "engine/setup/backends.h"
+#include "engine/setup/crews.h"
+#include "engine/setup/mesh_setup.h"
+#include "engine/tiers/tier_commons.h"
 #include "layers/vision_settings.h"
 
 namespace sapwood {

@@ -6,7 +6,7 @@
 #include <memory>
 
 #include "engine/engine.h"
-#include "engine/options.h"
+#include "engine/setup/options.h"
 
 namespace sapwood {
 

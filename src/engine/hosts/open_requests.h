@@ -5,7 +5,7 @@
 #include <mutex>
 #include <string>
 
-#include "engine/generation.h"
+#include "engine/requests/generation.h"
 
 namespace sapwood {
 

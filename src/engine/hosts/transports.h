@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "engine/mesh_options.h"
+#include "engine/setup/mesh_options.h"
 #include "exec/mesh/transport.h"
 
 namespace sapwood {

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "base/error.h"
-#include "engine/generation.h"
+#include "engine/requests/generation.h"
 #include "text/parsers/reply_parser.h"
 
 namespace sapwood {

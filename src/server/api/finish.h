@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "base/check.h"
-#include "engine/generation.h"
+#include "engine/requests/generation.h"
 #include "server/json_writer.h"
 
 namespace sapwood {

@@ -1,5 +1,5 @@
 // /v1/messages, Anthropic's API.
-#include "engine/validation.h"
+#include "engine/requests/validation.h"
 #include "server/api/block_writer.h"
 #include "server/api/chat_job.h"
 #include "server/api/prompts.h"

@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "engine/generation.h"
+#include "engine/requests/generation.h"
 #include "text/parsers/reply_parser.h"
 #include "text/tokenizer/tokenizer.h"
 

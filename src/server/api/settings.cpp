@@ -5,7 +5,7 @@
 #include <cmath>
 #include <utility>
 
-#include "engine/validation.h"
+#include "engine/requests/validation.h"
 #include "server/random_id.h"
 
 namespace sapwood {

@@ -3,7 +3,7 @@
 
 #include "base/version.h"
 #include "engine/adapter_library.h"
-#include "engine/live_weights.h"
+#include "engine/weights/live_weights.h"
 #include "server/api/routes.h"
 #include "server/random_id.h"
 #include "server/responses.h"

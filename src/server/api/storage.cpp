@@ -3,7 +3,7 @@
 #include <array>
 #include <functional>
 
-#include "engine/tiered_cache.h"
+#include "engine/tiers/tiered_cache.h"
 #include "server/api/routes.h"
 #include "server/api/settings.h"
 #include "server/responses.h"

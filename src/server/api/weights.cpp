@@ -1,5 +1,5 @@
 // The routes that a trainer uses: new weights, and the release of memory.
-#include "engine/live_weights.h"
+#include "engine/weights/live_weights.h"
 #include "server/api/routes.h"
 #include "server/api/settings.h"
 #include "server/responses.h"

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "checkpoint/checkpoint.h"
-#include "engine/compilation.h"
 #include "engine/readout.h"
-#include "engine/validation.h"
+#include "engine/requests/compilation.h"
+#include "engine/requests/validation.h"
 #include "fuzz/target.h"
 #include "models/embedder.h"
 

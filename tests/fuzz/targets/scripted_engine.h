@@ -5,7 +5,7 @@
 #include <list>
 
 #include "engine/engine.h"
-#include "engine/transcriber.h"
+#include "engine/requests/transcriber.h"
 #include "grammar/compiler.h"
 
 namespace sapwood::fuzz {
