@@ -63,7 +63,9 @@ def probe(running):
 
 
 def warm(running):
-    run(running, PROBE[: STEM + 1])
+    """A head's hit needs one token more. That must fill no page, which the probe would move to."""
+    fills_a_page = running.get("/server_info").json()["page_size"] == 1
+    run(running, PROBE[: STEM if fills_a_page else STEM + 1])
     output, hits = probe(running)
     assert hits == {"device": STEM}
     return output
