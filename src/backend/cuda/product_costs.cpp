@@ -19,10 +19,6 @@ int64_t sum_bytes(const TiledMatrix& weights, int rows, int splits) {
   return int64_t{4} * splits * rows * weights.bands() * kBandRows;
 }
 
-bool may_round_inputs(const TiledMatrix& weights, int rows) {
-  return weights.format.rounded_inputs != Element::kNone && rows >= kLeastRoundedRows;
-}
-
 // A multiprocessor's time for one step of an item, and for the item's start and end.
 struct Speed {
   double step_microseconds;
@@ -52,8 +48,7 @@ class Contest {
       const double joining =
           kPassMicroseconds + static_cast<double>(bytes) / kSplitSumBytesPerMicrosecond;
       const double time = std::max(products, reading) + 0.01 * products +
-                          waves * speed.item_microseconds + (splits > 1 ? joining : 0) +
-                          rounding_microseconds(plan, splits);
+                          waves * speed.item_microseconds + (splits > 1 ? joining : 0);
       if (time < best_microseconds_) {
         best_microseconds_ = time;
         winner_ = plan;
@@ -63,16 +58,6 @@ class Contest {
   }
 
  private:
-  // Only whole sums in the widest tiles round a gate's outputs for the next product.
-  double rounding_microseconds(const ProductPlan& plan, int splits) const {
-    const bool rounds =
-        plan.kernel == TileKernel::kBytes && plan.work.tile_bands == 16 && splits == 1;
-    if (!weights_.gated || !may_round_inputs(weights_, rows_) || rounds) {
-      return 0;
-    }
-    return kPassMicroseconds + 3.0 * rows_ * weights_.outputs / kBytesPerMicrosecond;
-  }
-
   const Queue& queue_;
   const TiledMatrix& weights_;
   int rows_;
@@ -118,7 +103,7 @@ ProductPlan plan_product(const Queue& queue, const TiledMatrix& weights, int row
                   {std::max(0.6 + 0.0072 * width, 0.8), 1 + 0.015 * width});
   }
   contest.enter({TileKernel::kTall, kTallWork}, {1.36, 3});
-  if (may_round_inputs(weights, rows)) {
+  if (weights.format.rounded_inputs != Element::kNone && rows >= kLeastRoundedRows) {
     for (const int tile_rows : {256, 128}) {
       const double unshared = tile_rows == 128 ? 1.02 : 1;
       const bool in_place = sums_in_place(weights.format);
