@@ -18,7 +18,7 @@ int single_row_bucket(int rows) {
 }  // namespace
 
 int graph_bucket(int rows, int most_rows) {
-  const int spacing = rows <= 4 ? 1 : rows <= 8 ? 2 : rows <= 256 ? 8 : 32;
+  const int spacing = rows <= 4 ? 1 : rows <= 8 ? 2 : rows <= 512 ? 8 : 32;
   return std::min(round_up(rows, spacing), most_rows);
 }
 
