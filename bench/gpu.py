@@ -9,6 +9,7 @@ random token ids; the server runs with its default flags and is measured over HT
 import argparse
 import json
 import math
+import multiprocessing
 import re
 import socket
 import statistics
@@ -18,6 +19,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 from pathlib import Path
@@ -81,6 +83,10 @@ class Workload:
     prompts: int
     concurrency: int
     precision: Precision = BF16
+
+    @property
+    def title(self) -> str:
+        return f"{self.model}{self.precision.label}, {self.name}"
 
     @property
     def is_prefill(self) -> bool:
@@ -266,6 +272,12 @@ def print_kernels(build: Path, ceilings: Ceilings) -> None:
             subprocess.check_call([program, *words, name, layer, QUANTIZED_TOKENS])
 
 
+def measure_peers(workloads: list[Workload]) -> tuple[str, Ceilings, list[float | None]]:
+    """The GPU's name, its ceilings and each baseline."""
+    ceilings = Ceilings(torch_baseline.read_bytes_per_second(), torch_baseline.peak_flops())
+    return torch.cuda.get_device_name(), ceilings, [workload.baseline() for workload in workloads]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Measure Sapwood on this GPU.")
     parser.add_argument("--build", type=Path, default=Path("build"), help="holds the binaries")
@@ -274,22 +286,22 @@ def main() -> None:
     arguments = parser.parse_args()
     binary = arguments.build.resolve() / "sapwood"
 
-    ceilings = Ceilings(torch_baseline.read_bytes_per_second(), torch_baseline.peak_flops())
+    workloads = [workload for workload in WORKLOADS if re.search(arguments.only, workload.title)]
+    # PyTorch keeps memory until its process ends, and the server's cache would lack that.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        gpu, ceilings, baselines = pool.submit(measure_peers, workloads).result()
     print(
-        f"{torch.cuda.get_device_name()}: reads {ceilings.bytes_per_second / 1e9:,.0f} GB/s, "
+        f"{gpu}: reads {ceilings.bytes_per_second / 1e9:,.0f} GB/s, "
         f"multiplies at {ceilings.flops / 1e12:,.0f} TFLOP/s\n\n"
         "| Workload | Tokens/s | Limit | Share | PyTorch | Ratio |\n|---|--:|--:|--:|--:|--:|"
     )
-    for workload in WORKLOADS:
-        title = f"{workload.model}{workload.precision.label}, {workload.name}"
-        if re.search(arguments.only, title):
-            rate, limit = measure(binary, workload), workload.limit(ceilings)
-            baseline = workload.baseline()
-            against = f"{baseline:,.0f} | {rate / baseline:.2f}×" if baseline else " | "
-            print(
-                f"| {title} | {rate:,.0f} | {limit:,.0f} | {rate / limit:.0%} | {against} |",
-                flush=True,
-            )
+    for workload, baseline in zip(workloads, baselines, strict=True):
+        rate, limit = measure(binary, workload), workload.limit(ceilings)
+        against = f"{baseline:,.0f} | {rate / baseline:.2f}×" if baseline else " | "
+        print(
+            f"| {workload.title} | {rate:,.0f} | {limit:,.0f} | {rate / limit:.0%} | {against} |",
+            flush=True,
+        )
     if re.search(arguments.only, title := f"{LLAMA_8B}, launch to first token"):
         print(f"\n{title}: {measure_launch(binary):.2f} s", flush=True)
     if arguments.kernels:
