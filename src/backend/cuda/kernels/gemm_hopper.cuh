@@ -152,13 +152,7 @@ __device__ inline void sum_panels(Pipeline& pipeline, int steps, int first_row,
     const auto& stage = *reinterpret_cast<const PanelStage*>(pipeline.await_full());
     const uint64_t input = describe_operand(stage.input.vectors[first_row]);
     const uint64_t weights = describe_operand(&stage.weights);
-    begin_products();
-#pragma unroll
-    for (int part = 0; part < kPanelColumns / 16; ++part) {
-      multiply_panels(sums, input + part * kNextColumns, weights + part * kNextColumns,
-                      step > 0 || part > 0);
-    }
-    commit_products();
+    start_panel_products(sums, input, weights, step > 0);
     await_products<1>();
     if (step > 0) {
       pipeline.release(held);

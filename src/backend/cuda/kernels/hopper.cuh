@@ -255,6 +255,18 @@ __device__ inline void multiply_panels(float (&sums)[kCount][4], uint64_t a, uin
   }
 }
 
+// The same over all columns of two panels, as one committed group.
+template <int kCount>
+__device__ inline void start_panel_products(float (&sums)[kCount][4], uint64_t a, uint64_t b,
+                                            bool keep) {
+  begin_products();
+#pragma unroll
+  for (int part = 0; part < kPanelColumns / 16; ++part) {
+    multiply_panels(sums, a + part * kNextColumns, b + part * kNextColumns, keep || part > 0);
+  }
+  commit_products();
+}
+
 // sums[64, 8 * kCount] += a[64, 16] * b[16, 8 * kCount], with `a` in registers.
 template <int kCount>
 __device__ inline void multiply_registers(float (&sums)[kCount][4], uint4 a, uint64_t b) {

@@ -205,13 +205,7 @@ __device__ void consume(const Product& product, const Plan& plan, int steps, int
       const auto& stage = ring.await_full(use);
       const uint64_t input = describe_operand(stage.input.vectors + 64 * warpgroup);
       const uint64_t weights = describe_operand(&stage.weights);
-      begin_products();
-#pragma unroll
-      for (int part = 0; part < kPanelColumns / 16; ++part) {
-        multiply_panels(sums, input + part * kNextColumns, weights + part * kNextColumns,
-                        step > 0 || part > 0);
-      }
-      commit_products();
+      start_panel_products(sums, input, weights, step > 0);
       await_products<1>();
       if (step > 0) {
         release(use - 1);
