@@ -39,7 +39,7 @@ MODELS = {
 }
 DENSE_MODELS = [model for model in MODELS if model != GPT_OSS]
 EXPERTS, CHOSEN_EXPERTS, WINDOW = 32, 4, 128  # of gpt-oss, whose every other layer has the window
-KERNEL_BATCHES = ["1,1,256", "64,1,2048", "1024,1,192", "64,128,0", "1,8192,0"]
+KERNEL_BATCHES = ["1,1,256", "16,1,2048", "64,1,2048", "1024,1,192", "64,128,0", "1,8192,0"]
 QUANTIZED_LAYERS = {
     "4096,14336,6144": ["bf16", "fp8", "fp8_block", "int8", "awq", "nvfp4", "nf4", "q4_k"],
     "2880,2880,32,4": ["bf16", "mxfp4"],
